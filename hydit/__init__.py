@@ -1,0 +1,22 @@
+"""Fast, checked inference for HunyuanDiT. Names load on first use, so that importing the package is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hydit.errors import HyditError, InputError
+from hydit.request import Request
+
+if TYPE_CHECKING:
+    from hydit.dropin import accelerate, load_transformer
+    from hydit.pipeline import Pipeline
+
+__version__ = "0.1.0"
+__all__ = ["HyditError", "InputError", "Pipeline", "Request", "accelerate", "load_transformer"]
+
+_MODULES = {"Pipeline": "hydit.pipeline", "accelerate": "hydit.dropin", "load_transformer": "hydit.dropin"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'hydit' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,35 @@
+"""The faults that hydit reports as a message, with no traceback."""
+
+from collections.abc import Collection
+
+
+class HyditError(Exception):
+    """A run could not be completed. The message gives the cause and the remedy."""
+
+    exit_status = 1
+
+
+class InputError(HyditError, ValueError):
+    """An argument or a file is unusable."""
+
+    exit_status = 2
+
+
+class EngineError(HyditError):
+    """TensorRT could not build, load or run an engine, or the engine computes the wrong thing."""
+
+
+class NonFiniteError(HyditError):
+    """A NaN or an infinity appeared, so there is no picture."""
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{what} is {value!r}; choose one of {', '.join(choices)}")
+
+
+def require_range(what: str, value: object, low: float, high: float) -> None:
+    """Integer limits ask for an integer."""
+    whole = isinstance(low, int)
+    if isinstance(value, bool) or not isinstance(value, int if whole else (int, float)) or not low <= value <= high:
+        raise InputError(f"{what} is {value!r}; give a {'whole ' * whole}number from {low} to {high}")

@@ -1,0 +1,58 @@
+"""Files that are either whole or absent, and JSON records with a format version."""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydit.errors import InputError
+
+
+@contextmanager
+def staged(folder: Path, data: bytes) -> Iterator[Path]:
+    """A hidden file in `folder` that holds `data`, for the caller to move or link to its name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".{uuid.uuid4().hex}.part"
+    try:
+        path.write_bytes(data)
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with staged(path.parent, data) as part:
+        part.replace(path)
+
+
+def require_writable(folder: Path, option: str) -> None:
+    """Fail now, and not after the work whose result belongs in `folder`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}); choose another {option}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as JSON ({error}); mend or remove it") from error
+    if not isinstance(record, dict):
+        raise InputError(f"{path} holds a {type(record).__name__}, not a JSON object; mend or remove it")
+    return record
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    record = read_json(path)
+    if (found := record.pop("format", None)) != version:
+        raise InputError(f"{path} has format {found!r} and this hydit reads {version}; upgrade hydit or remove it")
+    return record
+
+
+def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": version, **record}, indent=1, ensure_ascii=False).encode() + b"\n")

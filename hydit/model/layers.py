@@ -1,0 +1,47 @@
+"""The DiT's arithmetic, as functions of tensors. Attention tensors are [batch, tokens, heads, head size]."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hydit.model.architecture import FREQUENCIES
+
+EPSILON = 1e-6
+
+Weights = Mapping[str, Tensor]
+
+
+def linear(x: Tensor, w: Weights, name: str) -> Tensor:
+    return F.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
+
+
+def perceptron(x: Tensor, w: Weights, name: str) -> Tensor:
+    return linear(F.silu(linear(x, w, f"{name}.0")), w, f"{name}.2")
+
+
+def norm(x: Tensor, w: Weights, name: str) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"], EPSILON)
+
+
+def sinusoid(values: Tensor) -> Tensor:
+    """Cosines, then sines, in float32: 16 bits cannot hold the angles."""
+    half = FREQUENCIES // 2
+    rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32, device=values.device) / half)
+    angles = values.float()[..., None] * rates
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each adjacent pair of channels, in float32. The tables are [tokens, head size / 2]."""
+    even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Returns [batch, tokens, heads * head size]."""
+    mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return mixed.transpose(1, 2).flatten(2)
