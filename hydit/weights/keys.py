@@ -1,0 +1,108 @@
+"""Translation between upstream's tensor names, which hydit uses, and diffusers'."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydit.model.architecture import LATENT_CHANNELS, PATCH, Architecture
+from hydit.model.layers import Weights
+
+_FINAL_MODULATION = "final_layer.adaLN_modulation.1"
+
+# A fused layer of upstream's is the listed layers of diffusers', stacked by rows.
+_MODEL = {
+    "x_embedder.proj": ("pos_embed.proj",),
+    "t_embedder.mlp.0": ("time_extra_emb.timestep_embedder.linear_1",),
+    "t_embedder.mlp.2": ("time_extra_emb.timestep_embedder.linear_2",),
+    "extra_embedder.0": ("time_extra_emb.extra_embedder.linear_1",),
+    "extra_embedder.2": ("time_extra_emb.extra_embedder.linear_2",),
+    "style_embedder": ("time_extra_emb.style_embedder",),
+    "pooler": ("time_extra_emb.pooler",),
+    **{f"pooler.{name}_proj": (f"time_extra_emb.pooler.{name}_proj",) for name in "qkvc"},
+    "mlp_t5.0": ("text_embedder.linear_1",),
+    "mlp_t5.2": ("text_embedder.linear_2",),
+    _FINAL_MODULATION: ("norm_out.linear",),
+    "final_layer.linear": ("proj_out",),
+}
+_BLOCK = {
+    "norm1": ("norm1.norm",),
+    "default_modulation.1": ("norm1.linear",),
+    "norm2": ("norm3",),
+    "norm3": ("norm2",),
+    "attn1.Wqkv": ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+    "attn2.q_proj": ("attn2.to_q",),
+    "attn2.kv_proj": ("attn2.to_k", "attn2.to_v"),
+    **{f"attn{n}.{side}_norm": (f"attn{n}.norm_{side}",) for n in (1, 2) for side in "qk"},
+    **{f"attn{n}.out_proj": (f"attn{n}.to_out.0",) for n in (1, 2)},
+    "mlp.fc1": ("ff.net.0.proj",),
+    "mlp.fc2": ("ff.net.2",),
+    "skip_norm": ("skip_norm",),
+    "skip_linear": ("skip_linear",),
+}
+# fuse_qkv_projections() adds these beside the layers that they copy.
+_FUSED_COPIES = (".to_qkv.", ".to_kv.")
+
+
+def _pairs(names: Weights) -> dict[str, tuple[str, ...]]:
+    """Upstream's name to diffusers' names, for every tensor that a DiT with these blocks could have."""
+    layers = dict(_MODEL)
+    for block in {".".join(name.split(".")[:2]) for name in names if name.startswith("blocks.")}:
+        layers |= {f"{block}.{ours}": tuple(f"{block}.{part}" for part in parts) for ours, parts in _BLOCK.items()}
+    return {
+        f"{ours}.{kind}": tuple(f"{part}.{kind}" for part in parts)
+        for ours, parts in layers.items()
+        for kind in ("weight", "bias", "positional_embedding")
+    }
+
+
+def _reorder(name: str, tensor: Tensor) -> Tensor:
+    """Upstream's final modulation is [shift, scale], and diffusers' is [scale, shift]."""
+    return tensor.roll(len(tensor) // 2, dims=0) if name.startswith(_FINAL_MODULATION) else tensor
+
+
+def has_diffusers_names(state: Weights) -> bool:
+    return "pos_embed.proj.weight" in state
+
+
+def from_diffusers(state: Weights) -> dict[str, Tensor]:
+    """Tensors with no counterpart keep their names, so that the caller can report them."""
+    rest = {name: tensor for name, tensor in state.items() if not any(copy in name for copy in _FUSED_COPIES)}
+    converted = {}
+    for name, parts in _pairs(state).items():
+        if all(part in rest for part in parts):
+            tensors = [rest.pop(part) for part in parts]
+            converted[name] = _reorder(name, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
+    return rest | converted
+
+
+def to_diffusers(state: Weights) -> dict[str, Tensor]:
+    pairs = _pairs(state)
+    converted: dict[str, Tensor] = {}
+    for name, tensor in state.items():
+        parts = pairs.get(name, (name,))
+        converted |= zip(parts, _reorder(name, tensor).chunk(len(parts)), strict=True)
+    return converted
+
+
+def diffusers_config(arch: Architecture) -> dict[str, Any]:
+    """The arguments of `HunyuanDiT2DModel` for this architecture."""
+    return {
+        "activation_fn": "gelu-approximate",
+        "attention_head_dim": arch.head_size,
+        "cross_attention_dim": arch.bert_width,
+        "cross_attention_dim_t5": arch.t5_width,
+        "hidden_size": arch.width,
+        "in_channels": LATENT_CHANNELS,
+        "learn_sigma": arch.out_channels > LATENT_CHANNELS,
+        "mlp_ratio": (arch.mlp_width + 0.5) / arch.width,  # Diffusers rounds the product down.
+        "norm_type": "layer_norm",
+        "num_attention_heads": arch.heads,
+        "num_layers": arch.depth,
+        "patch_size": PATCH,
+        "pooled_projection_dim": arch.pooled_width,
+        "sample_size": 128,
+        "text_len": arch.bert_length,
+        "text_len_t5": arch.t5_length,
+        "use_style_cond_and_image_meta_size": arch.style,
+    }

@@ -1,0 +1,124 @@
+"""Which files make a model, in upstream's layout and in diffusers'. One table serves folders and hub listings."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from hydit.errors import InputError
+from hydit.files import read_json
+
+LOAD_KEYS = ("ema", "module", "distill", "merge")
+CARD = "hydit.json"
+
+Choices = tuple[str, ...]
+"""Files of which one is needed, the preferred first."""
+
+
+def _within(folder: str, *names: str) -> Choices:
+    return tuple(f"{folder}/{name}" for name in names)
+
+
+def _with_indexes(*names: str) -> Choices:
+    return tuple(name + suffix for name in names for suffix in ("", ".index.json"))
+
+
+_ENCODER = _with_indexes("model.safetensors", "pytorch_model.bin")
+_DIFFUSERS = _with_indexes("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+
+
+def _upstream_dits(load_key: str | None) -> Choices:
+    keys = [load_key] if load_key else LOAD_KEYS
+    return tuple(f"pytorch_model_{key}.{suffix}" for key in keys for suffix in ("pt", "safetensors"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The folder of each component, relative to the model's root."""
+
+    dit: str
+    bert: str
+    bert_tokenizer: str
+    t5: str
+    t5_tokenizer: str
+    vae: str
+    optional: tuple[str, ...]
+
+    def dit_choices(self, load_key: str | None) -> Choices:
+        return _within(self.dit, *(_DIFFUSERS if self is DIFFUSERS else _upstream_dits(load_key)))
+
+    def needs(self, load_key: str | None, with_dit: bool) -> Iterator[Choices]:
+        if with_dit:
+            yield self.dit_choices(load_key)
+        for folder, weights in ((self.bert, _ENCODER), (self.t5, _ENCODER), (self.vae, _DIFFUSERS)):
+            yield _within(folder, "config.json")
+            yield _within(folder, *weights)
+        yield _within(self.bert_tokenizer, "vocab.txt", "tokenizer.json")
+        yield _within(self.t5_tokenizer, "spiece.model", "tokenizer.json")
+
+    def missing(self, root: Path, load_key: str | None, with_dit: bool) -> list[Path]:
+        absent = []
+        for choices in self.needs(load_key, with_dit):
+            found = first_file(root, choices)
+            absent += [file for file in shards(found) if not file.is_file()] if found else [root / choices[0]]
+        return absent
+
+    def pick(self, listing: Collection[str], load_key: str | None, with_dit: bool) -> list[str]:
+        """The files to fetch out of a repository: each weight in one format only."""
+        patterns = [*self.optional]
+        for folder in {self.bert_tokenizer, self.t5_tokenizer}:
+            patterns += _within(folder, "tokenizer_config.json", "special_tokens_map.json")
+        for choices in self.needs(load_key, with_dit):
+            chosen = next((name for name in choices if name in listing), choices[0])
+            patterns.append(chosen)
+            if chosen.endswith(".index.json"):
+                stem, suffix = chosen.removesuffix(".index.json").rsplit(".", 1)
+                patterns.append(f"{stem}-*-of-*.{suffix}")
+        return sorted(name for name in listing if any(fnmatch(name, pattern) for pattern in patterns))
+
+
+SCHEDULER = "scheduler/scheduler_config.json"
+UPSTREAM = Layout(
+    "t2i/model", "t2i/clip_text_encoder", "t2i/tokenizer", "t2i/mt5", "t2i/mt5", "t2i/sdxl-vae-fp16-fix", ("LICENSE*",)
+)
+DIFFUSERS = Layout(
+    "transformer",
+    "text_encoder",
+    "tokenizer",
+    "text_encoder_2",
+    "tokenizer_2",
+    "vae",
+    ("model_index.json", "transformer/config.json", SCHEDULER, "LICENSE*"),
+)
+
+
+def layout_of(root: Path) -> Layout | None:
+    """None for a folder with no part of a model. `t2i/model_trt` alone does not count."""
+    for layout in (DIFFUSERS, UPSTREAM):
+        if any((root / folder).is_dir() for folder in (layout.dit, layout.bert, layout.t5, layout.vae)):
+            return layout
+    return None
+
+
+def first_file(root: Path, choices: Choices) -> Path | None:
+    return next((root / name for name in choices if (root / name).is_file()), None)
+
+
+def shards(path: Path) -> list[Path]:
+    """The files that an index names, or else the file itself."""
+    if not path.name.endswith(".index.json"):
+        return [path]
+    return [path.with_name(Path(name).name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))]
+
+
+def find_dit(path: Path, load_key: str | None = None) -> Path:
+    """`path` if it is a file, or else the DiT in that folder."""
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise InputError(f"there is no DiT at {path}; give a .pt or .safetensors file, or a folder that holds one")
+    training = tuple(sorted(file.name for file in path.glob("*_model_states.pt")))
+    choices = _upstream_dits(load_key) + training + _DIFFUSERS
+    if found := first_file(path, choices + DIFFUSERS.dit_choices(load_key) + UPSTREAM.dit_choices(load_key)):
+        return found
+    raise InputError(f"{path} holds no {choices[0]}, *_model_states.pt or {_DIFFUSERS[0]}; name the file itself")

@@ -1,0 +1,42 @@
+"""Loading the encoders and the VAE through transformers and diffusers, from local files only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydit.errors import InputError
+from hydit.weights.checkpoint import some
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Silences the libraries' reports of unused tensors, which the released files are full of."""
+    from diffusers.utils import logging as diffusers_logging
+    from transformers.utils import logging as transformers_logging
+
+    libraries = (diffusers_logging, transformers_logging)
+    before = [library.get_verbosity() for library in libraries]
+    for library in libraries:
+        library.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Each file format has errors of its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load {folder} ({cause}); remove the damaged file and download it again") from error
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        for library, verbosity in zip(libraries, before, strict=True):
+            library.set_verbosity(verbosity)
+
+
+def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
+    """Both libraries would fill a missing tensor with noise and carry on."""
+    with reading(folder):
+        model, info = model_class.from_pretrained(folder, local_files_only=True, output_loading_info=True, **options)
+    if missing := info["missing_keys"]:
+        raise InputError(f"the weights in {folder} lack {some(missing)}; download them again")
+    return model.eval().requires_grad_(False)

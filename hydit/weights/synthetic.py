@@ -1,0 +1,29 @@
+"""Random DiT weights, for checking engines and for benchmarks."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.model.layers import Weights
+
+
+def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
+    """Scaled so that every layer keeps activations near 1, and so that every tensor matters."""
+    weights = {}
+    for name, model in like.items():
+        noise = torch.randn(model.shape, generator=generator, device=generator.device)
+        if not name.endswith(".weight"):
+            noise *= 0.1
+        elif model.ndim == 1:
+            noise = 1 + 0.1 * noise
+        else:
+            noise /= math.sqrt(model[0].numel())
+        weights[name] = noise.to(model.dtype)
+    return weights
+
+
+def random_dit(arch: Architecture, device: torch.device, dtype: torch.dtype, seed: int = 0) -> DiT:
+    return DiT(arch, random_like(DiT.outline(arch, dtype).weights, torch.Generator(device).manual_seed(seed)))
