@@ -1,0 +1,59 @@
+"""CUDA graphs: record the launches of a function once, and replay them with no Python in between."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def side_stream() -> Iterator[torch.cuda.Stream]:
+    """Leave the default stream, on which TensorRT synchronises and nothing can be captured, keeping the order."""
+    main, side = torch.cuda.current_stream(), _stream(torch.cuda.current_device())
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield side
+    finally:
+        main.wait_stream(side)
+
+
+class Graph:
+    """A function of tensors whose shapes never change. Graphs that run in turn may share a memory `pool`."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor] = (), pool: Any = None) -> None:
+        self._inputs = [tensor.clone() for tensor in inputs]
+        self._graph = torch.cuda.CUDAGraph()
+        with side_stream() as stream:
+            function(*self._inputs)  # Kernels are compiled and chosen on first use, which cannot be captured.
+            with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+                self._outputs = function(*self._inputs)
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        for static, tensor in zip(self._inputs, inputs, strict=True):
+            static.copy_(tensor)
+        self.replay()
+        return tuple(output.clone() for output in self._outputs)
+
+
+def time_ms(function: Callable[[], object], repeats: int = 7) -> float:
+    """The median GPU time of a function, free of launch costs."""
+    graph = Graph(function)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))

@@ -1,0 +1,57 @@
+"""Seeded random arguments for a stage, and the distance of its result from float32 PyTorch.
+
+The arguments are well conditioned whatever the user's weights are, so one tolerance fits every checkpoint.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hydit.model.architecture import Architecture
+from hydit.model.layers import Weights
+from hydit.model.stages import FLOAT32_ACTIVATIONS, Outputs, Stage, activation_shapes
+from hydit.weights.synthetic import random_like
+
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+def random_arguments(
+    stage: Stage, arch: Architecture, like: Weights, batch: int, tokens: int, device: torch.device
+) -> tuple[Weights, list[Tensor]]:
+    """Weights with the shapes and types of those in `like`, and the stage's inputs."""
+    generator = torch.Generator(device).manual_seed(0)
+    weights = random_like(stage.select(like), generator)
+    dtype = next(tensor.dtype for name, tensor in weights.items() if name.endswith(".bias"))
+    sizes: dict[int | str, int] = {"batch": batch, "tokens": tokens}
+    shapes = activation_shapes(arch)
+    drawn = {
+        name: torch.randn([int(sizes.get(n, n)) for n in shapes[name]], generator=generator, device=device)
+        for name in stage.inputs
+    }
+    if "cos" in drawn:
+        drawn["cos"], drawn["sin"] = drawn["cos"].cos(), drawn["cos"].sin()
+    if "timestep" in drawn:
+        drawn["timestep"] = (drawn["timestep"].sigmoid() * 999).round()
+    return weights, [tensor if name in FLOAT32_ACTIVATIONS else tensor.to(dtype) for name, tensor in drawn.items()]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Relative L2 distance. Infinite if either holds a NaN."""
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    return error if math.isfinite(error) else math.inf
+
+
+def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor], outputs: Outputs) -> float:
+    """The worst over outputs and samples. Samples go one at a time, to bound memory."""
+    exact = {name: tensor.float() for name, tensor in weights.items()}
+    errors = []
+    for row in range(len(outputs[0])):
+        sample = [
+            tensor if name in ("cos", "sin") else tensor[row : row + 1].float()
+            for name, tensor in zip(stage.inputs, inputs, strict=True)
+        ]
+        expected = stage.function(exact, *sample)
+        errors += [relative_error(ours[row], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
+    return max(errors)

@@ -1,0 +1,108 @@
+"""From a DiT's outline to plans in the engine folder, through Polygraphy."""
+
+import logging
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from hydit.backends.tensorrt.export import Signature, export
+from hydit.backends.tensorrt.library import load_library, reporting
+from hydit.backends.tensorrt.profiles import Profiles
+from hydit.backends.tensorrt.recipes import graph_digest
+from hydit.backends.tensorrt.store import Recipe, Store, digest
+from hydit.devices import DTYPES
+from hydit.errors import InputError
+from hydit.model.dit import DiT
+from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK
+
+log = logging.getLogger(__name__)
+
+TURING = (7, 5)
+BLOCK_STAGES = {
+    "engine": (BLOCK,),
+    "split": (BEFORE_ATTENTION, AFTER_ATTENTION),
+    "auto": (BLOCK, BEFORE_ATTENTION, AFTER_ATTENTION),
+}
+
+
+def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
+    """One for each engine that a step of `dit` may call."""
+    found = (
+        Signature.of(part, dit.arch, weights)
+        for stage, weights in dit.calls()
+        for part in (BLOCK_STAGES[attention] if stage is BLOCK else (stage,))
+    )
+    return list(dict.fromkeys(found))
+
+
+class Builder:
+    """`device` is None on a host with no GPU, where only TensorRT-RTX can build."""
+
+    def __init__(self, folder: Path, profiles: Profiles, device: torch.device | None) -> None:
+        self.library = load_library()
+        self.store = Store(folder)
+        self.profiles = profiles
+        self.device = device
+        capability = torch.cuda.get_device_capability(device) if device else None
+        # RTX's default target leaves Turing out. Elsewhere it is kept: naming the GPU made slower engines.
+        self._turing = capability == TURING
+        if self.library.is_rtx:
+            self.target = "Turing" if self._turing else "Ampere and later"
+        elif capability:
+            self.target = f"{torch.cuda.get_device_name(device)}, compute capability {capability[0]}.{capability[1]}"
+        else:
+            raise InputError(
+                f"{self.library.title} builds on the GPU that will run the engines, and PyTorch sees none. "
+                "TensorRT-RTX needs no GPU to build: sh trt/install.sh --flavor rtx"
+            )
+
+    def recipe(self, signature: Signature) -> Recipe:
+        return Recipe(
+            stage=signature.stage.name,
+            precision=next(name for name, dtype in DTYPES.items() if dtype == signature.dtype),
+            ports=[str(port) for port in signature.inputs + signature.weights + signature.outputs],
+            profiles=str(self.profiles),
+            graph=graph_digest(),
+            library=self.library.title,
+            target=self.target,
+            platform=self.library.platform,
+        )
+
+    def ensure(self, wanted: Iterable[Signature]) -> int:
+        """Build what the folder lacks, and return how many engines that was."""
+        lacking = [signature for signature in wanted if self.store.damage(self.recipe(signature).name)]
+        built = 0
+        for number, signature in enumerate(lacking, 1):
+            label = f"engine {number} of {len(lacking)}, {signature.stage.name}"
+            built += self.store.ensure(self.recipe(signature), partial(self._build, signature, label))
+        return built
+
+    def _build(self, signature: Signature, label: str) -> bytes:
+        log.info("Building %s ...", label)
+        start = time.perf_counter()
+        plan = self.build(signature)
+        log.info("  %.1f MB in %.1f s", len(plan) / 1e6, time.perf_counter() - start)
+        return plan
+
+    def build(self, signature: Signature) -> bytes:
+        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+        from polygraphy.backend.trt import CreateConfig, EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
+
+        profiles = []
+        for shapes in self.profiles.ranges():
+            profiles.append(profile := Profile())
+            for port in signature.inputs + signature.weights:
+                profile.add(port.name, *(port.at(*shape) for shape in shapes))
+        timings = None
+        if self.library.is_rtx:
+            config = CreateConfigRTX(profiles=profiles, compute_capabilities=[TURING] if self._turing else None)
+        else:
+            timings = self.store.folder / f"timing-{digest(self.library.title + self.target)[:12]}.cache"
+            config = CreateConfig(profiles=profiles, load_timing_cache=str(timings) if timings.exists() else None)
+        network = NetworkFromOnnxBytes(export(signature), strongly_typed=True)
+        failure = f"{self.library.title} could not build the {signature.stage.name} engine"
+        with reporting(failure), torch.cuda.device(self.device or -1):
+            return bytes(EngineBytesFromNetwork(network, config, save_timing_cache=timings and str(timings))())

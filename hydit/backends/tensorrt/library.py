@@ -1,0 +1,107 @@
+"""Which TensorRT this process uses, and its log. Polygraphy fixes the flavour when it is first imported."""
+
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from hydit.errors import EngineError, InputError
+
+log = logging.getLogger(__name__)
+
+MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
+OLDEST = {"tensorrt": (10, 8), "rtx": (1, 5)}
+SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
+
+
+def version_tuple(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def installed_flavors() -> list[str]:
+    return [flavor for flavor, module in MODULES.items() if find_spec(module) and find_spec("polygraphy")]
+
+
+@dataclass(frozen=True)
+class Library:
+    flavor: str
+    trt: Any
+    """The module."""
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.flavor == "rtx"
+
+    @property
+    def title(self) -> str:
+        return f"{TITLES[self.flavor]} {self.trt.__version__}"
+
+    @property
+    def platform(self) -> str:
+        return f"{platform.system()} {platform.machine()}"
+
+
+@cache
+def load_library() -> Library:
+    """With both flavours installed, Polygraphy's own variable decides; trt/activate.sh sets it."""
+    if not (flavors := installed_flavors()):
+        raise InputError("TensorRT and Polygraphy are not installed. Run: sh trt/install.sh")
+    wanted = "tensorrt" if os.environ.setdefault(SWITCH, str(int(flavors == ["rtx"]))) == "0" else "rtx"
+    if wanted not in flavors:
+        raise InputError(f"{SWITCH} selects {TITLES[wanted]}, which is not installed; unset it")
+
+    from polygraphy import config
+    from polygraphy.logger import G_LOGGER
+    from polygraphy.mod.trt_importer import lazy_import_trt
+
+    if bool(config.USE_TENSORRT_RTX) != (wanted == "rtx"):
+        raise InputError(f"Polygraphy was imported for the other TensorRT; set {SWITCH}={os.environ[SWITCH]} first")
+    G_LOGGER.module_severity = G_LOGGER.WARNING
+    G_LOGGER.colors = G_LOGGER.letter = False
+    G_LOGGER.use_python_logging_system = True
+    G_LOGGER.python_logger = log
+    library = Library(wanted, lazy_import_trt())
+    with reporting(f"{TITLES[wanted]} does not load. Run `. trt/activate.sh`, or `sh trt/install.sh` again"):
+        version = library.trt.__version__
+    if version_tuple(version) < OLDEST[wanted]:
+        raise InputError(f"{library.title} is older than {'.'.join(map(str, OLDEST[wanted]))}. Run: sh trt/install.sh")
+    return library
+
+
+@contextmanager
+def reporting(failure: str) -> Iterator[None]:
+    """Turn a failure into an EngineError that quotes TensorRT's log, the only place where the cause is given."""
+    from polygraphy.exception import PolygraphyException
+
+    causes: list[str] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            causes.append(record.getMessage().strip())
+        return record.levelno < logging.ERROR
+
+    log.addFilter(hold)
+    try:
+        yield
+    except (PolygraphyException, Refused, ImportError) as error:
+        raise EngineError("\n  ".join([f"{failure}:", *(causes[:3] or [str(error)])])) from error
+    finally:
+        log.removeFilter(hold)
+    for cause in causes:
+        log.warning(cause)
+
+
+class Refused(Exception):
+    """TensorRT's Python calls report failure by returning False or None."""
+
+
+def checked(result: Any, call: str) -> Any:
+    if result is None or result is False:
+        raise Refused(f"{call} failed")
+    return result

@@ -1,0 +1,33 @@
+"""What this installation would build today, against which a stored plan is fresh or stale."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.store import Store, digest
+from hydit.errors import HyditError
+
+READY = "ready"
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = ("model/layers.py", "model/stages.py", "backends/tensorrt/export.py", "backends/tensorrt/build.py")
+
+
+@cache
+def graph_digest() -> str:
+    """Hashing the source, and not the exported graph, spares every start an export."""
+    return digest("".join((_PACKAGE / source).read_text(encoding="utf-8") for source in _SOURCES))[:12]
+
+
+def status(store: Store, name: str) -> str:
+    """READY, or why the engine would not be used."""
+    if damage := store.damage(name):
+        return f"damaged: {damage}"
+    recipe = store.manifest(name).recipe
+    if recipe.graph != graph_digest():
+        return "stale: another version of hydit built it"
+    with suppress(HyditError):  # With no TensorRT here, there is nothing to compare with.
+        library = load_library()
+        if (recipe.library, recipe.platform) != (library.title, library.platform):
+            return f"stale: {recipe.library} on {recipe.platform} built it"
+    return READY

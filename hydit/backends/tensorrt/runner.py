@@ -1,0 +1,33 @@
+"""The engines of a DiT at one shape, sharing one scratch buffer."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hydit.backends.attention import attend_with
+from hydit.backends.tensorrt.engine import Context
+from hydit.backends.tensorrt.export import Signature
+from hydit.model.architecture import Architecture
+from hydit.model.layers import Weights
+from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK, Outputs, Stage
+
+IN_ENGINE = "engine"
+
+
+class EngineRunner:
+    def __init__(self, arch: Architecture, contexts: Mapping[Signature, Context]) -> None:
+        self.arch, self.contexts = arch, contexts
+        self.attention = IN_ENGINE
+        """Or the name of the PyTorch kernel that runs between the block's two halves."""
+        size = max(context.scratch_size for context in contexts.values())
+        self.scratch = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
+        for context in contexts.values():
+            context.use_scratch(self.scratch)
+
+    def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
+        if stage is BLOCK and self.attention != IN_ENGINE:
+            x, c, cos, sin, *text = inputs
+            mixed = attend_with(self.attention, *self(BEFORE_ATTENTION, weights, x, c, cos, sin))
+            return self(AFTER_ATTENTION, weights, x, mixed, cos, sin, *text)
+        return self.contexts[Signature.of(stage, self.arch, weights)](weights, inputs)
