@@ -1,0 +1,3 @@
+from hydit.cli import main
+
+raise SystemExit(main())

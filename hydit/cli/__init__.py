@@ -1,0 +1,61 @@
+"""The `hydit` command. Its modules import PyTorch only once they run, so that `--help` is instant."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from hydit import __version__
+from hydit.cli import bench, build, doctor, download, engines, sample
+from hydit.errors import HyditError
+
+COMMANDS = {
+    "sample": sample,
+    "download": download,
+    "build": build,
+    "engines": engines,
+    "doctor": doctor,
+    "bench": bench,
+}
+
+
+class _Console(logging.Handler):
+    """Messages go to standard error, and leave standard output to results."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hydit", description="Fast, checked inference for HunyuanDiT.")
+    parser.add_argument("--version", action="version", version=f"hydit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    log, console = logging.getLogger("hydit"), _Console()
+    log.setLevel(logging.INFO)
+    log.addHandler(console)
+    try:
+        return options.run(options) or 0
+    except HyditError as error:
+        return _fail(str(error), error.exit_status)
+    except ModuleNotFoundError as error:
+        return _fail(f"{error.name} is not installed here. Run `sh trt/install.sh`, then `. trt/activate.sh`", 2)
+    except OSError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    finally:
+        log.removeHandler(console)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

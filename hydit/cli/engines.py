@@ -1,0 +1,57 @@
+"""List, inspect or remove the engines that have been built."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from hydit.cli import options as shared
+from hydit.errors import InputError
+
+if TYPE_CHECKING:
+    from hydit.backends.tensorrt.store import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "inspect", "remove"), default="list")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="engines, by the start of their names")
+    parser.add_argument("--stale", action="store_true", help="those that are stale or damaged")
+    parser.add_argument("--all", action="store_true", help="every engine")
+    shared.add_engine_dir(parser)
+
+
+def _select(store: "Store", options: argparse.Namespace) -> list[str]:
+    from hydit.backends.tensorrt.recipes import READY, status
+
+    if options.action != "list" and not (options.names or options.stale or options.all):
+        raise InputError(f"say which engines to {options.action}: names from `hydit engines`, --stale or --all")
+    names = store.names()
+    for start in options.names:
+        if not start or not any(name.startswith(start) for name in names):
+            raise InputError(f"no engine in {store.folder} starts with {start!r}; `hydit engines` lists them")
+    names = [name for name in names if name.startswith(tuple(options.names) or "")]
+    return [name for name in names if not options.stale or status(store, name) != READY]
+
+
+def run(options: argparse.Namespace) -> None:
+    from hydit.backends.tensorrt.recipes import status
+    from hydit.backends.tensorrt.store import Store
+
+    store = Store(options.engine_dir)
+    names = _select(store, options)
+    if not names:
+        print(f"No {'stale ' * options.stale}engines in {store.folder}.")
+    for name in names:
+        if options.action == "remove":
+            store.remove(name)
+            print(f"Removed {name}")
+        elif options.action == "inspect":
+            print(json.dumps({"name": name, "status": status(store, name), **asdict(store.manifest(name))}, indent=1))
+        elif store.damage(name):
+            print(f"{name:36} {status(store, name)}")
+        else:
+            manifest = store.manifest(name)
+            recipe = manifest.recipe
+            print(
+                f"{name:36} {manifest.size / 1e6:4.1f} MB  {recipe.library}  {recipe.profiles}  {status(store, name)}"
+            )

@@ -1,0 +1,66 @@
+"""Make pictures from a prompt."""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from hydit.cli import options as shared
+from hydit.cli import upstream
+from hydit.files import require_writable
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    picture = shared.add_request(parser)
+    picture.add_argument("--prompt", metavar="TEXT", help="in Chinese or English (default: a small cat)")
+    picture.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
+    shared.add_model(parser)
+    shared.add_runtime(parser)
+    shared.add_schedule(parser)
+    upstream.add_arguments(parser)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """The bar appears at the first step, after any messages about building."""
+    from tqdm import tqdm
+
+    bars: list[tqdm] = []
+
+    def advance(done: int, total: int) -> None:
+        if not bars:
+            bars.append(tqdm(total=total, initial=done, desc="Sampling", unit="step"))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def run(options: argparse.Namespace) -> None:
+    upstream.apply(options)
+    request = shared.make_request(options, options.prompt or "")
+    require_writable(options.results_dir, "--results-dir")
+
+    start = time.perf_counter()
+    pipeline = shared.load_pipeline(options)
+    upstream.check_against(options, pipeline.arch)
+    seconds = {"load": time.perf_counter() - start}
+    if options.prompt is None:
+        request = replace(request, prompt=pipeline.defaults.prompt)
+    log.info("%s", pipeline)
+
+    with progress_bar() as progress:
+        result = pipeline.generate(request, progress)
+    start = time.perf_counter()
+    for picture in result.pictures:
+        print(f"{picture.save(options.results_dir)} (seed {picture.settings['request']['seed']})")
+    seconds |= result.seconds | {"save": time.perf_counter() - start}
+    log.info("Seconds: %s", ", ".join(f"{phase} {value:.2f}" for phase, value in seconds.items()))

@@ -1,0 +1,83 @@
+"""Flags of Tencent's script that hydit does not need: each is honoured, checked against the weights, or refused."""
+
+import argparse
+import logging
+
+from hydit.errors import InputError
+from hydit.model.architecture import LATENT_CHANNELS, Architecture
+
+log = logging.getLogger(__name__)
+
+_REFUSED = {
+    "--enhance": "hydit does not rewrite prompts",
+    "--lora-ckpt": "hydit does not read LoRA files; merge it into the DiT and pass that as --dit-weight",
+    "--control-type": "hydit does not run ControlNet",
+    "--control-weight": "hydit does not run ControlNet",
+    "--condition-image-path": "hydit does not run ControlNet",
+    "--ref-image-path": "hydit does not run IP-Adapter",
+    "--i-scale": "hydit does not run IP-Adapter",
+}
+_IDLE = {
+    "--load-4bit": "it applies to upstream's prompt rewriter",
+    "--onnx-workdir": "no ONNX files are kept; see --engine-dir",
+    "--lang": "it applies to the web page",
+}
+_SIZES = {
+    "--text-states-dim": "bert_width",
+    "--text-len": "bert_length",
+    "--text-states-dim-t5": "t5_width",
+    "--text-len-t5": "t5_length",
+}
+_MODELS = {"DiT-g/2": (40, 1408), "DiT-XL/2": (28, 1152)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("upstream's other flags (see docs/upstream.md)")
+    for flag in ("--enhance", "--load-4bit", "--use-style-cond", "--learn-sigma", "--qk-norm", "--use-fp16"):
+        group.add_argument(flag, action="store_true", default=None)
+    for flag, name in (("--no-enhance", "enhance"), ("--no-learn-sigma", "learn_sigma"), ("--no-fp16", "use_fp16")):
+        group.add_argument(flag, dest=name, action="store_false", default=None)
+    group.add_argument("--extra-fp16", action="store_true")
+    for flag in (*_REFUSED, *_IDLE):
+        if flag not in ("--enhance", "--load-4bit"):
+            group.add_argument(flag, metavar="X")
+    for flag in _SIZES:
+        group.add_argument(flag, type=int, metavar="N")
+    group.add_argument("--model", choices=_MODELS)
+    group.add_argument("--norm", choices=("layer", "rms"))
+
+
+def _value(options: argparse.Namespace, flag: str) -> object:
+    return getattr(options, flag.removeprefix("--").replace("-", "_"))
+
+
+def apply(options: argparse.Namespace) -> None:
+    """All that can be settled before the weights are read."""
+    for flag, reason in _REFUSED.items():
+        if _value(options, flag):
+            raise InputError(f"{flag} cannot be honoured: {reason}")
+    for flag, reason in _IDLE.items():
+        if _value(options, flag):
+            log.warning("%s has no effect: %s.", flag, reason)
+    if options.norm == "rms":
+        raise InputError("--norm rms cannot be honoured: every HunyuanDiT release uses layer norms")
+    if options.use_fp16 is False:
+        if options.precision not in (None, "fp32"):
+            raise InputError(f"--no-fp16 means fp32, and contradicts --precision {options.precision}; drop one")
+        options.precision = "fp32"
+
+
+def check_against(options: argparse.Namespace, arch: Architecture) -> None:
+    facts: dict[str, object] = {flag: getattr(arch, field) for flag, field in _SIZES.items()}
+    facts["--use-style-cond"] = arch.style
+    facts["--learn-sigma"] = arch.out_channels > LATENT_CHANNELS
+    shape = (arch.depth, arch.width)
+    facts["--model"] = next(
+        (name for name in _MODELS if _MODELS[name] == shape), "{} blocks of width {}".format(*shape)
+    )
+    for flag, fact in facts.items():
+        if (value := _value(options, flag)) not in (None, fact):
+            raise InputError(
+                f"{flag} cannot be honoured: it says {value} and these {arch.version} weights say {fact}. "
+                "Drop it, since the architecture is read from the weights"
+            )

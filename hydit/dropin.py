@@ -1,0 +1,125 @@
+"""hydit's DiT in the place of diffusers' `HunyuanDiT2DModel`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+
+from hydit.backends.choose import choose_backend, require_runnable
+from hydit.backends.denoiser import Denoiser
+from hydit.devices import DTYPES, resolve_device, resolve_precision
+from hydit.errors import InputError
+from hydit.model.architecture import PATCH
+from hydit.model.conditioning import Text, condition
+from hydit.model.dit import Conditioning, DiT
+from hydit.request import Defaults
+from hydit.settings import Settings
+from hydit.weights.checkpoint import dit_from_state, read_checkpoint
+from hydit.weights.keys import diffusers_config
+from hydit.weights.layout import find_dit
+
+
+class Transformer(ModelMixin, ConfigMixin):
+    """For inference only. It follows `.to()`, and sets its backend up again at the next call."""
+
+    config_name = "config.json"
+
+    def __init__(self, dit: DiT, settings: Settings) -> None:
+        super().__init__()
+        self.register_to_config(**diffusers_config(dit.arch))
+        self.arch, self.settings = dit.arch, settings
+        self.inner_dim, self.num_heads, self.out_channels = dit.arch.width, dit.arch.heads, dit.arch.out_channels
+        self._names = list(dit.weights)
+        self.tensors = torch.nn.ParameterList(torch.nn.Parameter(t, requires_grad=False) for t in dit.weights.values())
+        self._denoiser: Denoiser | None = None
+        self._prompt: tuple[list[Tensor], Conditioning] | None = None
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        before = self.device, self.dtype
+        super()._apply(fn, recurse)
+        if before != (self.device, self.dtype):
+            self._denoiser = self._prompt = None
+        return self
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        raise InputError("an accelerated transformer cannot be saved; save the pipeline before hydit.accelerate")
+
+    @property
+    def denoiser(self) -> Denoiser:
+        if self._denoiser is None:
+            dit = DiT(self.arch, {name: t.data for name, t in zip(self._names, self.tensors, strict=True)})
+            self._denoiser = Denoiser(dit, choose_backend(self.settings, dit.device, Defaults.sizes[0]))
+        return self._denoiser
+
+    def _condition(self, text: Text, sizes: Tensor | None) -> Conditioning:
+        """Diffusers passes the prompt at every step; it is projected only when it changes."""
+        given = [*text, *([] if sizes is None else [sizes])]
+        last = self._prompt[0] if self._prompt else []
+        if self._prompt is None or len(last) != len(given) or not all(map(torch.equal, last, given)):
+            self._prompt = [tensor.clone() for tensor in given], condition(self.denoiser.dit, text, sizes)
+        return self._prompt[1]
+
+    @torch.no_grad()
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        text_embedding_mask: Tensor,
+        encoder_hidden_states_t5: Tensor,
+        text_embedding_mask_t5: Tensor,
+        image_meta_size: Tensor | None = None,
+        style: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+        controlnet_block_samples: Sequence[Tensor] | None = None,
+        return_dict: bool = True,
+    ) -> Transformer2DModelOutput | tuple[Tensor]:
+        """`style` is accepted and unused: the models have a single style."""
+        dit, (batch, _, height, width) = self.denoiser.dit, hidden_states.shape
+        if dit.arch.style and image_meta_size is None:
+            raise InputError("HunyuanDiT v1.0 and v1.1 need image_meta_size, [batch, 6]")
+        residuals = [sample.to(dit.dtype) for sample in controlnet_block_samples or ()]
+        if residuals and len(residuals) != dit.arch.skips:
+            raise InputError(
+                f"there are {len(residuals)} ControlNet samples; give one for each of {dit.arch.skips} skips"
+            )
+        if image_rotary_emb is None:
+            sin = torch.zeros(height * width // PATCH**2, dit.arch.head_size // 2, device=dit.device)
+            cos = sin + 1
+        else:  # Diffusers repeats each entry for both channels of its pair.
+            cos, sin = (table[:, ::2].to(dit.device, torch.float32).contiguous() for table in image_rotary_emb)
+        text = Text(encoder_hidden_states, text_embedding_mask, encoder_hidden_states_t5, text_embedding_mask_t5)
+        timesteps = timestep.to(dit.device, torch.float32).expand(batch).contiguous()
+        sample = self.denoiser(hidden_states, timesteps, self._condition(text, image_meta_size), (cos, sin), residuals)
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+
+def load_transformer(
+    path: str | Path,
+    mode: str = "auto",
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    **settings: Any,
+) -> Transformer:
+    """A DiT file in either naming, or a folder that holds one. `settings` are further fields of `Settings`."""
+    chosen, target = Settings(mode=mode, **settings), resolve_device(device)
+    require_runnable(mode, target)
+    dtype = dtype or DTYPES[resolve_precision(chosen.precision, target)]
+    if dtype not in DTYPES.values():
+        raise InputError(f"dtype is {dtype}; give torch.float16, torch.bfloat16 or torch.float32")
+    return Transformer(read_checkpoint(find_dit(Path(path).expanduser())).dit.to(target, dtype), chosen)
+
+
+def accelerate(pipe: Any, mode: str = "trt", **settings: Any) -> Any:
+    """Replace the transformer of a diffusers HunyuanDiT pipeline, keeping its device and type. Returns `pipe`."""
+    chosen, stock = Settings(mode=mode, **settings), pipe.transformer
+    require_runnable(mode, resolve_device(None))  # The pipeline may yet be moved to the GPU.
+    dit = (
+        stock.denoiser.dit if isinstance(stock, Transformer) else dit_from_state(stock.state_dict(), "pipe.transformer")
+    )
+    pipe.transformer = Transformer(dit.to(stock.device, stock.dtype), chosen)
+    return pipe

@@ -1,0 +1,74 @@
+"""Pictures with the settings that made them, as numbered PNG files."""
+
+import io
+import itertools
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from hydit.errors import InputError
+from hydit.files import staged
+
+FORMAT = 1
+KEY = "hydit"
+NOTICE = "Machine generated with HunyuanDiT."
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    settings: dict[str, Any]
+    """Its `request` entry holds the arguments of a `Request` for this picture alone."""
+
+    def png(self) -> bytes:
+        info = PngInfo()
+        info.add_itxt(KEY, json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False))
+        info.add_text("Comment", NOTICE)
+        buffer = io.BytesIO()
+        # Level 1 takes a fraction of the default's time, for a file about a tenth larger.
+        self.image.save(buffer, "PNG", pnginfo=info, compress_level=1)
+        return buffer.getvalue()
+
+    def save(self, folder: str | Path) -> Path:
+        """Write `N.png`, counting on from the largest number in `folder`. Safe beside other writers."""
+        folder = Path(folder)
+        with staged(folder, self.png()) as part:
+            matches = (re.fullmatch(r"([0-9]{1,18})\.png", path.name, re.IGNORECASE) for path in folder.iterdir())
+            first = 1 + max((int(match[1]) for match in matches if match), default=-1)
+            paths = (folder / f"{number}.png" for number in itertools.count(first))
+            return next(path for path in paths if _claim(part, path))
+
+
+def _claim(part: Path, path: Path) -> bool:
+    """Give `part` the name `path`, unless that is taken."""
+    try:
+        try:
+            os.link(part, path)
+        except FileExistsError:
+            raise
+        except OSError:  # Memory cards and some network drives have no hard links.
+            path.touch(exist_ok=False)
+            part.replace(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """The `Picture.settings` of a PNG that hydit wrote."""
+    try:
+        with Image.open(path) as image:
+            settings = dict(json.loads(image.info[KEY]))
+    except (OSError, KeyError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a PNG with hydit's settings; editors and chat apps often remove them"
+        ) from error
+    if (found := settings.pop("format", None)) != FORMAT:
+        raise InputError(f"{path} has settings of format {found!r} and this hydit reads {FORMAT}; upgrade hydit")
+    return settings

@@ -1,0 +1,60 @@
+"""The noise schedule, and diffusers' schedulers set up to step as upstream's do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from hydit.errors import InputError, require_choice, require_range
+from hydit.settings import NOISE_SCHEDULES, PREDICTIONS
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The fields have the names of diffusers' `scheduler_config.json`."""
+
+    beta_end: float
+    beta_start: float = 0.00085
+    beta_schedule: str = "scaled_linear"
+    prediction_type: str = "v_prediction"
+
+    def __post_init__(self) -> None:
+        require_range("--beta-start", self.beta_start, 1e-6, 0.1)
+        require_range("--beta-end", self.beta_end, 1e-6, 0.1)
+        if self.beta_start > self.beta_end:
+            raise InputError(f"--beta-start is {self.beta_start}; it must not exceed --beta-end, {self.beta_end}")
+        require_choice("--noise-schedule", self.beta_schedule, NOISE_SCHEDULES)
+        require_choice("--predict-type", self.prediction_type, PREDICTIONS)
+
+
+class Sampler:
+    """One run of a scheduler. Its tables stay on the host, so a step never waits for the GPU."""
+
+    def __init__(self, name: str, schedule: Schedule, steps: int) -> None:
+        from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, EulerDiscreteScheduler
+
+        self.name = name
+        self.scheduler: Any
+        if name == "dpmms":
+            self.scheduler = DPMSolverMultistepScheduler(**vars(schedule), final_sigmas_type="sigma_min")
+        elif name == "euler":
+            self.scheduler = EulerDiscreteScheduler(**vars(schedule))
+        else:
+            self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
+        self.scheduler.set_timesteps(steps)
+        self.timesteps: Tensor = self.scheduler.timesteps
+
+    @property
+    def stochastic(self) -> bool:
+        return self.name == "ddpm"
+
+    def start(self, noise: Tensor) -> Tensor:
+        return noise * self.scheduler.init_noise_sigma
+
+    def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
+        return self.scheduler.scale_model_input(latents, timestep)
+
+    def step(self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: Tensor | None) -> Tensor:
+        # DDIM with eta 1 is DDPM, and unlike DDPMScheduler it takes its noise as an argument.
+        extra = {"eta": 1.0, "variance_noise": noise} if self.stochastic else {}
+        return self.scheduler.step(prediction, timestep, latents, **extra).prev_sample

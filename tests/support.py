@@ -1,0 +1,73 @@
+"""Tiny models and helpers that several test modules share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hydit.cli import main
+from hydit.model.architecture import Architecture
+from hydit.weights.assemble import Blueprint
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.layout import find_dit
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+CPU = torch.device("cpu")
+TINY = Blueprint(
+    Architecture(depth=6, width=48, head_size=24, mlp_width=208, bert_width=32, t5_width=32, pooled_width=32),
+    encoder_layers=1,
+    encoder_head_size=16,
+    bert_vocabulary=64,
+    t5_vocabulary=64,
+    vae_channels=(8, 8, 8, 8),
+    vae_layers=1,
+    vae_groups=4,
+)
+QUICK = {"size": (256, 256), "steps": 2}
+QUICK_FLAGS = ("--image-size", 256, "--infer-steps", 2, "--device", "cpu")
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"the reference file ../shared/{name} is absent")
+    return SHARED / name
+
+
+def pixels(image):
+    return np.asarray(image, dtype=int)
+
+
+def hydit(*arguments):
+    """The exit status of the command, run in this process."""
+    try:
+        return main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def as_upstream(source, root):
+    """The diffusers folder `source` again, with the names, formats and spare tensors of upstream's release."""
+    t2i = root / "t2i"
+    shutil.copytree(source / "vae", t2i / "sdxl-vae-fp16-fix")
+    shutil.copytree(source / "tokenizer", t2i / "tokenizer")
+    shutil.copytree(source / "tokenizer_2", t2i / "mt5")
+    for folder in ("model", "clip_text_encoder"):
+        (t2i / folder).mkdir()
+    torch.save(dict(read_checkpoint(find_dit(source)).dit.weights), t2i / "model/pytorch_model_ema.pt")
+
+    bert = {f"bert.{name}": tensor for name, tensor in load_file(source / "text_encoder/model.safetensors").items()}
+    torch.save({**bert, "text_projection": torch.ones(4, 4)}, t2i / "clip_text_encoder/pytorch_model.bin")
+    shutil.copy(source / "text_encoder/config.json", t2i / "clip_text_encoder")
+
+    t5 = load_file(source / "text_encoder_2/model.safetensors")
+    spare = {"lm_head.weight": torch.ones(4, 4), "decoder.final_layer_norm.weight": torch.ones(4)}
+    torch.save({**t5, "encoder.embed_tokens.weight": t5["shared.weight"], **spare}, t2i / "mt5/pytorch_model.bin")
+    config = json.loads((source / "text_encoder_2/config.json").read_text())
+    config |= {"model_type": "mt5", "architectures": ["MT5ForConditionalGeneration"], "tie_word_embeddings": False}
+    (t2i / "mt5/config.json").write_text(json.dumps({**config, "is_encoder_decoder": True}))
+    return root
