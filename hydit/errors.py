@@ -1,5 +1,6 @@
 """The faults that hydit reports as a message, with no traceback."""
 
+import sys
 from collections.abc import Collection
 
 
@@ -7,6 +8,11 @@ class HyditError(Exception):
     """A run could not be completed. The message gives the cause and the remedy."""
 
     exit_status = 1
+
+    def report(self) -> int:
+        """Print the message as a command does, and return the exit status."""
+        print(f"error: {self}", file=sys.stderr)
+        return self.exit_status
 
 
 class InputError(HyditError, ValueError):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hydit import __version__
 from hydit.cli import bench, build, doctor, download, engines, sample
-from hydit.errors import HyditError
+from hydit.errors import HyditError, InputError
 
 COMMANDS = {
     "sample": sample,
@@ -45,17 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options) or 0
     except HyditError as error:
-        return _fail(str(error), error.exit_status)
+        return error.report()
     except ModuleNotFoundError as error:
-        return _fail(f"{error.name} is not installed here. Run `sh trt/install.sh`, then `. trt/activate.sh`", 2)
+        return InputError(f"{error.name} is not installed. Run `sh trt/install.sh`, then `. trt/activate.sh`").report()
     except OSError as error:
-        return _fail(str(error), 1)
+        return HyditError(error).report()
     except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+        return 130
     finally:
         log.removeHandler(console)
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return status

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from safetensors.torch import save_file
 
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.dit import DiT
-from hydit.weights.card import Card
+from hydit.weights.card import Card, words
 from hydit.weights.keys import diffusers_config, to_diffusers
 from hydit.weights.layout import DIFFUSERS, SCHEDULER
 from hydit.weights.pretrained import reading
@@ -76,11 +75,6 @@ class Blueprint:
             scaling_factor=0.13025,
             force_upcast=False,
         ).eval()
-
-
-def words(text: str) -> list[str]:
-    """Lower-case words, and Chinese characters one by one."""
-    return re.findall(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+", text.lower())
 
 
 def save_tokenizers(root: Path, sentences: Sequence[str], pieces: int) -> None:

@@ -1,5 +1,6 @@
 """`hydit.json`: what a model's folder says of itself beyond its weights. Folders need not have one."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from hydit.weights.layout import CARD
 FORMAT = 1
 
 
+def words(text: str) -> list[str]:
+    """Lower-case words, and Chinese characters one by one."""
+    return re.findall(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+", text.lower())
+
+
 @dataclass(frozen=True)
 class Card:
     repository: str | None = None
@@ -20,6 +26,8 @@ class Card:
     """Set for anything that is not a release of Tencent's."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """Fields of `Defaults`."""
+    vocabulary: dict[str, list[str]] = field(default_factory=dict)
+    """Groups of phrases, for a model that knows no others."""
 
     @classmethod
     def read(cls, root: Path) -> "Card":
@@ -34,6 +42,15 @@ class Card:
 
     def write(self, root: Path) -> None:
         write_record(root / CARD, FORMAT, asdict(self))
+
+    def vocabulary_note(self, prompt: str) -> str | None:
+        """What to tell someone whose prompt has words that the model never saw."""
+        known = words(" ".join(phrase for phrases in self.vocabulary.values() for phrase in phrases))
+        unknown = [word for word in dict.fromkeys(words(prompt)) if word not in known]
+        if not (known and unknown):
+            return None
+        groups = "".join(f"\n  {group}: {', '.join(phrases)}" for group, phrases in self.vocabulary.items())
+        return f"This is {self.description}. It does not know {', '.join(unknown[:10])}. Its vocabulary:{groups}"
 
     def resolve(self, distilled: bool) -> Defaults:
         fields = ({"steps": 25} if distilled else {}) | self.defaults

@@ -12,6 +12,11 @@ from hydit.weights.download import DEFAULT_REPOSITORY, OWNER, download, folder_f
 from hydit.weights.layout import DIFFUSERS, LOAD_KEYS, Layout, find_dit, first_file, layout_of
 
 DEFAULT_ROOT = Path("ckpts")
+DEMO_ROOT = Path(__file__).parents[1] / "demo_model"
+
+
+class NotDownloadedError(InputError):
+    """A hub model that would be fetched on first use."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ def locate(
         download(repository, root, load_key, with_dit=not dit)
         layout = layout_of(root)
     if layout is None:
-        raise InputError(f"there are no weights in {root}. Get them with: hydit download {repository}")
+        raise NotDownloadedError(f"there are no weights in {root} yet. Get them with: hydit download {repository}")
 
     card = Card.read(root)
     if missing := layout.missing(root, load_key, with_dit=not dit):

@@ -1,0 +1,20 @@
+"""Check the GPU, the libraries, the weights and the engines, and say how to mend each fault."""
+
+import argparse
+
+from hydit.cli import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser)
+    shared.add_engine_dir(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from hydit.health import FAULT, examine
+
+    faults = 0
+    for finding in examine(lambda: shared.model_files(options, fetch=False), options.engine_dir):
+        print(f"{finding.level:6}{finding.subject:13}{finding.text}".replace("\n", "\n" + " " * 19), flush=True)
+        faults += finding.level == FAULT
+    return int(faults > 0)

@@ -1,0 +1,109 @@
+"""The checks behind `hydit doctor`. A fault stops something that should work here; a note does not."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from hydit import __version__
+from hydit.backends.tensorrt.backend import TensorRTBackend
+from hydit.backends.tensorrt.build import Builder, signatures
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.profiles import Profiles
+from hydit.backends.tensorrt.recipes import READY, status
+from hydit.backends.tensorrt.store import Store
+from hydit.devices import resolve_device
+from hydit.errors import EngineError, HyditError
+from hydit.install.choice import HOPPER, RTX_ON_HOPPER
+from hydit.install.host import OLDEST_DRIVER, find_gpu
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.locate import ModelFiles, NotDownloadedError
+
+OK, NOTE, FAULT = "ok", "note", "FAULT"
+Verdict = tuple[str, str]
+
+_TINY = Architecture(depth=4, width=32, head_size=16, mlp_width=64, bert_width=16, t5_width=16, pooled_width=16)
+
+
+class Finding(NamedTuple):
+    subject: str
+    level: str
+    text: str
+
+
+def examine(find_model: Callable[[], ModelFiles], engine_dir: Path) -> Iterator[Finding]:
+    checks: dict[str, Callable[[], Verdict]] = {
+        "GPU": _gpu,
+        "PyTorch": _pytorch,
+        "Packages": _packages,
+        "TensorRT": _tensorrt,
+        "Weights": lambda: _weights(find_model),
+        "Engines": lambda: _engines(Store(engine_dir)),
+    }
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, *check())
+        except HyditError as error:
+            yield Finding(subject, FAULT, str(error))
+
+
+def _gpu() -> Verdict:
+    if gpu := find_gpu():
+        return OK, str(gpu)
+    return NOTE, "none, so only --infer-mode torch runs. If this machine has one, install NVIDIA's driver"
+
+
+def _pytorch() -> Verdict:
+    build = f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build")
+    if torch.cuda.is_available() or not (gpu := find_gpu()):
+        return OK, build
+    if not torch.version.cuda:
+        return FAULT, f"{build}, which cannot use the GPU. Run: pip uninstall torch && sh trt/install.sh"
+    needed = OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]))
+    return FAULT, f"{build}, does not see the GPU. It needs driver {needed} or later, and this is {gpu.driver}"
+
+
+def _packages() -> Verdict:
+    try:
+        versions = [f"{name} {version(name)}" for name in ("diffusers", "transformers", "polygraphy", "onnxscript")]
+    except PackageNotFoundError as error:
+        return FAULT, f"{error.name} is not installed. Run: sh trt/install.sh"
+    return OK, ", ".join([f"hydit {__version__}", f"Python {platform.python_version()}", *versions])
+
+
+def _tensorrt() -> Verdict:
+    library, device, dit = load_library(), resolve_device(None), DiT.outline(_TINY, torch.float16)
+    with tempfile.TemporaryDirectory() as folder:
+        if device.type == "cpu":
+            Builder(Path(folder), Profiles(), None).build(signatures(dit)[-1])
+            return OK, f"{library.title} built a tiny engine; running one needs a GPU"
+        try:
+            TensorRTBackend(Path(folder), device, usual_tokens=256, attention="engine").runner(dit, 2, 256)
+        except EngineError as error:
+            pinned = library.is_rtx and torch.cuda.get_device_capability(device) == HOPPER
+            remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"
+            raise EngineError(f"{error}\nRun sh trt/install.sh{remedy}") from error
+    return OK, f"{library.title} built and ran tiny engines, and they agree with PyTorch"
+
+
+def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
+    try:
+        files = find_model()
+    except NotDownloadedError as error:
+        return NOTE, str(error)
+    arch = read_checkpoint(files.dit, files.load_key).dit.arch
+    return OK, f"{files.root}: {files.card.description or f'HunyuanDiT {arch.version}'}, with {files.dit.name}"
+
+
+def _engines(store: Store) -> Verdict:
+    if not (names := store.names()):
+        return NOTE, f"none in {store.folder}. The first trt run builds them, or run: sh trt/build_engine.sh"
+    if unusable := [name for name in names if status(store, name) != READY]:
+        return NOTE, f"{len(unusable)} of {len(names)} are stale or damaged. Run: hydit engines remove --stale"
+    return OK, f"{len(names)} in {store.folder}"
