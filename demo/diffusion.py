@@ -88,12 +88,13 @@ class Diffusion:
         picks = draw(len(self.latents[size]))
         captions = self.labels[size][picks] * CAPTIONS_PER_SCENE + draw(CAPTIONS_PER_SCENE)
         captions = captions.masked_fill(draw(100) < 100 * CAPTION_DROPOUT, len(self.text.bert) - 1)
-        timesteps = draw(len(self.signal))
+        # The larger of two draws, half the time: shapes are decided in the noisiest steps.
+        timesteps = torch.maximum(draw(len(self.signal)), draw(len(self.signal)) * draw(2))
         clean, signal = self.latents[size][picks], self.signal[timesteps][:, None, None, None]
         noise = torch.randn_like(clean)
         noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
         velocity = signal.sqrt() * noise - (1 - signal).sqrt() * clean
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             conditioning = condition(self.dit, Text(*(table[captions] for table in self.text)))
-            prediction = self.dit.step(self._run, noisy, timesteps.float(), conditioning, self.rotary[size])
+            prediction = self.dit.step(self._run, noisy, timesteps.float(), conditioning, self.rotary[size]).output
         return F.mse_loss(prediction[:, :LATENT_CHANNELS].float(), velocity)

@@ -26,7 +26,16 @@ CARD = Card(
     defaults={
         "steps": 25,
         "guidance": 2.0,
-        "prompt": "a red circle on a blue background",
+        "prompts": [
+            "a red circle on a blue background",
+            "黑色背景上的黄色星形",
+            "a large green triangle on a white background",
+            "橙色背景上左边的小的紫色正方形",
+            "a white star at the top on a purple background",
+            "黄色背景上的大的蓝色圆形",
+            "a small black square on the right on a red background",
+            "绿色背景上下方的橙色三角形",
+        ],
         "negative": "",
         "sizes": list(SHARES),
     },
@@ -53,7 +62,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--encoder-steps", type=int, default=800)
     parser.add_argument("--vae-seconds", type=float, default=45)
-    parser.add_argument("--dit-seconds", type=float, default=150)
+    parser.add_argument("--dit-seconds", type=float, default=180)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--pictures", type=int, default=40_000)
     options = parser.parse_args()

@@ -3,8 +3,11 @@
 import torch
 
 from hydit.errors import InputError
+from hydit.presets import PRESETS
+from hydit.settings import EIGHT_BIT_PRECISIONS, Settings
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+OLDEST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
@@ -21,12 +24,32 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def resolve_precision(precision: str | None, device: torch.device) -> str:
-    if precision is None:
-        return "fp16" if device.type == "cuda" else "fp32"
-    if device.type == "cuda" and precision == "bf16" and torch.cuda.get_device_capability(device) < (8, 0):
-        raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 (compute capability 8.0); use fp16")
-    return precision
+def best_eight_bit(device: torch.device) -> str | None:
+    """The CPU only imitates 8 bits, which is slower than not."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return next((name for name in EIGHT_BIT_PRECISIONS if capability >= OLDEST_CAPABILITY[name]), None)
+
+
+def require_precision(precision: str, gpu: str, capability: tuple[int, int]) -> None:
+    if capability < (needed := OLDEST_CAPABILITY.get(precision, (0, 0))):
+        other = "int8" if precision == "fp8" and capability >= OLDEST_CAPABILITY["int8"] else "fp16"
+        raise InputError(
+            f"{gpu} has compute capability {capability[0]}.{capability[1]}, and {precision} needs "
+            f"{needed[0]}.{needed[1]}; use --precision {other}"
+        )
+
+
+def resolve_precision(settings: Settings, device: torch.device) -> str:
+    wanted = settings.precision or (PRESETS[settings.preset].eight_bit and best_eight_bit(device))
+    if device.type != "cuda":
+        return wanted or "fp32"
+    require_precision(wanted or "fp16", describe(device), torch.cuda.get_device_capability(device))
+    return wanted or "fp16"
+
+
+def working_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """In 8-bit precision, the type of all that is not converted."""
+    return DTYPES.get(precision, torch.float16 if device.type == "cuda" else torch.float32)
 
 
 def synchronize(device: torch.device) -> None:

@@ -52,7 +52,7 @@ class Transformer(ModelMixin, ConfigMixin):
     def denoiser(self) -> Denoiser:
         if self._denoiser is None:
             dit = DiT(self.arch, {name: t.data for name, t in zip(self._names, self.tensors, strict=True)})
-            self._denoiser = Denoiser(dit, choose_backend(self.settings, dit.device, Defaults.sizes[0]))
+            self._denoiser = Denoiser(dit, choose_backend(self.settings, dit, Defaults.sizes[0]))
         return self._denoiser
 
     def _condition(self, text: Text, sizes: Tensor | None) -> Conditioning:
@@ -94,8 +94,16 @@ class Transformer(ModelMixin, ConfigMixin):
             cos, sin = (table[:, ::2].to(dit.device, torch.float32).contiguous() for table in image_rotary_emb)
         text = Text(encoder_hidden_states, text_embedding_mask, encoder_hidden_states_t5, text_embedding_mask_t5)
         timesteps = timestep.to(dit.device, torch.float32).expand(batch).contiguous()
-        sample = self.denoiser(hidden_states, timesteps, self._condition(text, image_meta_size), (cos, sin), residuals)
+        sample = self.denoiser(hidden_states, timesteps, self._condition(text, image_meta_size), (cos, sin), residuals)[
+            0
+        ]
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+
+def _settings(mode: str, options: dict[str, Any]) -> Settings:
+    if others := options.keys() - {"engine_dir", "attention"}:
+        raise InputError(f"a drop-in transformer takes engine_dir and attention; for {min(others)}, use hydit.Pipeline")
+    return Settings(mode=mode, **options)
 
 
 def load_transformer(
@@ -105,10 +113,10 @@ def load_transformer(
     dtype: torch.dtype | None = None,
     **settings: Any,
 ) -> Transformer:
-    """A DiT file in either naming, or a folder that holds one. `settings` are further fields of `Settings`."""
-    chosen, target = Settings(mode=mode, **settings), resolve_device(device)
+    """A DiT file in either naming, or a folder that holds one. `settings` are `engine_dir` and `attention`."""
+    chosen, target = _settings(mode, settings), resolve_device(device)
     require_runnable(mode, target)
-    dtype = dtype or DTYPES[resolve_precision(chosen.precision, target)]
+    dtype = dtype or DTYPES[resolve_precision(chosen, target)]
     if dtype not in DTYPES.values():
         raise InputError(f"dtype is {dtype}; give torch.float16, torch.bfloat16 or torch.float32")
     return Transformer(read_checkpoint(find_dit(Path(path).expanduser())).dit.to(target, dtype), chosen)
@@ -116,7 +124,7 @@ def load_transformer(
 
 def accelerate(pipe: Any, mode: str = "trt", **settings: Any) -> Any:
     """Replace the transformer of a diffusers HunyuanDiT pipeline, keeping its device and type. Returns `pipe`."""
-    chosen, stock = Settings(mode=mode, **settings), pipe.transformer
+    chosen, stock = _settings(mode, settings), pipe.transformer
     require_runnable(mode, resolve_device(None))  # The pipeline may yet be moved to the GPU.
     dit = (
         stock.denoiser.dit if isinstance(stock, Transformer) else dit_from_state(stock.state_dict(), "pipe.transformer")

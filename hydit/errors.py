@@ -22,7 +22,7 @@ class InputError(HyditError, ValueError):
 
 
 class EngineError(HyditError):
-    """TensorRT could not build, load or run an engine, or the engine computes the wrong thing."""
+    """An engine could not be built, loaded or run, or an engine or kernel computes the wrong thing."""
 
 
 class NonFiniteError(HyditError):

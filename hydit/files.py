@@ -1,14 +1,17 @@
 """Files that are either whole or absent, and JSON records with a format version."""
 
 import json
+import logging
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from hydit.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -56,3 +59,21 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
     write_atomically(path, json.dumps({"format": version, **record}, indent=1, ensure_ascii=False).encode() + b"\n")
+
+
+@contextmanager
+def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
+    """Read, change and write a record of observations, one process at a time. A read-only folder costs a warning."""
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_name(".records.lock")))
+        except OSError as error:
+            log.warning("Cannot update %s (%s), so the next run will not learn from this one.", path, error.strerror)
+            yield {}
+            return
+        record = read_record(path, version) if path.is_file() else {}
+        yield record
+        write_record(path, version, record)

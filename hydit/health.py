@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 
 from hydit import __version__
+from hydit.backends.graphs import side_stream
 from hydit.backends.tensorrt.backend import TensorRTBackend
 from hydit.backends.tensorrt.build import Builder, signatures
 from hydit.backends.tensorrt.library import load_library
-from hydit.backends.tensorrt.profiles import Profiles
+from hydit.backends.tensorrt.profiles import Profiles, Ranges
 from hydit.backends.tensorrt.recipes import READY, status
 from hydit.backends.tensorrt.store import Store
 from hydit.devices import resolve_device
@@ -22,6 +23,7 @@ from hydit.install.choice import HOPPER, RTX_ON_HOPPER
 from hydit.install.host import OLDEST_DRIVER, find_gpu
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
+from hydit.settings import Settings
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.locate import ModelFiles, NotDownloadedError
 
@@ -81,10 +83,11 @@ def _tensorrt() -> Verdict:
     library, device, dit = load_library(), resolve_device(None), DiT.outline(_TINY, torch.float16)
     with tempfile.TemporaryDirectory() as folder:
         if device.type == "cpu":
-            Builder(Path(folder), Profiles(), None).build(signatures(dit)[-1])
+            Builder(Path(folder), None).build(signatures(dit)[-1], Ranges.for_dit(Profiles()))
             return OK, f"{library.title} built a tiny engine; running one needs a GPU"
         try:
-            TensorRTBackend(Path(folder), device, usual_tokens=256, attention="engine").runner(dit, 2, 256)
+            with side_stream():
+                TensorRTBackend(Settings(engine_dir=folder, attention="engine"), device, (256, 256)).runner(dit, 2, 256)
         except EngineError as error:
             pinned = library.is_rtx and torch.cuda.get_device_capability(device) == HOPPER
             remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"

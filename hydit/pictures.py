@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,38 @@ class Picture:
             first = 1 + max((int(match[1]) for match in matches if match), default=-1)
             paths = (folder / f"{number}.png" for number in itertools.count(first))
             return next(path for path in paths if _claim(part, path))
+
+
+class Saver:
+    """Saves batches in order on another thread, while the next one is made. Leaving it waits for the last."""
+
+    def __init__(self, folder: str | Path, on_saved: Callable[[Path, int], object] | None = None) -> None:
+        """`on_saved` is given each file and its seed."""
+        self._folder, self._on_saved = folder, on_saved
+        self._thread = ThreadPoolExecutor(1)
+        self._last: Future[None] | None = None
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self._wait()
+
+    def submit(self, pictures: Sequence[Picture]) -> None:
+        self._wait()  # A full disk stops the run at the next batch, and pictures cannot pile up.
+        self._last = self._thread.submit(self._save, pictures)
+
+    def _wait(self) -> None:
+        last, self._last = self._last, None
+        if last:
+            last.result()
+
+    def _save(self, pictures: Sequence[Picture]) -> None:
+        for picture in pictures:
+            path = picture.save(self._folder)
+            if self._on_saved:
+                self._on_saved(path, picture.settings["request"]["seed"])
 
 
 def _claim(part: Path, path: Path) -> bool:

@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,29 @@ from torch import Tensor
 from hydit import __version__
 from hydit.backends.choose import choose_backend, require_runnable
 from hydit.backends.denoiser import Denoiser
-from hydit.devices import DTYPES, describe, resolve_device, resolve_precision
+from hydit.devices import describe, resolve_device, resolve_precision, working_dtype
 from hydit.errors import HyditError
-from hydit.files import read_json
 from hydit.model.architecture import LATENT_CHANNELS
 from hydit.model.conditioning import condition
-from hydit.model.dit import Conditioning
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import BY_NAME, Format
 from hydit.pictures import Picture
+from hydit.presets import PRESETS
+from hydit.quantization.calibrate import calibrate
+from hydit.quantization.convert import convert
+from hydit.quantization.scales import Scales, default_path, fingerprint
 from hydit.request import Job, Request
 from hydit.sampling.loop import Guide, denoise
 from hydit.sampling.noise import seeded_noise
-from hydit.sampling.schedule import Sampler, Schedule
+from hydit.sampling.plan import StepKind, plan_steps
+from hydit.sampling.schedule import Sampler, model_schedule
 from hydit.sampling.watch import Progress
 from hydit.settings import Settings
 from hydit.text import TextEncoders
 from hydit.timing import Stopwatch
 from hydit.vae import SCALE, Vae
-from hydit.weights.checkpoint import Checkpoint, read_checkpoint
-from hydit.weights.layout import SCHEDULER
-from hydit.weights.locate import DEFAULT_ROOT, ModelFiles, locate
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, locate
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +49,6 @@ class Result:
     """For each phase: text, prepare (one-time work for a shape), sample and decode."""
 
 
-def model_schedule(files: ModelFiles, checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the checkpoint or its folder says, or else what its version was trained with."""
-    said = {}
-    if files.own_dit and (files.root / SCHEDULER).is_file():
-        config = read_json(files.root / SCHEDULER)
-        said = {field.name: config[field.name] for field in fields(Schedule) if field.name in config}
-    return {"beta_end": checkpoint.beta_end or (0.03 if checkpoint.dit.arch.style else 0.018), **said}
-
-
 class Pipeline:
     """A loaded model. `settings` are the fields of `Settings`, and `schedule` overrides those of `Schedule`."""
 
@@ -60,6 +56,7 @@ class Pipeline:
         self,
         model_root: str | Path = DEFAULT_ROOT,
         *,
+        demo: bool = False,
         dit_weight: str | Path | None = None,
         load_key: str | None = None,
         schedule: Mapping[str, Any] | None = None,
@@ -67,21 +64,26 @@ class Pipeline:
     ) -> None:
         self.settings = Settings(**settings)
         self.device = resolve_device(self.settings.device)
-        self.precision = resolve_precision(self.settings.precision, self.device)
+        self.precision = resolve_precision(self.settings, self.device)
         require_runnable(self.settings.mode, self.device)
 
-        self.files = locate(model_root, dit_weight, load_key)
+        self.files = locate(DEMO_ROOT if demo else model_root, dit_weight, load_key)
         self.defaults = self.files.defaults
         checkpoint = read_checkpoint(self.files.dit, load_key)
         self.arch = checkpoint.dit.arch
-        self.schedule = Schedule(**{**model_schedule(self.files, checkpoint), **(schedule or {})})
-
-        dtype = DTYPES[self.precision]
-        self.backend = choose_backend(self.settings, self.device, self.defaults.sizes[0])
-        self.denoiser = Denoiser(checkpoint.dit.to(self.device, dtype), self.backend)
+        self.schedule = model_schedule(self.files, checkpoint, schedule or {})
+        dtype = working_dtype(self.precision, self.device)
+        dit = checkpoint.dit.to(self.device, dtype)
         del checkpoint
         self.encoders = TextEncoders(self.files, self.arch, self.device, dtype)
-        self.vae = Vae(self.files.root / self.files.layout.vae, self.device, dtype)
+        self.vae = Vae.load(self.files.root / self.files.layout.vae, self.device, dtype)
+
+        if form := BY_NAME.get(self.precision):
+            scales = self._scales(dit, form)
+            dit = convert(dit, scales.peaks, scales.sensitive, form)
+            torch.cuda.empty_cache()
+        self.backend = choose_backend(self.settings, dit, self.defaults.sizes[0])
+        self.denoiser = Denoiser(dit, self.backend)
         self._turn = threading.Lock()
 
     def __str__(self) -> str:
@@ -92,13 +94,18 @@ class Pipeline:
         """Short for `generate(Request(prompt, **options))`."""
         return self.generate(Request(prompt, **options))
 
+    def resolve(self, request: Request) -> Job:
+        return request.resolve(self.defaults, PRESETS[self.settings.preset])
+
     @torch.no_grad()
     def generate(self, request: Request, progress: Progress | None = None) -> Result:
         """Threads may share a pipeline; they take turns."""
-        job = request.resolve(self.defaults)
+        job = self.resolve(request)
         if self.defaults.is_far(job.size):
             sizes = ", ".join(f"{height}x{width}" for height, width in self.defaults.sizes)
             log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
+        if note := self.files.card.vocabulary_note(f"{job.prompt} {job.negative}"):
+            log.warning("%s", note)
         try:
             with self._turn:
                 return self._run(job, progress)
@@ -110,30 +117,53 @@ class Pipeline:
             "ask for fewer or smaller pictures, or stop other programs that use it"
         )
 
-    def guide(self, job: Job) -> Guide:
-        shape = (job.images, LATENT_CHANNELS, job.size[0] // SCALE, job.size[1] // SCALE)
-        return Guide(self.denoiser, self._condition(job), job.guidance, shape)
-
-    def _run(self, job: Job, progress: Progress | None) -> Result:
-        singles, phase = job.singles(), Stopwatch(self.device)
-        with phase("text"):
-            guide = self.guide(job)
-        with phase("prepare"):
-            guide.prepare()
-        with phase("sample"):
-            noise = seeded_noise([single.seed for single in singles], guide.shape[1:], self.device)
-            latents = denoise(guide, Sampler(job.sampler, self.schedule, job.steps), noise, progress)
-        with phase("decode"):
-            images = self.vae.decode(latents)
-        pictures = [Picture(image, self._record(single)) for image, single in zip(images, singles, strict=True)]
-        return Result(pictures, latents, phase.seconds)
-
-    def _condition(self, job: Job) -> Conditioning:
+    def guide(self, job: Job, denoiser: Denoiser | None = None) -> Guide:
+        """Encode and project the job's prompts."""
+        denoiser = denoiser or self.denoiser
         prompts = (job.negative, job.prompt) if job.guided else (job.prompt,)
         # Upstream trained on width before height here.
         sizes = torch.tensor([[*job.size_cond, *job.size[::-1], 0, 0]] * len(prompts), device=self.device)
         rows = torch.arange(len(prompts)).repeat_interleave(job.images).to(self.device)
-        return condition(self.denoiser.dit, self.encoders(*prompts), sizes).rows(rows)
+        conditioning = condition(denoiser.dit, self.encoders(*prompts), sizes).rows(rows)
+        shape = (job.images, LATENT_CHANNELS, job.size[0] // SCALE, job.size[1] // SCALE)
+        return Guide(denoiser, conditioning, job.guidance, shape)
+
+    def sample(self, job: Job, guide: Guide, progress: Progress | None = None) -> Tensor:
+        """The job's final latents."""
+        noise = seeded_noise([single.seed for single in job.singles()], guide.shape[1:], self.device)
+        return denoise(guide, *self._steps(job), noise, progress)
+
+    def _steps(self, job: Job) -> tuple[Sampler, list[StepKind]]:
+        sampler = Sampler(job.sampler, self.schedule, job.steps)
+        return sampler, plan_steps(job, sampler.timesteps.tolist())
+
+    def _run(self, job: Job, progress: Progress | None) -> Result:
+        phase, (_, plan) = Stopwatch(self.device), self._steps(job)
+        with phase("prepare"):  # Before the DiT's graphs take their memory, since checking a decoder needs the most.
+            decoder = self.backend.decoder(self.vae, job.size)
+        with phase("text"):
+            guide = self.guide(job)
+        with phase("prepare"):
+            guide.prepare(plan)
+            for batch in set(map(guide.batch, plan)):
+                self.backend.record_use(batch, job.size)
+        with phase("sample"):
+            latents = self.sample(job, guide, progress)
+        with phase("decode"):
+            images = self.vae.images(latents, decoder)
+        pictures = [Picture(image, self._record(one)) for image, one in zip(images, job.singles(), strict=True)]
+        return Result(pictures, latents, phase.seconds)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(read_checkpoint(self.files.dit, self.files.load_key).dit)
+
+    def _scales(self, dit: DiT, form: Format) -> Scales:
+        path = Path(self.settings.scales or default_path(self.settings.engine_dir, self.fingerprint, form.name))
+        if not (self.settings.scales or path.exists()):
+            log.info("Calibrating %s for these weights, once. The scales go to %s", form.name, path)
+            calibrate(self, dit, form, self.defaults.prompts).write(path)
+        return Scales.read(path, self.fingerprint, form.name)
 
     def _record(self, job: Job) -> dict[str, Any]:
         return {

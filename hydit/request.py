@@ -5,6 +5,7 @@ import secrets
 from dataclasses import KW_ONLY, dataclass, replace
 
 from hydit.errors import InputError, require_choice, require_range
+from hydit.presets import ALL_TIMESTEPS, PRESETS, Preset
 
 SAMPLERS = ("ddpm", "ddim", "dpmms", "euler")
 PIXELS_PER_TOKEN = 16
@@ -13,9 +14,20 @@ MAX_IMAGES = 4
 MAX_STEPS = 500  # Beyond this, ddpm and ddim would skip the noisiest part of the schedule.
 MAX_SEED = 2**32 - 1  # PyTorch's CPU generator ignores higher bits.
 MAX_PROMPT = 20_000
+MAX_CACHE_INTERVAL = 20
 
 Size = tuple[int, int]
 _LANDSCAPES = ((768, 1024), (864, 1152), (960, 1280), (768, 1280))
+_PROMPTS = (
+    "一只小猫",
+    "a portrait of an old fisherman in soft window light, photograph",
+    "雨夜的城市街道，霓虹灯倒映在水面上",
+    "a snowy mountain range at sunrise above a pine forest",
+    "水墨画，江边的小船和远山，大片留白",
+    "a bowl of strawberries on a white table, studio lighting",
+    "动漫风格，一位穿着汉服的女孩站在樱花树下",
+    "an astronaut riding a horse on the moon, oil painting in vivid colours",
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,8 @@ class Defaults:
     steps: int = 100
     guidance: float = 6.0
     sampler: str = "ddpm"
-    prompt: str = "一只小猫"
+    prompts: tuple[str, ...] = _PROMPTS
+    """Examples, for calibrating and verifying. The first is the default."""
     negative: str = "错误的眼睛，糟糕的人脸，毁容，糟糕的艺术，变形，多余的肢体，模糊的颜色，模糊，重复，病态，残缺，"
     sizes: tuple[Size, ...] = ((1024, 1024), (1280, 1280), *_LANDSCAPES, *((w, h) for h, w in _LANDSCAPES))
     """The trained sizes, as height and width. The first is the default."""
@@ -82,6 +95,10 @@ class Request:
     images: int = 1
     size_cond: Size = (1024, 1024)
     """The source size that v1.0 and v1.1 are conditioned on."""
+    cache_interval: int | None = None
+    """In the middle of the schedule, only every n-th step runs the deep blocks. None is the preset's choice."""
+    guidance_interval: tuple[int, int] | None = None
+    """The timesteps, from 0 (clean) to 1000 (noise), at which guidance applies. None is the preset's choice."""
 
     def __post_init__(self) -> None:
         _require_text("the prompt", self.prompt)
@@ -99,8 +116,19 @@ class Request:
         require_range("seed", self.seed, -1, MAX_SEED)
         for side in self.size_cond:
             require_range("the size condition", side, 1, 16384)
+        if self.cache_interval is not None:
+            require_range("the cache interval", self.cache_interval, 1, MAX_CACHE_INTERVAL)
+        if self.guidance_interval is not None:
+            low, high = self.guidance_interval
+            require_range("the guidance interval's low end", low, *ALL_TIMESTEPS)
+            require_range("the guidance interval's high end", high, low, ALL_TIMESTEPS[1])
 
-    def resolve(self, defaults: Defaults) -> "Job":
+    def after(self, requests: int) -> "Request":
+        """The same request with the seeds that follow those of so many like it."""
+        return self if self.seed == -1 else replace(self, seed=(self.seed + requests * self.images) % (MAX_SEED + 1))
+
+    def resolve(self, defaults: Defaults, preset: Preset = PRESETS["exact"]) -> "Job":
+        low, high = self.guidance_interval or preset.guidance_interval
         return Job(
             prompt=self.prompt.strip(),
             negative=(defaults.negative if self.negative is None else self.negative).strip(),
@@ -111,6 +139,8 @@ class Request:
             seed=secrets.randbelow(2**31) if self.seed == -1 else self.seed,
             images=self.images,
             size_cond=self.size_cond,
+            cache_interval=self.cache_interval or preset.cache_interval,
+            guidance_interval=(low, high),
         )
 
 
@@ -127,6 +157,8 @@ class Job:
     seed: int
     images: int
     size_cond: Size
+    cache_interval: int
+    guidance_interval: tuple[int, int]
 
     @property
     def guided(self) -> bool:

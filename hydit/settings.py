@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hydit.errors import require_choice
+from hydit.presets import PRESETS
 
 MODES = ("auto", "torch", "fa", "trt")
-PRECISIONS = ("fp16", "bf16", "fp32")
+FLOAT_PRECISIONS, EIGHT_BIT_PRECISIONS = ("fp16", "bf16", "fp32"), ("fp8", "int8")
+PRECISIONS = FLOAT_PRECISIONS + EIGHT_BIT_PRECISIONS
 ATTENTIONS = ("auto", "engine", "split")
+DECODERS = ("auto", "engine", "torch")
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
 DEFAULT_ENGINE_DIR = Path("ckpts/engines")
@@ -19,13 +22,20 @@ class Settings:
     device: str | None = None
     """None is the GPU if there is one."""
     precision: str | None = None
-    """None is fp16 on a GPU and fp32 on the CPU."""
+    """None is the preset's choice, or else fp16 on a GPU and fp32 on the CPU."""
+    preset: str = "exact"
+    scales: str | Path | None = None
+    """A file from `hydit calibrate`. None is the one in `engine_dir`, made when it is missing."""
     engine_dir: str | Path = DEFAULT_ENGINE_DIR
     attention: str = "auto"
     """In trt mode: self-attention inside the block's engine, split out between two engines, or the faster way."""
+    vae: str = "auto"
+    """In trt mode: decode in an engine, in PyTorch, or the faster way."""
 
     def __post_init__(self) -> None:
         require_choice("the mode", self.mode, MODES)
         require_choice("attention", self.attention, ATTENTIONS)
+        require_choice("vae", self.vae, DECODERS)
+        require_choice("the preset", self.preset, PRESETS)
         if self.precision is not None:
             require_choice("precision", self.precision, PRECISIONS)

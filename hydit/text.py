@@ -71,7 +71,7 @@ class TextEncoders:
         self._t5_table = self._t5.get_input_embeddings()
         self._t5.set_input_embeddings(None)
         self._bert.to(device)
-        self._t5.to(device)
+        self._t5.to(device, dtype)  # All of it, as upstream does. transformers would keep 1 GB in float32.
         self._cached = lru_cache(CACHED_PROMPTS)(self._encode)
 
     def __call__(self, *prompts: str) -> Text:

@@ -19,4 +19,4 @@ class Stopwatch:
         start = time.perf_counter()
         yield
         synchronize(self.device)
-        self.seconds[phase] = time.perf_counter() - start
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start

@@ -1,6 +1,8 @@
 """From latents to 8-bit RGB."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -12,28 +14,53 @@ from hydit.weights.pretrained import load_pretrained
 SCALE = 8
 """Pixels to a side of one latent."""
 
+Decoder = Callable[[Tensor], tuple[Tensor, ...]]
+"""What `Vae.forward` does, by any means."""
 
-class Vae:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+
+class Vae(torch.nn.Module):
+    """The decoding half of diffusers' `AutoencoderKL`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.config = model.config
+        self.layers = torch.nn.Sequential(model.post_quant_conv, model.decoder)
+        for module in self.modules():
+            if isinstance(module, torch.nn.SiLU):
+                module.inplace = True  # Each follows a norm, whose result is up to 0.5 GB at 1024x1024.
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype) -> "Vae":
         from diffusers import AutoencoderKL
 
-        self.model = load_pretrained(AutoencoderKL, folder)
-        if (scale := 2 ** (len(self.model.config.block_out_channels) - 1)) != SCALE:
+        model = load_pretrained(AutoencoderKL, folder)
+        if (scale := 2 ** (len(model.config.block_out_channels) - 1)) != SCALE:
             raise InputError(f"the VAE in {folder} scales by {scale}, and HunyuanDiT needs {SCALE}; use the SDXL VAE")
         # The stock SDXL VAE overflows in fp16 and says so in its config. The released fp16-fix weights do not.
-        self.dtype = torch.float32 if dtype == torch.float16 and self.model.config.force_upcast else dtype
-        torch.nn.Module.to(self.model, device, self.dtype)
+        return cls(model).to(device, torch.float32 if dtype == torch.float16 and model.config.force_upcast else dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def forward(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """For one unscaled sample: [height, width, 3] bytes, and a sum that shows a NaN which the bytes would hide."""
+        pixels = self.layers(latents).float()
+        rgb = (pixels * 127.5 + 127.5).clamp(0, 255).round()[0].permute(1, 2, 0).to(torch.uint8)
+        return rgb, pixels.sum(dim=(1, 2, 3))
+
+    def unscale(self, latents: Tensor) -> Tensor:
+        return (latents / self.config.scaling_factor).to(self.dtype)
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> list[Image.Image]:
+    def images(self, latents: Tensor, decoder: Decoder) -> list[Image.Image]:
         """One picture at a time, which bounds memory and makes each independent of its batch."""
         images = []
-        for single in (latents / self.model.config.scaling_factor).to(self.dtype).split(1):
-            pixels = self.model.decode(single).sample[0].float()
-            if not pixels.isfinite().all():
+        for single in self.unscale(latents).split(1):
+            rgb, total = decoder(single)
+            if not total.isfinite():
                 raise NonFiniteError(
                     "the VAE gave a NaN or an infinity, so no picture was written; try --precision bf16"
                 )
-            rgb = (pixels * 127.5 + 127.5).clamp(0, 255).round().to(torch.uint8)
-            images.append(Image.fromarray(rgb.permute(1, 2, 0).contiguous().cpu().numpy()))
+            images.append(Image.fromarray(rgb.contiguous().cpu().numpy()))
         return images

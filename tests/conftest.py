@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from support import CPU, TINY, as_upstream
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
 from hydit.weights.assemble import save_random_model
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
 
 
 def pytest_runtest_setup(item):
@@ -42,3 +46,9 @@ def tiny_copy(tiny_root, tmp_path):
 @pytest.fixture(scope="session")
 def pipeline(tiny_root):
     return Pipeline(tiny_root, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def engine_dir(tmp_path_factory):
+    """Set HYDIT_TEST_ENGINES to keep engines between runs, or to share them between workers."""
+    return Path(os.environ.get("HYDIT_TEST_ENGINES") or tmp_path_factory.mktemp("engines"))

@@ -8,14 +8,15 @@ import torch
 from safetensors.torch import load_file
 from support import CPU, shared
 
+from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import relative_error
-from hydit.backends.protocol import EagerBackend
 from hydit.model.architecture import Architecture
 from hydit.model.conditioning import Text, condition
 from hydit.model.rotary import rotary_tables
 from hydit.model.stages import run_eagerly
 from hydit.sampling.loop import Guide, denoise
+from hydit.sampling.plan import StepKind
 from hydit.sampling.schedule import Sampler, Schedule
 from hydit.weights.checkpoint import dit_from_state, read_checkpoint
 
@@ -43,7 +44,7 @@ def test_forward(model, case):
     dit, io, conditioning = load(model, case)
     x = io[f"{case}.x"]
     rotary = rotary_tables(x.shape[2] // 2, x.shape[3] // 2, dit.arch.head_size)
-    output = dit.step(run_eagerly, x, io[f"{case}.t"], conditioning, rotary)
+    output = dit.step(run_eagerly, x, io[f"{case}.t"], conditioning, rotary).output
     assert relative_error(output, io[f"{case}.output"]) < 1e-5
 
 
@@ -64,8 +65,10 @@ def test_sampling(model, run, steps):
     dit, io, conditioning = load(model, "nonsquare")
     sampler = Sampler(run.split("_")[0], Schedule(beta_end=0.03 if dit.arch.style else 0.018), steps)
     start = io["sampling.initial_noise"]
-    guide = Guide(Denoiser(dit, EagerBackend()), conditioning, 6.0, start.shape)
-    latents = denoise(guide, sampler, chain([start], io["sampling.ddpm_step_noise"]))
+    guide = Guide(Denoiser(dit, Backend()), conditioning, 6.0, start.shape)
+    latents = denoise(
+        guide, sampler, [StepKind(guided=True, cached=False)] * steps, chain([start], io["sampling.ddpm_step_noise"])
+    )
     assert sampler.timesteps.tolist() == io[f"sampling.{run}.timesteps"].tolist()
     assert relative_error(latents, io[f"sampling.{run}.latents"]) < 1e-5
 

@@ -57,3 +57,15 @@ def time_ms(function: Callable[[], object], repeats: int = 7) -> float:
         event.record()
     events[-1].synchronize()
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def time_once_ms(function: Callable[[], object]) -> float:
+    """For work that is long, and too large to keep a graph's memory for."""
+    torch.cuda.empty_cache()
+    function()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)

@@ -9,12 +9,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hydit.errors import EngineError
 from hydit.model.architecture import Architecture
+from hydit.model.eight_bit import FORMATS
 from hydit.model.layers import Weights
-from hydit.model.stages import FLOAT32_ACTIVATIONS, Outputs, Stage, activation_shapes
+from hydit.model.stages import FLOAT32_ACTIVATIONS, Outputs, Runner, Stage, activation_shapes
 from hydit.weights.synthetic import random_like
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+# A tiny difference can round an activation the other way, and that is a whole step of an 8-bit number.
+TOLERANCES |= dict.fromkeys(FORMATS, 6e-2)
+
+
+def tolerance(weights: Weights) -> float:
+    return max(TOLERANCES[tensor.dtype] for tensor in weights.values())
 
 
 def random_arguments(
@@ -45,7 +53,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor], outputs: Outputs) -> float:
     """The worst over outputs and samples. Samples go one at a time, to bound memory."""
-    exact = {name: tensor.float() for name, tensor in weights.items()}
+    exact = {name: tensor if tensor.dtype in FORMATS else tensor.float() for name, tensor in weights.items()}
     errors = []
     for row in range(len(outputs[0])):
         sample = [
@@ -55,3 +63,15 @@ def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor],
         expected = stage.function(exact, *sample)
         errors += [relative_error(ours[row], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
     return max(errors)
+
+
+def require_correct(
+    run: Runner, stage: Stage, arch: Architecture, like: Weights, shape: tuple[int, int], subject: str, remedy: str
+) -> None:
+    weights, inputs = random_arguments(stage, arch, like, *shape, torch.device("cuda", torch.cuda.current_device()))
+    error = error_from_float32(stage, weights, inputs, run(stage, weights, *inputs))
+    if error > (limit := tolerance(weights)):
+        raise EngineError(
+            f"{subject} is refused: at batch {shape[0]}, {shape[1]} tokens it is {error:.1e} from PyTorch, and the "
+            f"limit is {limit:.0e}. {remedy}"
+        )

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from hydit import __version__
-from hydit.cli import bench, build, doctor, download, engines, sample
+from hydit.cli import bench, build, calibrate, doctor, download, engines, sample, verify
 from hydit.errors import HyditError, InputError
 
 COMMANDS = {
@@ -15,6 +15,8 @@ COMMANDS = {
     "build": build,
     "engines": engines,
     "doctor": doctor,
+    "verify": verify,
+    "calibrate": calibrate,
     "bench": bench,
 }
 

@@ -1,16 +1,18 @@
 """Build the TensorRT engines ahead of their first use. This needs no weights and, with TensorRT-RTX, no GPU."""
 
 import argparse
+import logging
 import time
 from dataclasses import replace
 
-from hydit.backends.tensorrt.profiles import Profiles
+from hydit.backends.tensorrt.profiles import MAX_TUNED, Profiles, most_used, one_picture
 from hydit.cli import options as shared
 from hydit.errors import InputError, require_range
 from hydit.files import require_writable
-from hydit.model.architecture import Architecture
-from hydit.request import MAX_IMAGES, Defaults, token_count
+from hydit.request import MAX_IMAGES, token_count
 from hydit.weights.locate import DEFAULT_ROOT
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,70 +20,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-size", type=int, nargs="+", metavar="N", help="the smallest picture (default: 256 256)")
     group.add_argument("--max-size", type=int, nargs="+", metavar="N", help="the largest picture (default: 2048 2048)")
     group.add_argument("--max-images", type=int, metavar="N", help=f"the largest batch (default: {MAX_IMAGES})")
-    group.add_argument(
-        "--fixed-size",
-        type=int,
-        nargs="+",
-        action="append",
-        metavar="N",
-        help="a size to give a faster, fixed profile, for one image with guidance; repeatable (default: 1024 1024)",
-    )
+    fixed_help = "give one picture of this size a faster, fixed profile, as 1024 1024 has; repeatable"
+    group.add_argument("--fixed-size", type=int, nargs="+", action="append", metavar="N", help=fixed_help)
+    group.add_argument("--tuned", action="store_true", help=f"fix the {MAX_TUNED} shapes that runs have used most")
     group.add_argument("--reset", action="store_true", help="forget the shapes of earlier builds")
     shared.add_model(parser)
     shared.add_runtime(parser, with_mode=False)
 
 
 def _profiles(options: argparse.Namespace) -> Profiles:
-    changes = {}
-    for field, flag, values in (
-        ("min_tokens", "--min-size", options.min_size),
-        ("max_tokens", "--max-size", options.max_size),
-    ):
-        if values:
-            changes[field] = token_count(shared.size(values, flag))
+    profiles = Profiles() if options.reset else Profiles.read(options.engine_dir)
+    changes = shared.given(
+        min_tokens=options.min_size and token_count(shared.size(options.min_size, "--min-size")),
+        max_tokens=options.max_size and token_count(shared.size(options.max_size, "--max-size")),
+    )
     if options.max_images is not None:
         require_range("--max-images", options.max_images, 1, MAX_IMAGES)
         changes["max_batch"] = 2 * options.max_images
-    fixed = [(2, token_count(shared.size(values, "--fixed-size"))) for values in options.fixed_size or ()]
-    stored = Profiles() if options.reset else Profiles.read(options.engine_dir)
-    profiles = replace(stored, **changes, fixed=tuple(dict.fromkeys(fixed)) or stored.fixed)
-    if not all(map(profiles.covers, fixed)):
+    profiles = replace(profiles, **changes)
+    fixed = [use for values in options.fixed_size or () for use in one_picture(shared.size(values, "--fixed-size"))]
+    if not all(profiles.covers(use.shape) for use in fixed):
         raise InputError(f"a --fixed-size is outside the range, {profiles}; widen --min-size or --max-size")
-    return profiles
-
-
-def _model(options: argparse.Namespace) -> tuple[Architecture, Defaults]:
-    """Every release shares one set of engines, so weights are read only if the user names some."""
-    from hydit.weights.checkpoint import read_checkpoint
-    from hydit.weights.layout import find_dit
-
-    if options.model_root != DEFAULT_ROOT:
-        files = shared.model_files(options, fetch=False)
-        return read_checkpoint(files.dit, options.load_key).dit.arch, files.defaults
-    if options.dit_weight:
-        return read_checkpoint(find_dit(options.dit_weight, options.load_key), options.load_key).dit.arch, Defaults()
-    return Architecture(), Defaults()
+    if options.tuned:
+        if not (used := [use for use in most_used(options.engine_dir) if profiles.covers(use.shape)]):
+            log.warning("No trt run has used %s yet, so there is nothing to tune for.", options.engine_dir)
+        fixed += used[:MAX_TUNED]
+    return replace(profiles, fixed=tuple(dict.fromkeys(fixed)) or profiles.fixed)
 
 
 def run(options: argparse.Namespace) -> None:
     start = time.perf_counter()
-    profiles = _profiles(options)
+    settings, profiles = shared.make_settings(options, mode="trt"), _profiles(options)
     require_writable(options.engine_dir, "--engine-dir")
 
-    from hydit.backends.tensorrt.build import Builder, signatures
-    from hydit.devices import DTYPES, resolve_device
-    from hydit.model.dit import DiT
+    from hydit.backends.tensorrt.ahead import build_ahead
 
-    arch, defaults = _model(options)
-    precision = options.precision or "fp16"
-    device = resolve_device(options.device)
-    settled = profiles.settle(token_count(defaults.sizes[0]), precision == "fp32")
-    builder = Builder(options.engine_dir, settled, device if device.type == "cuda" else None)
-    wanted = signatures(DiT.outline(arch, DTYPES[precision]), options.trt_attention)
-    built = builder.ensure(wanted)
+    # Every release shares one set of engines, so weights are read only if the user names some.
+    named = options.demo or options.dit_weight or options.model_root != DEFAULT_ROOT
+    built, manifests = build_ahead(settings, profiles, shared.model_files(options, fetch=False) if named else None)
     profiles.write(options.engine_dir)
-    size = sum(builder.store.manifest(builder.recipe(signature).name).size for signature in wanted)
+    recipe, size = manifests[0].recipe, sum(manifest.size for manifest in manifests)
     print(
-        f"{len(wanted)} engines ({built} new, {size / 1e6:.1f} MB) are ready in {options.engine_dir} after "
-        f"{time.perf_counter() - start:.0f} s: {builder.library.title}, {precision}, {settled}"
+        f"{len(manifests)} engines ({built} new, {size / 1e6:.1f} MB) are ready in {options.engine_dir} after "
+        f"{time.perf_counter() - start:.0f} s: {recipe.library}, {recipe.profiles}"
     )

@@ -6,15 +6,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydit.errors import InputError
+from hydit.presets import PRESETS
 from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, SAMPLERS, Request, Size, require_size
-from hydit.settings import ATTENTIONS, DEFAULT_ENGINE_DIR, MODES, NOISE_SCHEDULES, PRECISIONS, PREDICTIONS
+from hydit.settings import (
+    ATTENTIONS,
+    DECODERS,
+    DEFAULT_ENGINE_DIR,
+    MODES,
+    NOISE_SCHEDULES,
+    PRECISIONS,
+    PREDICTIONS,
+    Settings,
+)
 from hydit.weights.layout import LOAD_KEYS
-from hydit.weights.locate import DEFAULT_ROOT, ModelFiles, locate
+from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 
 if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
 
 Parser = argparse.ArgumentParser
+MAX_PROMPTS = 500
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -32,20 +43,32 @@ def size(values: Sequence[int], flag: str) -> Size:
     return result
 
 
-def add_model(parser: Parser) -> None:
+def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
     group = parser.add_argument_group("model")
-    group.add_argument(
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
         "--model-root",
         default=DEFAULT_ROOT,
         metavar="DIR|ID",
         help="a folder in upstream's or diffusers' layout, or a hub id (default: ckpts, downloading v1.2 if empty)",
     )
+    source.add_argument("--demo", action="store_true", help="the small model in the package, which only draws shapes")
     group.add_argument("--dit-weight", type=Path, metavar="PATH", help="a .pt, .safetensors or training checkpoint")
     group.add_argument("--load-key", choices=LOAD_KEYS, help="which of upstream's DiTs (default: the first found)")
+    return source
+
+
+def model_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    root = DEMO_ROOT if options.demo else options.model_root
+    return {"model_root": root, "dit_weight": options.dit_weight, "load_key": options.load_key}
 
 
 def model_files(options: argparse.Namespace, fetch: bool = True) -> ModelFiles:
-    return locate(options.model_root, options.dit_weight, options.load_key, fetch)
+    return locate(**model_arguments(options), fetch=fetch)
+
+
+def add_device(parser: Parser | argparse._ArgumentGroup) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
 
 
 def add_engine_dir(parser: Parser | argparse._ArgumentGroup) -> None:
@@ -57,15 +80,24 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
     group = parser.add_argument_group("running")
     if with_mode:
         group.add_argument("--infer-mode", choices=MODES, default="auto", help="the backend (default: auto)")
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add_device(group)
+    group.add_argument("--preset", choices=PRESETS, default="exact", help="fast and turbo change the picture a little")
     group.add_argument("--precision", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
+    group.add_argument("--scales", type=Path, metavar="FILE", help="from `hydit calibrate --output`, for fp8 and int8")
     group.add_argument(
         "--trt-attention",
         choices=ATTENTIONS,
         default="auto",
         help="self-attention inside the engine, or split out to PyTorch's fastest kernel (default: the faster)",
     )
+    group.add_argument("--trt-vae", choices=DECODERS, default="auto", help="how to decode (default: the faster)")
     add_engine_dir(group)
+
+
+def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
+    fields = {name: getattr(options, name) for name in ("device", "preset", "precision", "scales", "engine_dir")}
+    fields |= {"attention": options.trt_attention, "vae": options.trt_vae, "mode": getattr(options, "infer_mode", None)}
+    return Settings(**{**fields, **overrides})
 
 
 def add_schedule(parser: Parser) -> None:
@@ -85,18 +117,29 @@ def load_pipeline(options: argparse.Namespace, **overrides: Any) -> "Pipeline":
         beta_schedule=options.noise_schedule,
         prediction_type=options.predict_type,
     )
-    arguments = {
-        "model_root": options.model_root,
-        "dit_weight": options.dit_weight,
-        "load_key": options.load_key,
-        "schedule": schedule,
-        "mode": getattr(options, "infer_mode", None),
-        "device": options.device,
-        "precision": options.precision,
-        "engine_dir": options.engine_dir,
-        "attention": options.trt_attention,
-    }
-    return Pipeline(**{**arguments, **overrides})
+    return Pipeline(**model_arguments(options), schedule=schedule, **vars(make_settings(options, **overrides)))
+
+
+def add_prompts(parser: Parser | argparse._ArgumentGroup) -> None:
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="repeatable (default: eight built-in ones)")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=f"UTF-8, a prompt a line, up to {MAX_PROMPTS}")
+
+
+def read_prompts(options: argparse.Namespace) -> list[str]:
+    prompts = list(options.prompt or ())
+    if options.prompts:
+        try:
+            lines = [line.strip() for line in options.prompts.read_text(encoding="utf-8-sig").split("\n")]
+        except OSError as error:
+            raise InputError(f"cannot read {options.prompts}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{options.prompts} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
+        if not any(lines) or any("\0" in line for line in lines):
+            raise InputError(f"{options.prompts} holds no prompts in UTF-8; write one on each line")
+        prompts += filter(None, lines)
+    if len(prompts) > MAX_PROMPTS:
+        raise InputError(f"there are {len(prompts)} prompts and the limit is {MAX_PROMPTS}; give fewer")
+    return [Request(prompt).prompt for prompt in prompts]
 
 
 def add_request(parser: Parser) -> argparse._ArgumentGroup:
@@ -118,6 +161,10 @@ def add_request(parser: Parser) -> argparse._ArgumentGroup:
     group.add_argument(
         "--size-cond", type=int, nargs="+", default=[1024], metavar="N", help="v1.0 and v1.1's source size condition"
     )
+    cache_help = "run the deep blocks only every N-th step in mid-schedule (default: the preset's)"
+    group.add_argument("--cache-interval", type=int, metavar="N", help=cache_help)
+    interval_help = "guide only at timesteps in this range, of 0 (clean) to 1000 (default: the preset's)"
+    group.add_argument("--guidance-interval", type=int, nargs=2, metavar=("LO", "HI"), help=interval_help)
     return group
 
 
@@ -132,4 +179,6 @@ def make_request(options: argparse.Namespace, prompt: str) -> Request:
         seed=options.seed,
         images=options.batch_size,
         size_cond=pair(options.size_cond, "--size-cond"),
+        cache_interval=options.cache_interval,
+        guidance_interval=options.guidance_interval,
     )

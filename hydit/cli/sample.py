@@ -10,14 +10,18 @@ from pathlib import Path
 
 from hydit.cli import options as shared
 from hydit.cli import upstream
+from hydit.errors import require_range
 from hydit.files import require_writable
 
 log = logging.getLogger(__name__)
+
+MAX_COUNT = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     picture = shared.add_request(parser)
     picture.add_argument("--prompt", metavar="TEXT", help="in Chinese or English (default: a small cat)")
+    picture.add_argument("--count", type=int, default=1, metavar="N", help="batches to make, with seeds counting on")
     picture.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     shared.add_model(parser)
     shared.add_runtime(parser)
@@ -47,20 +51,25 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 def run(options: argparse.Namespace) -> None:
     upstream.apply(options)
     request = shared.make_request(options, options.prompt or "")
+    require_range("--count", options.count, 1, MAX_COUNT)
     require_writable(options.results_dir, "--results-dir")
+
+    from hydit.pictures import Saver
 
     start = time.perf_counter()
     pipeline = shared.load_pipeline(options)
     upstream.check_against(options, pipeline.arch)
     seconds = {"load": time.perf_counter() - start}
     if options.prompt is None:
-        request = replace(request, prompt=pipeline.defaults.prompt)
+        request = replace(request, prompt=pipeline.defaults.prompts[0])
     log.info("%s", pipeline)
 
-    with progress_bar() as progress:
-        result = pipeline.generate(request, progress)
-    start = time.perf_counter()
-    for picture in result.pictures:
-        print(f"{picture.save(options.results_dir)} (seed {picture.settings['request']['seed']})")
-    seconds |= result.seconds | {"save": time.perf_counter() - start}
+    with Saver(options.results_dir, lambda path, seed: print(f"{path} (seed {seed})", flush=True)) as saver:
+        for index in range(options.count):
+            with progress_bar() as progress:
+                result = pipeline.generate(request.after(index), progress)
+            seconds |= {phase: seconds.get(phase, 0) + value for phase, value in result.seconds.items()}
+            saver.submit(result.pictures)
+        start = time.perf_counter()
+    seconds["save"] = time.perf_counter() - start
     log.info("Seconds: %s", ", ".join(f"{phase} {value:.2f}" for phase, value in seconds.items()))

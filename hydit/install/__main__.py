@@ -25,7 +25,8 @@ class Environment:
     def create(self) -> None:
         if not (self.folder / "bin/pip").exists() and not self._has("pip"):
             print(f"Setting up {self.folder}")
-            command = [self.python, "-m", "ensurepip"] if self.python.exists() else [sys.executable, "-m", "venv", self.folder]
+            module = ["ensurepip"] if self.python.exists() else ["venv", str(self.folder)]
+            command = [sys.executable, "-m", *module]
             if subprocess.run(command, check=False).returncode:
                 raise InputError(f"cannot set up {self.folder}. On Debian and Ubuntu, install python3-venv")
 
@@ -54,12 +55,21 @@ class Environment:
 
 
 def _install_hydit(environment: Environment, choice: Choice, folder: Path | None) -> None:
-    needs = [choice.torch, BUILD_BACKEND, "-r", ROOT / "requirements.txt", "-r", ROOT / "trt/requirements.txt"]
-    links = ["--find-links", folder] if folder else []
+    needs: list[str | Path] = [
+        choice.torch,
+        BUILD_BACKEND,
+        "-r",
+        ROOT / "requirements.txt",
+        "-r",
+        ROOT / "trt/requirements.txt",
+    ]
+    links = ["--find-links", str(folder)] if folder else []
     if not environment.pip("--no-index", *links, *needs, quiet=True):
         print("Fetching Python packages" + (f" that {folder} lacks" if folder else ""), flush=True)
         if not environment.pip(*links, *needs):
-            raise HyditError("pip could not install hydit's requirements; see above. docs/install.md covers offline hosts")
+            raise HyditError(
+                "pip could not install hydit's requirements; see above. docs/install.md covers offline hosts"
+            )
     if not environment.pip("--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--editable", ROOT):
         raise HyditError("pip could not install hydit itself; see above")
 
@@ -72,7 +82,7 @@ def _install_tensorrt(environment: Environment, choice: Choice, asset: Asset | N
             raise HyditError(f"{choice.tensorrt} could not be fetched; {other}, or give a folder that holds TensorRT")
         return None
     wheel, libraries = unpack(asset, environment.folder / "opt") if asset.is_archive else (None, None)
-    offline = ["--no-index", "--no-build-isolation", "--find-links", asset.path.parent]
+    offline = ["--no-index", "--no-build-isolation", "--find-links", str(asset.path.parent)]
     if not environment.pip(*offline, wheel or asset.requirement, choice.torch):
         raise InputError(f"pip could not install {asset.path}; its folder must also hold all that it depends on")
     return libraries
@@ -111,7 +121,9 @@ def install(options: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser("sh trt/install.sh", description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="install offline, from wheels or an archive")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, metavar="DIR", help="install offline, from wheels or an archive"
+    )
     parser.add_argument("--flavor", choices=TITLES, help="default: rtx for RTX cards and with no GPU, else tensorrt")
     parser.add_argument("--dry-run", action="store_true", help="print the choice and change nothing")
     parser.add_argument("--environment", type=Path, required=True, help=argparse.SUPPRESS)

@@ -38,4 +38,4 @@ def enter_installed_environment() -> None:
     in_an_environment = sys.prefix != sys.base_prefix or "CONDA_PREFIX" in os.environ
     if in_an_environment and shlex.quote(str(Path(sys.prefix) / "bin")) not in ACTIVATE.read_text(encoding="utf-8"):
         return
-    os.execvp("sh", ["sh", "-c", '. "$0" && exec python "$@"', ACTIVATE, *sys.argv])
+    os.execvp("sh", ["sh", "-c", '. "$0" && exec python "$@"', str(ACTIVATE), *sys.argv])

@@ -39,7 +39,9 @@ def choose(gpu: Gpu | None, torch: Torch | None, flavor: str) -> Choice:
     cuda = _cuda_major(gpu, torch)
     notes = []
     if gpu and torch and not torch.cuda:
-        notes.append(f"PyTorch {torch.version} is a CPU build and cannot use the GPU. Uninstall it, and run this again.")
+        notes.append(
+            f"PyTorch {torch.version} is a CPU build and cannot use the GPU. Uninstall it, and run this again."
+        )
     requirement = f"tensorrt-cu{cuda}>=10.8,<12"
     if flavor == "rtx":
         requirement = f"tensorrt-rtx-cu{cuda}>=1.5,<1.8"

@@ -19,8 +19,15 @@ class Conditioning(NamedTuple):
     """[depth, batch, text length, heads, head size], like `text_v`."""
     text_v: Tensor
 
-    def rows(self, index: Tensor) -> "Conditioning":
+    def rows(self, index: Tensor | slice) -> "Conditioning":
         return Conditioning(self.extra[index], self.text_k[:, index], self.text_v[:, index])
+
+
+class Step(NamedTuple):
+    output: Tensor
+    """All output channels, in the shape of the latents."""
+    deep: Tensor
+    """The input of the last block."""
 
 
 class DiT:
@@ -61,18 +68,24 @@ class DiT:
         conditioning: Conditioning,
         rotary: tuple[Tensor, Tensor],
         residuals: Sequence[Tensor] = (),
-    ) -> Tensor:
-        """All output channels for [batch, 4, height, width] latents. `residuals` are added to the long skips."""
+        deep: Tensor | None = None,
+    ) -> Step:
+        """`residuals` are added to the long skips. Given an earlier step's `deep`, only the outer two blocks run."""
         batch, _, height, width = latents.shape
         patches = F.pixel_unshuffle(latents.to(self.dtype), PATCH).flatten(2).transpose(1, 2).contiguous()
         x, c = run(EMBED, self.weights, patches, timestep, conditioning.extra)
         skips: list[Tensor] = []
-        for index, (block, *text) in enumerate(zip(self.blocks, conditioning.text_k, conditioning.text_v, strict=True)):
-            if index >= self.arch.depth - self.arch.skips:
+        last = self.arch.depth - 1
+        for index in range(self.arch.depth) if deep is None else (0, last):
+            block = self.blocks[index]
+            if index == last:
+                x = deep = x if deep is None else deep
+            if index > last - self.arch.skips:
                 (x,) = run(MERGE, block, x, skips.pop())
-            (x,) = run(BLOCK, block, x, c, *rotary, *text)
+            (x,) = run(BLOCK, block, x, c, *rotary, conditioning.text_k[index], conditioning.text_v[index])
             if index < self.arch.skips:
                 skips.append(x + residuals[index] if residuals else x)
+        assert deep is not None
         (prediction,) = run(FINAL, self.weights, x, c)
         grid = prediction.view(batch, height // PATCH, width // PATCH, PATCH, PATCH, -1)
-        return grid.permute(0, 5, 1, 3, 2, 4).reshape(batch, -1, height, width)
+        return Step(grid.permute(0, 5, 1, 3, 2, 4).reshape(batch, -1, height, width), deep)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import FREQUENCIES
+from hydit.model.eight_bit import FORMATS, decode, encode
 
 EPSILON = 1e-6
 
@@ -15,7 +16,14 @@ Weights = Mapping[str, Tensor]
 
 
 def linear(x: Tensor, w: Weights, name: str) -> Tensor:
-    return F.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
+    weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
+    if (form := FORMATS.get(weight.dtype)) is None:
+        return F.linear(x, weight, bias)
+    if f"{name}.input_scale" in w:
+        x = x * w[f"{name}.input_scale"]
+    rounded = decode(encode(x, form.input_step, form.dtype), form.input_step, x.dtype)
+    y = F.linear(rounded, decode(weight, form.weight_step, x.dtype))
+    return (y * w[f"{name}.output_scale"] if f"{name}.output_scale" in w else y) + bias
 
 
 def perceptron(x: Tensor, w: Weights, name: str) -> Tensor:
@@ -35,10 +43,18 @@ def sinusoid(values: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each adjacent pair of channels, in float32. The tables are [tokens, head size / 2]."""
-    even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
+    """Turn each adjacent pair of channels, in float32. The tables are [tokens, head size / 2].
+
+    The result is in the order of `unpair`. Attention does not mind, and TensorRT is slow to interleave.
+    """
+    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
     cos, sin = cos[:, None], sin[:, None]
-    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
+    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1).to(x.dtype)
+
+
+def unpair(x: Tensor) -> Tensor:
+    """The even channels, then the odd ones."""
+    return torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import LATENT_CHANNELS, PATCH, Architecture
-from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid
+from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid, unpair
 
 Outputs = tuple[Tensor, ...]
 
@@ -37,7 +37,8 @@ def after_attention(
 ) -> Outputs:
     x = x + linear(mixed, w, "attn1.out_proj")
     q = linear(norm(x, w, "norm3"), w, "attn2.q_proj").unflatten(-1, text_k.shape[2:])
-    x = x + linear(attend(rotate(norm(q, w, "attn2.q_norm"), cos, sin), text_k, text_v), w, "attn2.out_proj")
+    q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
+    x = x + linear(attend(q, unpair(text_k), text_v), w, "attn2.out_proj")
     hidden = F.gelu(linear(norm(x, w, "norm2"), w, "mlp.fc1"), approximate="tanh")
     return (x + linear(hidden, w, "mlp.fc2"),)
 

@@ -1,12 +1,17 @@
 """The noise schedule, and diffusers' schedulers set up to step as upstream's do."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
 
 from hydit.errors import InputError, require_choice, require_range
+from hydit.files import read_json
 from hydit.settings import NOISE_SCHEDULES, PREDICTIONS
+from hydit.weights.checkpoint import Checkpoint
+from hydit.weights.layout import SCHEDULER
+from hydit.weights.locate import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,15 @@ class Schedule:
             raise InputError(f"--beta-start is {self.beta_start}; it must not exceed --beta-end, {self.beta_end}")
         require_choice("--noise-schedule", self.beta_schedule, NOISE_SCHEDULES)
         require_choice("--predict-type", self.prediction_type, PREDICTIONS)
+
+
+def model_schedule(files: ModelFiles, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Schedule:
+    """What the user, the folder or the checkpoint says, in that order, or else what the version was trained with."""
+    said = {"beta_end": checkpoint.beta_end or (0.03 if checkpoint.dit.arch.style else 0.018)}
+    if files.own_dit and (files.root / SCHEDULER).is_file():
+        config = read_json(files.root / SCHEDULER)
+        said |= {field.name: config[field.name] for field in fields(Schedule) if field.name in config}
+    return Schedule(**{**said, **overrides})
 
 
 class Sampler:

@@ -1,7 +1,9 @@
 """Making the parts of a model from scratch, and saving them as a diffusers folder."""
 
+import contextlib
 import io
 import json
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from safetensors.torch import save_file
 
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.dit import DiT
+from hydit.text import PAD, T5_END
 from hydit.weights.card import Card, words
 from hydit.weights.keys import diffusers_config, to_diffusers
 from hydit.weights.layout import DIFFUSERS, SCHEDULER
@@ -83,17 +86,23 @@ def save_tokenizers(root: Path, sentences: Sequence[str], pieces: int) -> None:
 
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(words(" ".join(sentences))))]
     model = io.BytesIO()
-    SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences),
-        model_writer=model,
-        vocab_size=pieces,
-        hard_vocab_limit=False,
-        character_coverage=1.0,
-        normalization_rule_name="identity",
-        num_threads=1,
-        minloglevel=2,
-        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
-    )
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        # One rule, for the no-break space: transformers cannot read a model with none, and the usual set is 240 KB.
+        Path("rules.tsv").write_text("A0\t20\n")
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            vocab_size=pieces,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_tsv="rules.tsv",
+            num_threads=1,
+            minloglevel=2,
+            pad_id=PAD,
+            eos_id=T5_END,
+            unk_id=2,
+            bos_id=-1,
+        )
     _write(root / DIFFUSERS.bert_tokenizer / "vocab.txt", "".join(f"{word}\n" for word in vocabulary).encode())
     _write(root / DIFFUSERS.t5_tokenizer / "spiece.model", model.getvalue())
     _write_json(root / DIFFUSERS.t5_tokenizer / "tokenizer_config.json", {"extra_ids": 0})

@@ -53,6 +53,7 @@ class Card:
         return f"This is {self.description}. It does not know {', '.join(unknown[:10])}. Its vocabulary:{groups}"
 
     def resolve(self, distilled: bool) -> Defaults:
-        fields = ({"steps": 25} if distilled else {}) | self.defaults
+        fields: dict[str, Any] = ({"steps": 25} if distilled else {}) | self.defaults
         sizes = tuple((height, width) for height, width in self.defaults.get("sizes", Defaults.sizes))
-        return Defaults(**{**fields, "sizes": sizes})
+        fields |= {"sizes": sizes, "prompts": tuple(self.defaults.get("prompts", Defaults.prompts))}
+        return Defaults(**fields)

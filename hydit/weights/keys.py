@@ -11,7 +11,7 @@ from hydit.model.layers import Weights
 _FINAL_MODULATION = "final_layer.adaLN_modulation.1"
 
 # A fused layer of upstream's is the listed layers of diffusers', stacked by rows.
-_MODEL = {
+_MODEL: dict[str, tuple[str, ...]] = {
     "x_embedder.proj": ("pos_embed.proj",),
     "t_embedder.mlp.0": ("time_extra_emb.timestep_embedder.linear_1",),
     "t_embedder.mlp.2": ("time_extra_emb.timestep_embedder.linear_2",),

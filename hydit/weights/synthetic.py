@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
+from hydit.model.eight_bit import FORMATS
 from hydit.model.layers import Weights
 
 
@@ -15,13 +16,14 @@ def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
     weights = {}
     for name, model in like.items():
         noise = torch.randn(model.shape, generator=generator, device=generator.device)
-        if not name.endswith(".weight"):
+        if not name.endswith((".weight", "_scale")):
             noise *= 0.1
         elif model.ndim == 1:
             noise = 1 + 0.1 * noise
         else:
             noise /= math.sqrt(model[0].numel())
-        weights[name] = noise.to(model.dtype)
+        form = FORMATS.get(model.dtype)
+        weights[name] = form.encode(noise, form.weight_step) if form else noise.to(model.dtype)
     return weights
 
 

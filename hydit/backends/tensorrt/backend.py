@@ -1,107 +1,147 @@
-"""`--infer-mode trt`: build what is lacking, load it, check it against PyTorch, and hand out runners."""
+"""`--infer-mode trt`: build what is lacking, load it, check it against PyTorch, and choose among equals by timing."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from hydit.backends.attention import time_kernels
-from hydit.backends.graphs import time_ms
-from hydit.backends.probes import TOLERANCES, error_from_float32, random_arguments
+from hydit.backends.base import Backend
+from hydit.backends.graphs import side_stream, time_ms, time_once_ms
+from hydit.backends.probes import random_arguments, require_correct
+from hydit.backends.tensorrt import decoder
 from hydit.backends.tensorrt.build import Builder, signatures
 from hydit.backends.tensorrt.engine import Context, Engine
-from hydit.backends.tensorrt.export import Signature
-from hydit.backends.tensorrt.library import load_library
-from hydit.backends.tensorrt.profiles import Profiles, Shape
+from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, Use, record_use
 from hydit.backends.tensorrt.runner import IN_ENGINE, EngineRunner
+from hydit.backends.tensorrt.signature import Signature
 from hydit.errors import EngineError, InputError
 from hydit.model.dit import DiT
 from hydit.model.stages import BEFORE_ATTENTION, BLOCK
+from hydit.request import Size
+from hydit.settings import Settings
+from hydit.vae import Decoder, Vae
 
 log = logging.getLogger(__name__)
 
 
-class TensorRTBackend:
+class TensorRTBackend(Backend):
     name = "trt"
     graphs = True
 
-    def __init__(self, folder: Path, device: torch.device, usual_tokens: int, attention: str = "auto") -> None:
-        self.library = load_library().title
-        self.notes: dict[Shape, str] = {}
-        self.folder, self.device, self.attention = folder, device, attention
-        self._profiles, self._usual_tokens = Profiles.read(folder), usual_tokens
-        self._engines: dict[Signature, Engine] = {}
-        self._checked: set[tuple[Signature, Shape]] = set()
+    def __init__(self, settings: Settings, device: torch.device, usual_size: Size) -> None:
+        super().__init__()
+        self.settings, self.device, self._usual_size = settings, device, usual_size
+        self._builder = Builder(Path(settings.engine_dir), device)
+        self._store = self._builder.store
+        self._profiles = Profiles.read(self._store.folder)
+        self.library = self._builder.library.title
+        self._engines: dict[str, Engine] = {}
+        self._checked: set[tuple[str, tuple[int, ...]]] = set()
+        self._decoder: tuple[Vae, Size, Decoder] | None = None
+
+    def record_use(self, batch: int, size: Size) -> None:
+        record_use(self._store.folder, Use(batch, *size))
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> EngineRunner:
-        shape, float32 = (batch, tokens), dit.dtype == torch.float32
-        profiles = self._profiles.settle(self._usual_tokens, float32)
+        shape, attention = (batch, tokens), self.settings.attention
+        profiles = self._profiles.settle(self._usual_size, dit.dtype == torch.float32)
         if not profiles.covers(shape):
             remedy = "fp32 is for debugging; use fp16" if self._profiles.covers(shape) else "see `hydit build --help`"
             raise InputError(f"batch {batch} x {tokens} tokens is outside the engines' range, {profiles}: {remedy}")
-        builder = Builder(self.folder, profiles, self.device)
-        wanted = signatures(dit, self.attention)
-        builder.ensure(signature for signature in wanted if signature not in self._engines)
+        ranges, wanted = Ranges.for_dit(profiles), signatures(dit, attention)
+        self._builder.ensure((signature, ranges) for signature in wanted)
 
-        def bind(chosen: list[Signature]) -> EngineRunner:
-            contexts = {s: Context(self._load(builder, s), profiles.index(shape), shape) for s in chosen}
-            runner = EngineRunner(dit.arch, contexts)
-            for signature in chosen:
-                self._check(runner, signature, shape)
-            return runner
-
-        # The manifest of the block's first engine records the choice.
-        holder = builder.recipe(next(s for s in wanted if s.stage in (BLOCK, BEFORE_ATTENTION))).name
-        key = f"{torch.cuda.get_device_name(self.device)}, {batch}x{tokens}"
-        recorded = builder.store.manifest(holder).attention.get(key)
-        if self.attention == "engine":
-            runner, choice = bind(wanted), IN_ENGINE
-        elif recorded:
-            choice = recorded["choice"]
-            runner = bind(signatures(dit, "engine" if choice == IN_ENGINE else "split"))
-        else:
-            runner = bind(wanted)
-            times = self._time_attention(runner, dit, shape)
-            choice = min(times, key=times.__getitem__)
-            try:
-                choice = builder.store.record_attention(holder, key, {"choice": choice, "block_ms": times})["choice"]
-            except OSError as error:
-                log.warning("The next run will measure attention again: cannot write to %s (%s).", self.folder, error)
+        choice = IN_ENGINE
+        if attention != "engine":
+            holder = next(signature for signature in wanted if signature.stage in (BLOCK, BEFORE_ATTENTION))
+            choice = self._choose(
+                holder, ranges, "self-attention", shape, partial(self._time_attention, dit, ranges, shape)
+            )
+        runner = self._bind(dit, "engine" if choice == IN_ENGINE else "split", ranges, shape)
         runner.attention = choice
         where = "in the engine" if choice == IN_ENGINE else f"by {choice}, between engines"
-        self.notes[shape] = f"{'fixed' if shape in profiles.fixed else 'dynamic'} profile, self-attention {where}"
+        self.notes[shape] = f"{'fixed' if shape in ranges.fixed else 'dynamic'} profile, self-attention {where}"
         return runner
 
-    def _load(self, builder: Builder, signature: Signature) -> Engine:
-        if signature not in self._engines:
-            name = builder.recipe(signature).name
-            self._engines[signature] = Engine(builder.library, builder.store, name, signature)
-        return self._engines[signature]
+    def decoder(self, vae: Vae, size: Size) -> Decoder:
+        if self._decoder is None or self._decoder[:2] != (vae, size):
+            with torch.cuda.device(self.device), side_stream():
+                self._decoder = vae, size, self._new_decoder(vae, size)
+            torch.cuda.empty_cache()
+        return self._decoder[2]
 
-    def _check(self, runner: EngineRunner, signature: Signature, shape: Shape) -> None:
-        if (signature, shape) in self._checked:
-            return
-        stage, engine = signature.stage, self._engines[signature]
-        like = {port.name: torch.empty(port.at(*shape), dtype=port.dtype, device="meta") for port in signature.weights}
-        weights, inputs = random_arguments(stage, runner.arch, like, *shape, self.device)
-        error = error_from_float32(stage, weights, inputs, runner(stage, weights, *inputs))
-        if error > (tolerance := TOLERANCES[signature.dtype]):
-            raise EngineError(
-                f"the engine {engine.name} is refused: at batch {shape[0]}, {shape[1]} tokens it is {error:.1e} from "
-                f"PyTorch, and the limit is {tolerance:.0e}. Run `hydit engines remove {engine.name}` to have it "
-                "rebuilt. If that does not help, use another TensorRT version, or --infer-mode fa"
-            )
-        engine.save_kernels()
-        self._checked.add((signature, shape))
+    def _new_decoder(self, vae: Vae, size: Size) -> Decoder:
+        wish = self.settings.vae
+        if wish == "engine" and size[0] * size[1] > decoder.MAX_AREA:
+            raise InputError(f"the VAE's engine reaches the area of 1280x1280, not {size[0]}x{size[1]}; drop --trt-vae")
+        often = size in decoder.decoder_sizes(self._profiles.settle(self._usual_size, float32=False))
+        if wish == "torch" or (wish == "auto" and not often):
+            return vae
+        signature, ranges = decoder.decoder_signature(vae, size), ONE_SHAPE
+        try:
+            self._builder.ensure([(signature, ranges)])
+            engine = self._load(signature, ranges)
+            candidate = decoder.EngineDecoder(engine, vae)
+            if (engine.name, size) not in self._checked:
+                candidate.check()
+                self._checked.add((engine.name, size))
+        except EngineError as error:
+            if wish == "engine":
+                raise
+            log.warning("PyTorch will decode the pictures, because %s", error)
+            return vae
+        ways: dict[str, Decoder] = {IN_ENGINE: candidate, "torch": vae}
 
-    def _time_attention(self, runner: EngineRunner, dit: DiT, shape: Shape) -> dict[str, float]:
-        """Milliseconds for a whole block, each way that `runner` has engines for."""
-        weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[0], *shape, self.device)
+        def measure() -> dict[str, float]:
+            return {name: time_once_ms(partial(way, candidate.probe())) for name, way in ways.items()}
+
+        return ways[IN_ENGINE if wish == "engine" else self._choose(signature, ranges, "decoding", size, measure)]
+
+    def _choose(
+        self, holder: Signature, ranges: Ranges, what: str, shape: Shape, measure: Callable[[], dict[str, float]]
+    ) -> str:
+        """The fastest way, as measured at first use and kept in the manifest of `holder`."""
+        name = self._builder.recipe(holder, ranges).name
+        key = f"{what} at {shape[0]}x{shape[1]} on {torch.cuda.get_device_name(self.device)}"
+        if not (record := self._store.manifest(name).choices.get(key)):
+            times = {way: round(ms, 4) for way, ms in measure().items()}
+            record = self._store.record_choice(name, key, {"choice": min(times, key=times.__getitem__), "ms": times})
+        return record["choice"]
+
+    def _load(self, signature: Signature, ranges: Ranges) -> Engine:
+        if (name := self._builder.recipe(signature, ranges).name) not in self._engines:
+            self._engines[name] = Engine(self._builder.library, self._store, name, signature)
+        return self._engines[name]
+
+    def _bind(self, dit: DiT, attention: str, ranges: Ranges, shape: Shape) -> EngineRunner:
+        engines = {signature: self._load(signature, ranges) for signature in signatures(dit, attention)}
+        contexts = {s: Context(engine, ranges.index(shape), ranges.sizes(shape)) for s, engine in engines.items()}
+        runner = EngineRunner(dit.arch, contexts)
+        for signature, engine in engines.items():
+            if (engine.name, shape) not in self._checked:
+                remedy = (
+                    f"Run `hydit engines remove {engine.name}` to have it rebuilt. If that does not help, use another "
+                    "TensorRT version, or --infer-mode fa"
+                )
+                subject = f"the engine {engine.name}"
+                require_correct(runner, signature.stage, dit.arch, signature.outline(), shape, subject, remedy)
+                engine.save_kernels()
+                self._checked.add((engine.name, shape))
+        return runner
+
+    def _time_attention(self, dit: DiT, ranges: Ranges, shape: Shape) -> dict[str, float]:
+        """Milliseconds for a whole block, each way."""
+        runner = self._bind(dit, self.settings.attention, ranges, shape)
+        weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[dit.arch.depth // 2], *shape, self.device)
         kernels = time_kernels(*runner(BEFORE_ATTENTION, weights, *inputs[:4]))
-        ways = sorted(kernels, key=kernels.__getitem__)[:1] + [IN_ENGINE] * (self.attention == "auto")
+        ways = sorted(kernels, key=kernels.__getitem__)[:1] + [IN_ENGINE] * (self.settings.attention == "auto")
         if not ways:
             raise InputError("PyTorch has no fused attention for this model on this GPU; use --trt-attention engine")
         times = {}
-        for runner.attention in ways:
-            times[runner.attention] = round(time_ms(lambda: runner(BLOCK, weights, *inputs)), 4)
+        for way in ways:
+            runner.attention = way
+            times[way] = time_ms(partial(runner, BLOCK, weights, *inputs))
         return times

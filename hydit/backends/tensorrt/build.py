@@ -8,14 +8,16 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.tensorrt.export import Signature, export
+from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.library import load_library, reporting
-from hydit.backends.tensorrt.profiles import Profiles
+from hydit.backends.tensorrt.profiles import Ranges
 from hydit.backends.tensorrt.recipes import graph_digest
+from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import Recipe, Store, digest
 from hydit.devices import DTYPES
 from hydit.errors import InputError
 from hydit.model.dit import DiT
+from hydit.model.eight_bit import FORMATS
 from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK
 
 log = logging.getLogger(__name__)
@@ -41,10 +43,9 @@ def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
 class Builder:
     """`device` is None on a host with no GPU, where only TensorRT-RTX can build."""
 
-    def __init__(self, folder: Path, profiles: Profiles, device: torch.device | None) -> None:
+    def __init__(self, folder: Path, device: torch.device | None) -> None:
         self.library = load_library()
         self.store = Store(folder)
-        self.profiles = profiles
         self.device = device
         capability = torch.cuda.get_device_capability(device) if device else None
         # RTX's default target leaves Turing out. Elsewhere it is kept: naming the GPU made slower engines.
@@ -59,43 +60,46 @@ class Builder:
                 "TensorRT-RTX needs no GPU to build: sh trt/install.sh --flavor rtx"
             )
 
-    def recipe(self, signature: Signature) -> Recipe:
+    def recipe(self, signature: Signature, ranges: Ranges) -> Recipe:
+        types = {port.dtype for port in signature.weights}
+        names = {form.dtype: form.name for form in FORMATS.values()} | {dtype: name for name, dtype in DTYPES.items()}
         return Recipe(
             stage=signature.stage.name,
-            precision=next(name for name, dtype in DTYPES.items() if dtype == signature.dtype),
-            ports=[str(port) for port in signature.inputs + signature.weights + signature.outputs],
-            profiles=str(self.profiles),
+            precision=next(name for dtype, name in names.items() if dtype in types),
+            ports=[str(port) for port in signature.ports],
+            profiles=str(ranges),
+            source=signature.source,
             graph=graph_digest(),
             library=self.library.title,
             target=self.target,
             platform=self.library.platform,
         )
 
-    def ensure(self, wanted: Iterable[Signature]) -> int:
+    def ensure(self, wanted: Iterable[tuple[Signature, Ranges]]) -> int:
         """Build what the folder lacks, and return how many engines that was."""
-        lacking = [signature for signature in wanted if self.store.damage(self.recipe(signature).name)]
+        lacking = [engine for engine in wanted if self.store.damage(self.recipe(*engine).name)]
         built = 0
-        for number, signature in enumerate(lacking, 1):
-            label = f"engine {number} of {len(lacking)}, {signature.stage.name}"
-            built += self.store.ensure(self.recipe(signature), partial(self._build, signature, label))
+        for number, engine in enumerate(lacking, 1):
+            label = f"engine {number} of {len(lacking)}, {engine[0].stage.name}"
+            built += self.store.ensure(self.recipe(*engine), partial(self._build, *engine, label))
         return built
 
-    def _build(self, signature: Signature, label: str) -> bytes:
+    def _build(self, signature: Signature, ranges: Ranges, label: str) -> bytes:
         log.info("Building %s ...", label)
         start = time.perf_counter()
-        plan = self.build(signature)
+        plan = self.build(signature, ranges)
         log.info("  %.1f MB in %.1f s", len(plan) / 1e6, time.perf_counter() - start)
         return plan
 
-    def build(self, signature: Signature) -> bytes:
+    def build(self, signature: Signature, ranges: Ranges) -> bytes:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
         from polygraphy.backend.trt import CreateConfig, EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
 
         profiles = []
-        for shapes in self.profiles.ranges():
+        for triple in ranges.triples():
             profiles.append(profile := Profile())
             for port in signature.inputs + signature.weights:
-                profile.add(port.name, *(port.at(*shape) for shape in shapes))
+                profile.add(port.name, *map(port.at, triple))
         timings = None
         if self.library.is_rtx:
             config = CreateConfigRTX(profiles=profiles, compute_capabilities=[TURING] if self._turing else None)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hydit.backends.tensorrt.export import Signature
 from hydit.backends.tensorrt.library import Library, checked, reporting
-from hydit.backends.tensorrt.profiles import Shape
+from hydit.backends.tensorrt.signature import Signature, Sizes
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.model.layers import Weights
@@ -55,33 +54,30 @@ class Engine:
 class Context:
     """An engine bound to one shape for good, as a CUDA graph requires."""
 
-    def __init__(self, engine: Engine, profile: int, shape: Shape) -> None:
-        self.engine, self.shape = engine, shape
-        self._failure = f"the engine {engine.name} failed at batch {shape[0]}, {shape[1]} tokens"
-        self._scratch: Tensor | None = None
+    def __init__(self, engine: Engine, profile: int, sizes: Sizes) -> None:
+        self.engine, self.sizes = engine, sizes
+        self._failure = f"the engine {engine.name} failed" + "".join(f", {name} {size}" for name, size in sizes.items())
         with reporting(self._failure):
             self._context = checked(engine.engine.create_execution_context(engine.config), "create_execution_context")
             stream = torch.cuda.current_stream().cuda_stream
             checked(self._context.set_optimization_profile_async(profile, stream), "set_optimization_profile_async")
             for port in engine.signature.inputs:
-                checked(self._context.set_input_shape(port.name, port.at(*shape)), f"set_input_shape({port.name})")
+                checked(self._context.set_input_shape(port.name, port.at(sizes)), f"set_input_shape({port.name})")
             self.scratch_size: int = self._context.update_device_memory_size_for_shapes()
 
     def use_scratch(self, scratch: Tensor) -> None:
-        """Contexts that run in turn on one stream may share it."""
-        self._scratch = scratch
+        """The caller keeps it alive. Contexts that run in turn on one stream may share it."""
         self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
 
     def __call__(self, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
         signature = self.engine.signature
         tensors = [tensor.contiguous() for tensor in (*inputs, *(weights[port.name] for port in signature.weights))]
         device = tensors[0].device
-        outputs = [torch.empty(port.at(*self.shape), dtype=port.dtype, device=device) for port in signature.outputs]
-        ports = signature.inputs + signature.weights + signature.outputs
+        outputs = [torch.empty(port.at(self.sizes), dtype=port.dtype, device=device) for port in signature.outputs]
         with reporting(self._failure):
-            for port, tensor in zip(ports, tensors + outputs, strict=True):
+            for port, tensor in zip(signature.ports, tensors + outputs, strict=True):
                 # TensorRT sees only an address, and would read a wrong tensor as a right one.
-                if (tensor.shape, tensor.dtype, tensor.is_cuda) != (port.at(*self.shape), port.dtype, True):
+                if (tensor.shape, tensor.dtype, tensor.is_cuda) != (port.at(self.sizes), port.dtype, True):
                     given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
                     raise EngineError(f"{self._failure}: it takes {port}, and was given {given}")
                 checked(self._context.set_tensor_address(port.name, tensor.data_ptr()), "set_tensor_address")

@@ -1,14 +1,16 @@
-"""The shapes that engines are built for. `hydit build` stores its options beside them, in `profiles.json`."""
+"""The shapes that engines are built for, and the shapes that have been asked for. Both are kept beside them."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hydit.errors import InputError, require_range
-from hydit.files import read_record, write_record
-from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, token_count
+from hydit.files import editing_record, read_record, write_record
+from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
 
 FORMAT = 1
-FILE = "profiles.json"
+FILE, USAGE = "profiles.json", "usage.json"
+MAX_TUNED = 8  # Each fixed profile adds about 7 MB to the engines.
 
 Shape = tuple[int, int]
 """Batch and tokens. Guidance doubles the batch, and a token covers 16 x 16 pixels."""
@@ -17,13 +19,28 @@ Shape = tuple[int, int]
 FLOAT32_LIMIT: Shape = (2, token_count((1024, 1024)))
 
 
+class Use(NamedTuple):
+    batch: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, token_count((self.height, self.width))
+
+
+def one_picture(size: Size) -> tuple[Use, Use]:
+    """With guidance and without."""
+    return Use(2, *size), Use(1, *size)
+
+
 @dataclass(frozen=True)
 class Profiles:
     min_tokens: int = token_count((MIN_SIDE, MIN_SIDE))
     max_tokens: int = token_count((MAX_SIDE, MAX_SIDE))
     max_batch: int = 2 * MAX_IMAGES
-    fixed: tuple[Shape, ...] = ()
-    """Shapes with a profile of their own. If empty, the model's usual size with guidance gets one."""
+    fixed: tuple[Use, ...] = ()
+    """These get a faster profile of their own, as does one picture of the model's usual size."""
 
     def __post_init__(self) -> None:
         require_range("the largest token count", self.max_tokens, 1, Profiles.max_tokens)
@@ -36,35 +53,72 @@ class Profiles:
             return cls()
         record = read_record(folder / FILE, FORMAT)
         try:
-            return cls(**{**record, "fixed": tuple((batch, tokens) for batch, tokens in record["fixed"])})
+            return cls(**{**record, "fixed": tuple(Use(*use) for use in record["fixed"])})
         except (TypeError, KeyError, ValueError) as error:
-            raise InputError(f"{folder / FILE} is damaged ({error}); remove it and run `hydit build`") from error
+            raise InputError(f"{folder / FILE} is damaged ({error}); run `hydit build --reset`") from error
 
     def write(self, folder: Path) -> None:
         write_record(folder / FILE, FORMAT, asdict(self))
 
-    def settle(self, usual_tokens: int, float32: bool) -> "Profiles":
+    def settle(self, usual_size: Size, float32: bool) -> "Profiles":
         """The profiles to build for one model and precision."""
         settled = self
         if float32:
             batch, tokens = min(self.max_batch, FLOAT32_LIMIT[0]), min(self.max_tokens, FLOAT32_LIMIT[1])
             settled = replace(self, max_batch=batch, max_tokens=tokens, min_tokens=min(self.min_tokens, tokens))
-        return replace(settled, fixed=tuple(filter(settled.covers, self.fixed or [(2, usual_tokens)])))
+        uses = dict.fromkeys((*one_picture(usual_size), *sorted(self.fixed)))
+        return replace(settled, fixed=tuple(use for use in uses if settled.covers(use.shape)))
 
     def covers(self, shape: Shape) -> bool:
         return shape[0] <= self.max_batch and self.min_tokens <= shape[1] <= self.max_tokens
 
-    def ranges(self) -> list[tuple[Shape, Shape, Shape]]:
-        """The least, best and greatest shape of each profile. The dynamic one is last."""
-        best = self.fixed[0] if self.fixed else (2, self.max_tokens)
-        return [
-            *((shape, shape, shape) for shape in self.fixed),
-            ((1, self.min_tokens), best, (self.max_batch, self.max_tokens)),
-        ]
+    def __str__(self) -> str:
+        return f"batch 1-{self.max_batch} x {self.min_tokens}-{self.max_tokens} tokens"
 
-    def index(self, shape: Shape) -> int:
+
+@dataclass(frozen=True)
+class Ranges:
+    """The optimisation profiles of one engine: some fixed ones, and last a dynamic one."""
+
+    names: tuple[str, ...]
+    fixed: tuple[tuple[int, ...], ...]
+    least: tuple[int, ...]
+    greatest: tuple[int, ...]
+
+    @classmethod
+    def for_dit(cls, profiles: Profiles) -> "Ranges":
+        fixed = tuple(dict.fromkeys(use.shape for use in profiles.fixed))
+        return cls(("batch", "tokens"), fixed, (1, profiles.min_tokens), (profiles.max_batch, profiles.max_tokens))
+
+    def sizes(self, shape: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip(self.names, shape, strict=True))
+
+    def triples(self) -> list[list[dict[str, int]]]:
+        """The least, best and greatest sizes of each profile."""
+        dynamic = (self.least, self.fixed[0] if self.fixed else self.greatest, self.greatest)
+        return [list(map(self.sizes, shapes)) for shapes in (*((shape,) * 3 for shape in self.fixed), dynamic)]
+
+    def index(self, shape: tuple[int, ...]) -> int:
         return self.fixed.index(shape) if shape in self.fixed else len(self.fixed)
 
     def __str__(self) -> str:
-        fixed = "".join(f", fixed {batch}x{tokens}" for batch, tokens in self.fixed)
-        return f"batch 1-{self.max_batch} x {self.min_tokens}-{self.max_tokens} tokens{fixed}"
+        spans = (f"{name} {low}-{high}" for name, low, high in zip(self.names, self.least, self.greatest, strict=True))
+        fixed = " ".join("x".join(map(str, shape)) for shape in self.fixed) or "none"
+        return f"{' x '.join(spans)}, fixed {fixed}" if self.names else "one shape"
+
+
+ONE_SHAPE = Ranges((), (), (), ())
+
+
+def record_use(folder: Path, use: Use) -> None:
+    with editing_record(folder / USAGE, FORMAT) as counts:
+        key = "x".join(map(str, use))
+        counts[key] = counts.get(key, 0) + 1
+
+
+def most_used(folder: Path) -> list[Use]:
+    counts = read_record(folder / USAGE, FORMAT) if (folder / USAGE).is_file() else {}
+    try:
+        return [Use(*map(int, key.split("x"))) for key in sorted(counts, key=counts.__getitem__, reverse=True)]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{folder / USAGE} is damaged ({error}); remove it") from error

@@ -10,7 +10,14 @@ from hydit.errors import HyditError
 
 READY = "ready"
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = ("model/layers.py", "model/stages.py", "backends/tensorrt/export.py", "backends/tensorrt/build.py")
+_SOURCES = (
+    "model/eight_bit.py",
+    "model/layers.py",
+    "model/stages.py",
+    "vae.py",
+    "backends/tensorrt/export.py",
+    "backends/tensorrt/build.py",
+)
 
 
 @cache

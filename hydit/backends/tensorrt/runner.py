@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hydit.backends.attention import attend_with
 from hydit.backends.tensorrt.engine import Context
-from hydit.backends.tensorrt.export import Signature
+from hydit.backends.tensorrt.signature import Signature
 from hydit.model.architecture import Architecture
 from hydit.model.layers import Weights
 from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK, Outputs, Stage
@@ -21,7 +21,7 @@ class EngineRunner:
         self.attention = IN_ENGINE
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         size = max(context.scratch_size for context in contexts.values())
-        self.scratch = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
+        self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
         for context in contexts.values():
             context.use_scratch(self.scratch)
 

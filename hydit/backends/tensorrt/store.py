@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from hydit.errors import InputError
-from hydit.files import read_record, require_writable, write_atomically, write_record
+from hydit.files import editing_record, read_record, require_writable, write_atomically, write_record
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Recipe:
     profiles: str
     graph: str
     """A digest of the source code that defines the graph and the builder's options."""
+    source: str
     library: str
     target: str
     platform: str
@@ -52,8 +53,8 @@ class Manifest:
     sha256: str
     size: int
     built: str
-    attention: dict[str, Any] = field(default_factory=dict)
-    """For each GPU and shape: the measured milliseconds of each way to run self-attention, and the choice."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """For each GPU and shape: the milliseconds of each way to do this engine's work, and the way chosen."""
 
 
 class Store:
@@ -98,20 +99,18 @@ class Store:
             plan = build()
             self._unlink(recipe.name)
             write_atomically(self.folder / f"{recipe.name}.plan", plan)
-            self._write(Manifest(recipe, digest(plan), len(plan), datetime.now(UTC).isoformat(timespec="seconds")))
+            manifest = Manifest(recipe, digest(plan), len(plan), datetime.now(UTC).isoformat(timespec="seconds"))
+            write_record(self.folder / f"{recipe.name}.json", FORMAT, asdict(manifest))
         return True
 
     def remove(self, name: str) -> None:
         with self._lock():
             self._unlink(name)
 
-    def record_attention(self, name: str, key: str, measurement: dict[str, Any]) -> dict[str, Any]:
+    def record_choice(self, name: str, key: str, measurement: dict[str, Any]) -> dict[str, Any]:
         """The first measurement stands, so that every later run makes the same choice and the same picture."""
-        with self._lock():
-            manifest = self.manifest(name)
-            kept: dict[str, Any] = manifest.attention.setdefault(key, measurement)
-            self._write(manifest)
-        return kept
+        with editing_record(self.folder / f"{name}.json", FORMAT) as manifest:
+            return manifest.setdefault("choices", {}).setdefault(key, measurement)
 
     def read_kernels(self, name: str) -> bytes | None:
         """TensorRT-RTX's runtime cache. It holds machine code, so a damaged one is never handed over."""
@@ -125,9 +124,6 @@ class Store:
     def _lock(self) -> FileLock:
         return FileLock(self.folder / ".lock")
 
-    def _write(self, manifest: Manifest) -> None:
-        write_record(self.folder / f"{manifest.recipe.name}.json", FORMAT, asdict(manifest))
-
     def _unlink(self, name: str) -> None:
         for path in self.folder.glob(f"{name}.*"):
             path.unlink()
@@ -137,4 +133,5 @@ class Store:
         siblings = (n for n in self.names() if n.startswith(f"{wanted.stage}-") and self.damage(n) is None)
         recipes = (self.manifest(name).recipe for name in siblings)
         differences = [recipe.differences(wanted) for recipe in recipes if recipe.ports == wanted.ports]
-        return "; ".join(min(differences, key=len)) if differences else None
+        fewest: list[str] = min(differences, key=len, default=[])
+        return "; ".join(fewest) or None

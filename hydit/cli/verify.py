@@ -1,0 +1,111 @@
+"""Compare a backend and its settings with eager float32 PyTorch, on your own weights."""
+
+import argparse
+import gc
+import logging
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydit.cli import options as shared
+from hydit.errors import NonFiniteError, require_range
+from hydit.files import require_writable, write_atomically
+from hydit.presets import ALL_TIMESTEPS
+from hydit.request import Request
+from hydit.settings import FLOAT_PRECISIONS
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from hydit.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+THRESHOLDS = {"fp16 or fp32": 40.0, "bf16 or 8 bits": 30.0, "the step cache or a guidance interval": 25.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_prompts(shared.add_request(parser))
+    group = parser.add_argument_group("comparison")
+    defaults = ", ".join(f"{limit:.0f} for {case}" for case, limit in THRESHOLDS.items())
+    group.add_argument("--threshold", type=float, metavar="DB", help=f"the least median PSNR (default: {defaults})")
+    group.add_argument("--layers", action="store_true", help="also name the first block that goes wrong or overflows")
+    group.add_argument("--reference-precision", choices=FLOAT_PRECISIONS, default="fp32", help="default: fp32")
+    group.add_argument(
+        "--sheet", type=Path, default=Path("results/verify.png"), metavar="FILE", help="default: results/verify.png"
+    )
+    shared.add_model(parser)
+    shared.add_runtime(parser)
+    shared.add_schedule(parser)
+
+
+def _threshold(pipeline: "Pipeline", request: Request) -> float:
+    job, (exact, rounded, short_cut) = pipeline.resolve(request), THRESHOLDS.values()
+    if job.cache_interval > 1 or job.guidance_interval != ALL_TIMESTEPS:
+        return short_cut
+    return exact if pipeline.precision in ("fp16", "fp32") else rounded
+
+
+def _pictures(pipeline: "Pipeline", requests: Sequence[Request]) -> tuple[list["Image.Image"], float]:
+    """The pictures, and their median time in seconds without one-time work."""
+    from tqdm import tqdm
+
+    log.info("%s", pipeline)
+    pipeline.generate(replace(requests[0], steps=2))
+    results = [pipeline.generate(request) for request in tqdm(requests, "Pictures", unit="prompt", leave=False)]
+    seconds = statistics.median(sum(result.seconds.values()) - result.seconds["prepare"] for result in results)
+    return [picture.image for result in results for picture in result.pictures], seconds
+
+
+def run(options: argparse.Namespace) -> int:
+    request, prompts = shared.make_request(options, ""), shared.read_prompts(options)
+    if options.threshold is not None:
+        require_range("--threshold", options.threshold, 0.0, 200.0)
+    require_writable(options.sheet.parent, "--sheet")
+
+    from hydit.verification.layers import first_fault
+    from hydit.verification.metrics import psnr, ssim
+    from hydit.verification.sheet import sheet
+
+    pipeline = shared.load_pipeline(options)
+    request = replace(request, seed=pipeline.resolve(request).seed)  # A random seed is drawn once.
+    requests = [replace(request.after(i), prompt=text) for i, text in enumerate(prompts or pipeline.defaults.prompts)]
+    threshold = _threshold(pipeline, request) if options.threshold is None else options.threshold
+    label = f"{pipeline.backend.name}, {pipeline.precision}, {options.preset}"
+    sound = True
+    if options.layers:
+        finding = first_fault(pipeline, requests[0])
+        print(f"Layers: {finding.text}")
+        sound = finding.passed
+    try:
+        actual, seconds = _pictures(pipeline, requests)
+    except NonFiniteError as error:
+        print(f"FAILED: {error}")
+        return 1
+    del pipeline
+    gc.collect()
+
+    exact = [replace(request, cache_interval=None, guidance_interval=None) for request in requests]
+    reference = shared.load_pipeline(options, mode="torch", precision=options.reference_precision, preset="exact")
+    expected, reference_seconds = _pictures(reference, exact)
+
+    pairs = list(zip(expected, actual, strict=True))
+    scores = [(psnr(*pair), ssim(*pair)) for pair in pairs]
+    print("  #  PSNR, dB    SSIM        seed  prompt")
+    jobs = (job for request in exact for job in reference.resolve(request).singles())
+    for number, ((decibels, similarity), job) in enumerate(zip(scores, jobs, strict=True), 1):
+        print(f"{number:3}  {decibels:8.1f}  {similarity:.4f}  {job.seed:10}  {job.prompt[:60]!r}")
+    decibels, similarity = map(statistics.median, zip(*scores, strict=True))
+    reference_label = f"torch, {reference.precision}, exact"
+    write_atomically(options.sheet, sheet(pairs, reference_label, label))
+    print(f"Median PSNR {decibels:.1f} dB, SSIM {similarity:.4f}. Sheet: {options.sheet}")
+    print(f"A picture takes {seconds:.2f} s ({label}) against {reference_seconds:.2f} s ({reference_label})")
+    print(f"Speed-up {reference_seconds / seconds:.2f}")
+    passed = sound and decibels >= threshold
+    print(
+        f"{'PASSED' if passed else 'FAILED'}: {decibels:.1f} dB against a threshold of {threshold:g}"
+        + ", and a layer is wrong" * (not sound)
+    )
+    return int(not passed)

@@ -1,0 +1,30 @@
+"""Which steps may take a short cut: the step cache and the guidance interval."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hydit.request import Job
+
+# Skip-Cache's window (Chen et al., arXiv 2411.17616). Above it the layout is decided, and below it the last detail.
+CACHE_BELOW, CACHE_DOWN_TO = 700, 50
+
+
+class StepKind(NamedTuple):
+    guided: bool
+    """Whether the negative branch runs beside the prompt's."""
+    cached: bool
+    """Whether the deep blocks' result is taken from the last full step."""
+
+
+def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
+    low, high = job.guidance_interval
+    kinds: list[StepKind] = []
+    age = 0  # Cached steps since the last full one.
+    for timestep in timesteps:
+        guided = job.guided and low <= timestep <= high
+        # A step with one branch leaves nothing for the negative branch of the next.
+        at_hand = bool(kinds) and (kinds[-1].guided or not guided)
+        cached = at_hand and CACHE_DOWN_TO <= timestep < CACHE_BELOW and age + 1 < job.cache_interval
+        age = age + 1 if cached else 0
+        kinds.append(StepKind(guided, cached))
+    return kinds

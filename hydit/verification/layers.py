@@ -1,0 +1,77 @@
+"""Finding the first stage of a real run that departs from float32."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hydit.backends.base import Backend
+from hydit.backends.denoiser import Denoiser
+from hydit.backends.probes import error_from_float32, tolerance
+from hydit.model.dit import DiT
+from hydit.model.layers import Weights
+from hydit.model.stages import BLOCK, EMBED, Outputs, Runner, Stage
+from hydit.pipeline import Pipeline
+from hydit.request import Request
+from hydit.weights.checkpoint import read_checkpoint
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool
+    text: str
+
+
+class _Fault(Exception):
+    pass
+
+
+class _Comparing(Backend):
+    """Runs each stage on the real backend, and again in float32 from the same inputs and the checkpoint's weights."""
+
+    def __init__(self, backend: Backend, dit: DiT, exact: DiT) -> None:
+        super().__init__()
+        self._backend, self._exact = backend, exact
+        self._indexes = {id(block): index for index, block in enumerate(dit.blocks)}
+        self._runners: dict[tuple[int, int], Runner] = {}
+        self._step = 0
+        self.worst = (0.0, "")
+
+    def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
+        if (batch, tokens) not in self._runners:
+            self._runners[batch, tokens] = self._backend.runner(dit, batch, tokens)
+
+        def run(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
+            outputs = self._runners[batch, tokens](stage, weights, *inputs)
+            self._compare(stage, weights, inputs, outputs)
+            return outputs
+
+        return run
+
+    def _compare(self, stage: Stage, weights: Weights, inputs: Outputs, outputs: Outputs) -> None:
+        self._step += stage is EMBED
+        index = self._indexes.get(id(weights))
+        name = f"the {stage.name} stage" if index is None else f"block {index}" + "'s skip merge" * (stage is not BLOCK)
+        where = f"{name} at step {self._step}"
+        for port, tensor in zip(stage.inputs + stage.outputs, inputs + outputs, strict=True):
+            if not tensor.isfinite().all():
+                raise _Fault(f"{where} overflows: {port} has a NaN or an infinity")
+        exact = self._exact.weights if index is None else self._exact.blocks[index]
+        error = error_from_float32(stage, stage.select(exact), inputs, outputs)
+        if error > (limit := tolerance(stage.select(weights))):
+            raise _Fault(f"{where} goes wrong: it is {error:.1e} from float32, and the limit is {limit:.0e}")
+        self.worst = max(self.worst, (error, where))
+
+
+@torch.no_grad()
+def first_fault(pipeline: Pipeline, request: Request) -> Finding:
+    dit, job = pipeline.denoiser.dit, pipeline.resolve(request)
+    exact = read_checkpoint(pipeline.files.dit, pipeline.files.load_key).dit.to(dit.device, torch.float32)
+    comparing = _Comparing(pipeline.backend, dit, exact)
+    try:
+        with torch.cuda.device(dit.device if dit.device.type == "cuda" else -1):
+            pipeline.sample(job, pipeline.guide(job, Denoiser(dit, comparing)))
+    except _Fault as fault:
+        return Finding(False, str(fault))
+    error, where = comparing.worst
+    return Finding(True, f"every stage is within its limit; the furthest from float32 is {where}, at {error:.1e}")

@@ -1,0 +1,105 @@
+"""Each Triton kernel against its eager form, at odd sizes: on the GPU, or else in Triton's interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hydit.backends.probes import error_from_float32, random_arguments, relative_error
+from hydit.model import layers
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import FP8, INT8
+from hydit.model.rotary import rotary_tables
+from hydit.model.stages import BLOCK, MERGE
+from hydit.quantization.convert import convert_outline
+from hydit.weights.synthetic import random_like
+
+pytest.importorskip("triton")
+from hydit.backends.fused.backend import run_fused
+from hydit.backends.fused.matmul import project
+from hydit.backends.fused.norms import norm_heads_, norm_rows
+from hydit.backends.fused.outlet import Outlet, to_outlet
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = Outlet(torch.float16)
+lacks_fp8 = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
+)
+FORMS = [INT8, pytest.param(FP8, marks=[lacks_fp8])]
+# Triton's interpreter rounds to FP8 wrongly.
+WRITTEN_FORMS = [INT8, pytest.param(FP8, marks=[lacks_fp8, pytest.mark.gpu])]
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, torch.float16)
+
+
+def layer(*shape, dtype=torch.float16, **more):
+    like = {"l.weight": torch.empty(shape, dtype=dtype), "l.bias": torch.empty(shape[0], dtype=torch.float16)}
+    like |= {f"l.{name}": torch.empty(size, dtype=torch.float16) for name, size in more.items()}
+    return random_like(like, torch.Generator(DEVICE).manual_seed(0))
+
+
+@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 48), (3, 7, 100), (2, 5, 1408)])
+def test_norm_with_shift_and_residual(batch, tokens, width):
+    x, w, shift, carry = draw(batch, tokens, width) * 300 + 50, layer(width), draw(batch, width), draw(width) * 300
+    normed, stream = norm_rows(x, w, "l", HALF, shift=shift, carry=carry)
+    assert relative_error(normed, layers.norm(x, w, "l") + shift[:, None]) < 1e-3
+    assert relative_error(stream, x + carry) < 1e-3
+
+
+@pytest.mark.parametrize("width", [50, 1408])
+def test_norm_of_two_halves(width):
+    (x, skip), w = draw(2, 3, 5, width), layer(2 * width)
+    normed, _ = norm_rows(x, w, "l", HALF, right=skip)
+    assert relative_error(normed, layers.norm(torch.cat([x, skip], -1), w, "l")) < 1e-3
+
+
+@pytest.mark.parametrize(("heads", "size"), [(3, 88), (1, 24), (5, 64), (2, 72)])
+def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
+    fused, w = draw(3, 35, 3, heads, size), layer(size)
+    before, (cos, sin) = fused.clone(), (table.to(DEVICE) for table in rotary_tables(5, 7, size))
+    norm_heads_(fused[:, :, 1], w, "l", cos, sin)
+    expected = layers.rotate(layers.norm(before[:, :, 1], w, "l"), cos, sin)
+    assert relative_error(layers.unpair(fused[:, :, 1]), expected) < 1e-3
+    assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
+
+
+@pytest.mark.parametrize("form", WRITTEN_FORMS)
+def test_rounding_to_eight_bits_saturates(form):
+    x, scale = draw(2, 3, 2100), draw(2100).abs()
+    x[..., :8] *= 10_000
+    rounded = to_outlet(x, Outlet(form.dtype, form.input_step, scale))
+    expected = form.encode(x.float() * scale, form.input_step)
+    assert (rounded.float() == expected.float()).float().mean() > 0.995
+    assert rounded.float().abs().max() == form.limit
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 48, 16), (67, 208, 144), (131, 96, 400)])
+def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs):
+    x, residual = draw(2, tokens, inputs), draw(2, tokens, outputs)
+    w = layer(outputs, inputs, dtype=form.dtype, output_scale=outputs)
+    rounded, expected = form.encode(x, form.input_step), layers.linear(x, w, "l")
+    assert relative_error(project(rounded, w, "l", HALF, residual=residual), expected + residual) < 2e-3
+    assert relative_error(project(rounded, w, "l", HALF, gelu=True), F.gelu(expected, approximate="tanh")) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("form", "sensitive", "tolerance"),
+    [
+        (None, (), 2e-3),
+        (INT8, (), 2e-2),
+        (INT8, ["blocks.3.mlp"], 2e-2),
+        pytest.param(FP8, ["blocks.3.attention"], 3e-2, marks=[lacks_fp8, pytest.mark.gpu]),
+    ],
+)
+@pytest.mark.parametrize("stage", [BLOCK, MERGE], ids=lambda stage: stage.name)
+def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance):
+    arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
+    outline = DiT.outline(arch, torch.float16)
+    outline = convert_outline(outline, sensitive, form) if form else outline
+    weights, inputs = random_arguments(stage, arch, outline.blocks[3], 3, 21, DEVICE)
+    before = [tensor.clone() for tensor in inputs]
+    assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
+    assert all(map(torch.equal, before, inputs))
