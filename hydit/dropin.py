@@ -18,7 +18,7 @@ from hydit.model.conditioning import Text, condition
 from hydit.model.dit import Conditioning, DiT
 from hydit.request import Defaults
 from hydit.settings import Settings
-from hydit.weights.checkpoint import dit_from_state, read_checkpoint
+from hydit.weights.checkpoint import from_state, read_checkpoint
 from hydit.weights.keys import diffusers_config
 from hydit.weights.layout import find_dit
 
@@ -49,10 +49,13 @@ class Transformer(ModelMixin, ConfigMixin):
         raise InputError("an accelerated transformer cannot be saved; save the pipeline before hydit.accelerate")
 
     @property
+    def dit(self) -> DiT:
+        return DiT(self.arch, {name: tensor.data for name, tensor in zip(self._names, self.tensors, strict=True)})
+
+    @property
     def denoiser(self) -> Denoiser:
         if self._denoiser is None:
-            dit = DiT(self.arch, {name: t.data for name, t in zip(self._names, self.tensors, strict=True)})
-            self._denoiser = Denoiser(dit, choose_backend(self.settings, dit, Defaults.sizes[0]))
+            self._denoiser = Denoiser(self.dit, choose_backend(self.settings, self.dit, Defaults.sizes[0]))
         return self._denoiser
 
     def _condition(self, text: Text, sizes: Tensor | None) -> Conditioning:
@@ -119,15 +122,16 @@ def load_transformer(
     dtype = dtype or DTYPES[resolve_precision(chosen, target)]
     if dtype not in DTYPES.values():
         raise InputError(f"dtype is {dtype}; give torch.float16, torch.bfloat16 or torch.float32")
-    return Transformer(read_checkpoint(find_dit(Path(path).expanduser())).dit.to(target, dtype), chosen)
+    return Transformer(read_checkpoint(find_dit(Path(path).expanduser())).load(target, dtype), chosen)
 
 
 def accelerate(pipe: Any, mode: str = "trt", **settings: Any) -> Any:
     """Replace the transformer of a diffusers HunyuanDiT pipeline, keeping its device and type. Returns `pipe`."""
     chosen, stock = _settings(mode, settings), pipe.transformer
     require_runnable(mode, resolve_device(None))  # The pipeline may yet be moved to the GPU.
-    dit = (
-        stock.denoiser.dit if isinstance(stock, Transformer) else dit_from_state(stock.state_dict(), "pipe.transformer")
-    )
-    pipe.transformer = Transformer(dit.to(stock.device, stock.dtype), chosen)
+    if isinstance(stock, Transformer):
+        dit = stock.dit
+    else:
+        dit = from_state(stock.state_dict(), "pipe.transformer").load(stock.device, stock.dtype)
+    pipe.transformer = Transformer(dit, chosen)
     return pipe

@@ -100,7 +100,7 @@ def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
         files = find_model()
     except NotDownloadedError as error:
         return NOTE, str(error)
-    arch = read_checkpoint(files.dit, files.load_key).dit.arch
+    arch = read_checkpoint(files.dit, files.load_key).arch
     return OK, f"{files.root}: {files.card.description or f'HunyuanDiT {arch.version}'}, with {files.dit.name}"
 
 

@@ -70,10 +70,10 @@ class Pipeline:
         self.files = locate(DEMO_ROOT if demo else model_root, dit_weight, load_key)
         self.defaults = self.files.defaults
         checkpoint = read_checkpoint(self.files.dit, load_key)
-        self.arch = checkpoint.dit.arch
+        self.arch = checkpoint.arch
         self.schedule = model_schedule(self.files, checkpoint, schedule or {})
         dtype = working_dtype(self.precision, self.device)
-        dit = checkpoint.dit.to(self.device, dtype)
+        dit = checkpoint.load(self.device, dtype)
         del checkpoint
         self.encoders = TextEncoders(self.files, self.arch, self.device, dtype)
         self.vae = Vae.load(self.files.root / self.files.layout.vae, self.device, dtype)
@@ -123,8 +123,9 @@ class Pipeline:
         prompts = (job.negative, job.prompt) if job.guided else (job.prompt,)
         # Upstream trained on width before height here.
         sizes = torch.tensor([[*job.size_cond, *job.size[::-1], 0, 0]] * len(prompts), device=self.device)
-        rows = torch.arange(len(prompts)).repeat_interleave(job.images).to(self.device)
-        conditioning = condition(denoiser.dit, self.encoders(*prompts), sizes).rows(rows)
+        conditioning = condition(denoiser.dit, self.encoders(*prompts), sizes)
+        if job.images > 1:
+            conditioning = conditioning.rows(torch.arange(len(prompts)).repeat_interleave(job.images).to(self.device))
         shape = (job.images, LATENT_CHANNELS, job.size[0] // SCALE, job.size[1] // SCALE)
         return Guide(denoiser, conditioning, job.guidance, shape)
 
@@ -156,7 +157,7 @@ class Pipeline:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(read_checkpoint(self.files.dit, self.files.load_key).dit)
+        return fingerprint(read_checkpoint(self.files.dit, self.files.load_key))
 
     def _scales(self, dit: DiT, form: Format) -> Scales:
         path = Path(self.settings.scales or default_path(self.settings.engine_dir, self.fingerprint, form.name))

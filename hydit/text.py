@@ -70,6 +70,8 @@ class TextEncoders:
         # mT5's table is 1 GB, of which a prompt reads 256 rows, so it stays on the host.
         self._t5_table = self._t5.get_input_embeddings()
         self._t5.set_input_embeddings(None)
+        # One allocation, freed at once, for PyTorch to cut the weights from. Piecemeal, it rounds away 0.3 GB.
+        torch.empty(self._bert.num_parameters() + self._t5.num_parameters(), dtype=dtype, device=device)
         self._bert.to(device)
         self._t5.to(device, dtype)  # All of it, as upstream does. transformers would keep 1 GB in float32.
         self._cached = lru_cache(CACHED_PROMPTS)(self._encode)

@@ -58,7 +58,7 @@ def as_upstream(source, root):
     shutil.copytree(source / "tokenizer_2", t2i / "mt5")
     for folder in ("model", "clip_text_encoder"):
         (t2i / folder).mkdir()
-    torch.save(dict(read_checkpoint(find_dit(source)).dit.weights), t2i / "model/pytorch_model_ema.pt")
+    torch.save(dict(read_checkpoint(find_dit(source)).weights), t2i / "model/pytorch_model_ema.pt")
 
     bert = {f"bert.{name}": tensor for name, tensor in load_file(source / "text_encoder/model.safetensors").items()}
     torch.save({**bert, "text_projection": torch.ones(4, 4)}, t2i / "clip_text_encoder/pytorch_model.bin")

@@ -18,13 +18,13 @@ from hydit.model.stages import run_eagerly
 from hydit.sampling.loop import Guide, denoise
 from hydit.sampling.plan import StepKind
 from hydit.sampling.schedule import Sampler, Schedule
-from hydit.weights.checkpoint import dit_from_state, read_checkpoint
+from hydit.weights.checkpoint import from_state, read_checkpoint
 
 TEXT = ("encoder_hidden_states", "text_embedding_mask", "encoder_hidden_states_t5", "text_embedding_mask_t5")
 
 
 def load(model, case):
-    dit = read_checkpoint(shared(f"golden/{model}.weights.safetensors")).dit.to(CPU, torch.float32)
+    dit = read_checkpoint(shared(f"golden/{model}.weights.safetensors")).load(CPU, torch.float32)
     io = load_file(shared(f"golden/{model}.io.safetensors"))
     text = Text(*(io[f"{case}.{name}"] for name in TEXT))
     return dit, io, condition(dit, text, io.get(f"{case}.image_meta_size"))
@@ -77,6 +77,6 @@ def test_sampling(model, run, steps):
 @pytest.mark.parametrize(("version", "parameters"), [("v1.1", 1_516_534_048), ("v1.2", 1_499_952_032)])
 def test_full_size_manifests_load(layout, version, parameters):
     shapes = json.loads(shared(f"keys/{layout}_{version}.json").read_text())
-    dit = dit_from_state({name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, "manifest")
+    dit = from_state({name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, "manifest")
     assert dit.arch == Architecture(style=version == "v1.1")
     assert sum(tensor.numel() for tensor in dit.weights.values()) == parameters

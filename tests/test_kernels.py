@@ -15,6 +15,7 @@ from hydit.quantization.convert import convert_outline
 from hydit.weights.synthetic import random_like
 
 pytest.importorskip("triton")
+from hydit.backends.fused.attention import attend_to_text
 from hydit.backends.fused.backend import run_fused
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_heads_, norm_rows
@@ -61,8 +62,17 @@ def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
     before, (cos, sin) = fused.clone(), (table.to(DEVICE) for table in rotary_tables(5, 7, size))
     norm_heads_(fused[:, :, 1], w, "l", cos, sin)
     expected = layers.rotate(layers.norm(before[:, :, 1], w, "l"), cos, sin)
-    assert relative_error(layers.unpair(fused[:, :, 1]), expected) < 1e-3
+    assert relative_error(fused[:, :, 1], expected) < 1e-3
     assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
+
+
+@pytest.mark.parametrize(("tokens", "keys", "size"), [(131, 333, 88), (1, 5, 24), (70, 128, 72)])
+def test_attention_to_text(tokens, keys, size):
+    q, (k, v), scale = draw(2, tokens, 3, size) * 2, draw(2, 2, keys, 3, size), draw(3 * size).abs() + 1
+    expected = layers.attend(q.float(), k.float(), v.float())
+    assert relative_error(attend_to_text(q, k, v, HALF), expected) < 1e-3
+    rounded = attend_to_text(q, k, v, Outlet(INT8.dtype, INT8.input_step, scale))
+    assert (rounded.float() - INT8.encode(expected * scale, INT8.input_step)).abs().max() <= 1
 
 
 @pytest.mark.parametrize("form", WRITTEN_FORMS)
@@ -77,7 +87,9 @@ def test_rounding_to_eight_bits_saturates(form):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 48, 16), (67, 208, 144), (131, 96, 400)])
-def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs):
+@pytest.mark.parametrize("tma", [False, True])
+def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma, monkeypatch):
+    monkeypatch.setattr("hydit.backends.fused.matmul.has_tma", lambda device: tma)
     x, residual = draw(2, tokens, inputs), draw(2, tokens, outputs)
     w = layer(outputs, inputs, dtype=form.dtype, output_scale=outputs)
     rounded, expected = form.encode(x, form.input_step), layers.linear(x, w, "l")

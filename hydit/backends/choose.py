@@ -39,6 +39,10 @@ def require_runnable(mode: str, device: torch.device) -> None:
         raise InputError(f"--infer-mode {mode} {obstacle}")
 
 
+def runnable_modes(device: torch.device) -> list[str]:
+    return [mode for mode in ("trt", "fa", "torch") if not _obstacle(mode, device)]
+
+
 def _create(mode: str, settings: Settings, device: torch.device, usual_size: Size) -> Backend:
     if mode == "trt":
         from hydit.backends.tensorrt.backend import TensorRTBackend
@@ -56,7 +60,7 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
     require_runnable(settings.mode, device)
     if settings.mode != "auto":
         return _create(settings.mode, settings, device, usual_size)
-    modes = [mode for mode in ("trt", "fa") if not _obstacle(mode, device)] or ["torch"]
+    modes = runnable_modes(device)[:-1] or ["torch"]
     backends = {mode: _create(mode, settings, device, usual_size) for mode in modes}
     if len(modes) == 1:
         log.info("Backend: %s, the fastest that runs on %s with what is installed.", modes[0], describe(device))

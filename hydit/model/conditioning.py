@@ -41,9 +41,8 @@ def condition(dit: DiT, text: Text, sizes: Tensor | None = None) -> Conditioning
 
     mask = torch.cat([text.bert_mask, text.t5_mask], dim=1).bool()[..., None]
     rows = torch.where(mask, torch.cat([bert, perceptron(t5, w, "mlp_t5")], dim=1), w["text_embedding_padding"])
-    keys, values = [], []
-    for block in dit.blocks:
+    keys, values = (rows.new_empty(arch.depth, *rows.shape[:2], arch.heads, arch.head_size) for _ in range(2))
+    for index, block in enumerate(dit.blocks):
         k, v = linear(rows, block, "attn2.kv_proj").unflatten(-1, (2, arch.heads, arch.head_size)).unbind(2)
-        keys.append(norm(k, block, "attn2.k_norm"))
-        values.append(v)
-    return Conditioning(perceptron(extra, w, "extra_embedder"), torch.stack(keys), torch.stack(values))
+        keys[index], values[index] = norm(k, block, "attn2.k_norm"), v
+    return Conditioning(perceptron(extra, w, "extra_embedder"), keys, values)

@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 class DiT:
-    """Tensors under upstream's names, on one device."""
+    """Tensors under upstream's names, on one device, in the order of `rotary.reorder_heads`."""
 
     def __init__(self, arch: Architecture, weights: Weights) -> None:
         self.arch = arch

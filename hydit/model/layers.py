@@ -43,18 +43,10 @@ def sinusoid(values: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each adjacent pair of channels, in float32. The tables are [tokens, head size / 2].
-
-    The result is in the order of `unpair`. Attention does not mind, and TensorRT is slow to interleave.
-    """
-    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
+    """Turn each channel with its partner in the head's other half, in float32. Tables are [tokens, head size / 2]."""
+    first, second = x.float().chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1).to(x.dtype)
-
-
-def unpair(x: Tensor) -> Tensor:
-    """The even channels, then the odd ones."""
-    return torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
+from hydit.model.architecture import Architecture
+
 GRID = 32
+# The layers that make queries or keys, and how many widths of their leading rows do.
+_ROTATED = {"attn1.Wqkv": 2, "attn2.q_proj": 1, "attn2.kv_proj": 1, "q_norm": 1, "k_norm": 1}
 
 
 def rotary_tables(rows: int, columns: int, head_size: int) -> tuple[Tensor, Tensor]:
@@ -19,3 +23,18 @@ def rotary_tables(rows: int, columns: int, head_size: int) -> tuple[Tensor, Tens
 
     angles = torch.cat([axis(columns).repeat(rows, 1), axis(rows).repeat_interleave(columns, dim=0)], dim=1)
     return angles.cos(), angles.sin()
+
+
+def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = False) -> Tensor:
+    """A checkpoint's tensor in the order that the stages expect, or with `undo` the reverse.
+
+    Checkpoints rotate adjacent channels, and the stages rotate a head's first half against its second, which
+    TensorRT does several times as fast. Queries and keys are reordered alike, so their products do not change.
+    """
+    layer = name.rpartition(".")[0]
+    parts = next((count for suffix, count in _ROTATED.items() if layer.endswith(suffix)), 0)
+    if not parts:
+        return tensor
+    rotated, rest = tensor[: parts * arch.width], tensor[parts * arch.width :]
+    pairs = (2, arch.head_size // 2) if undo else (arch.head_size // 2, 2)
+    return torch.cat([rotated.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2), rest])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import LATENT_CHANNELS, PATCH, Architecture
-from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid, unpair
+from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid
 
 Outputs = tuple[Tensor, ...]
 
@@ -38,9 +38,10 @@ def after_attention(
     x = x + linear(mixed, w, "attn1.out_proj")
     q = linear(norm(x, w, "norm3"), w, "attn2.q_proj").unflatten(-1, text_k.shape[2:])
     q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
-    x = x + linear(attend(q, unpair(text_k), text_v), w, "attn2.out_proj")
-    hidden = F.gelu(linear(norm(x, w, "norm2"), w, "mlp.fc1"), approximate="tanh")
-    return (x + linear(hidden, w, "mlp.fc2"),)
+    x = x + linear(attend(q, text_k, text_v), w, "attn2.out_proj")
+    # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
+    hidden = F.gelu(linear(norm(x, w, "norm2").flatten(0, 1), w, "mlp.fc1"), approximate="tanh")
+    return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
 
 
 def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor) -> Outputs:

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.files import write_atomically
-from hydit.model.dit import DiT
+from hydit.weights.checkpoint import Checkpoint
 
 FORMAT = 1
 
 
-def fingerprint(dit: DiT) -> str:
+def fingerprint(checkpoint: Checkpoint) -> str:
     """From evenly spaced samples of every tensor, in fp16, so that it is quick and the same in every layout."""
     digest = hashlib.sha256()
-    for name in sorted(dit.weights):
-        values = dit.weights[name].flatten()
+    for name in sorted(checkpoint.weights):
+        values = checkpoint.weights[name].flatten()
         digest.update(values[:: len(values) // 61 + 1].to("cpu", torch.float16).numpy().tobytes())
     return digest.hexdigest()[:16]
 

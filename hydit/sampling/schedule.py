@@ -34,7 +34,7 @@ class Schedule:
 
 def model_schedule(files: ModelFiles, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Schedule:
     """What the user, the folder or the checkpoint says, in that order, or else what the version was trained with."""
-    said = {"beta_end": checkpoint.beta_end or (0.03 if checkpoint.dit.arch.style else 0.018)}
+    said = {"beta_end": checkpoint.beta_end or (0.03 if checkpoint.arch.style else 0.018)}
     if files.own_dit and (files.root / SCHEDULER).is_file():
         config = read_json(files.root / SCHEDULER)
         said |= {field.name: config[field.name] for field in fields(Schedule) if field.name in config}

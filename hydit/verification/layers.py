@@ -66,7 +66,7 @@ class _Comparing(Backend):
 @torch.no_grad()
 def first_fault(pipeline: Pipeline, request: Request) -> Finding:
     dit, job = pipeline.denoiser.dit, pipeline.resolve(request)
-    exact = read_checkpoint(pipeline.files.dit, pipeline.files.load_key).dit.to(dit.device, torch.float32)
+    exact = read_checkpoint(pipeline.files.dit, pipeline.files.load_key).load(dit.device, torch.float32)
     comparing = _Comparing(pipeline.backend, dit, exact)
     try:
         with torch.cuda.device(dit.device if dit.device.type == "cuda" else -1):

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.dit import DiT
+from hydit.model.rotary import reorder_heads
 from hydit.text import PAD, T5_END
 from hydit.weights.card import Card, words
 from hydit.weights.keys import diffusers_config, to_diffusers
@@ -115,7 +116,8 @@ def save_models(root: Path, dit: DiT, bert: Any, t5: Any, vae: Any, beta_end: fl
             model.half().save_pretrained(root / folder)
     config = {"_class_name": "HunyuanDiT2DModel", **diffusers_config(dit.arch)}
     _write_json(root / DIFFUSERS.dit / "config.json", config)
-    tensors = {name: t.detach().to("cpu", torch.float16, copy=True) for name, t in to_diffusers(dit.weights).items()}
+    weights = {name: reorder_heads(name, tensor, dit.arch, undo=True) for name, tensor in dit.weights.items()}
+    tensors = {name: t.detach().to("cpu", torch.float16, copy=True) for name, t in to_diffusers(weights).items()}
     save_file(tensors, root / DIFFUSERS.dit_choices(None)[0])
     scheduler = {"beta_start": 0.00085, "beta_end": beta_end, "beta_schedule": "scaled_linear", "steps_offset": 1}
     _write_json(root / SCHEDULER, {**scheduler, "prediction_type": "v_prediction", "clip_sample": False})
@@ -145,6 +147,8 @@ def save_random_model(root: Path, blueprint: Blueprint, device: torch.device) ->
         root, random_dit(blueprint.arch, device, torch.float16), *parts, 0.03 if blueprint.arch.style else 0.018
     )
     Card(description="random weights").write(root)
+    del parts
+    torch.cuda.empty_cache()
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -15,6 +15,7 @@ from hydit.errors import InputError
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
+from hydit.model.rotary import reorder_heads
 from hydit.weights.keys import from_diffusers, has_diffusers_names
 from hydit.weights.layout import shards
 
@@ -22,10 +23,15 @@ _WRAPPERS = ("module.", "_orig_mod.")  # Left by distributed training and by tor
 
 
 class Checkpoint(NamedTuple):
-    dit: DiT
-    """Mapped from the file, in the file's type."""
-    beta_end: float | None
+    arch: Architecture
+    weights: Weights
+    """Under upstream's names, mapped from the file, in the file's type."""
+    beta_end: float | None = None
     """What a training checkpoint was trained with."""
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> DiT:
+        moved = ((name, tensor.to(device, dtype)) for name, tensor in self.weights.items())
+        return DiT(self.arch, {name: reorder_heads(name, tensor, self.arch).contiguous() for name, tensor in moved})
 
 
 def read_checkpoint(path: Path, load_key: str | None = None) -> Checkpoint:
@@ -39,7 +45,7 @@ def read_checkpoint(path: Path, load_key: str | None = None) -> Checkpoint:
             raise InputError(f"{path} has no {load_key!r} state, only {' and '.join(nested)}; change --load-key")
         state = content[load_key or nested[0]]
     tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
-    return Checkpoint(dit_from_state(tensors, str(path)), getattr(content.get("args"), "beta_end", None))
+    return from_state(tensors, str(path))._replace(beta_end=getattr(content.get("args"), "beta_end", None))
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -65,7 +71,7 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")
 
 
-def dit_from_state(state: Weights, source: str) -> DiT:
+def from_state(state: Weights, source: str) -> Checkpoint:
     """Accept either naming, and insist on exactly the tensors that the architecture has."""
     for wrapper in _WRAPPERS:
         state = {name.replace(wrapper, ""): tensor for name, tensor in state.items()}
@@ -84,4 +90,4 @@ def dit_from_state(state: Weights, source: str) -> DiT:
     }
     if found := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
         raise InputError(f"{source} is not a whole HunyuanDiT {arch.version}: it {'; it '.join(found)}")
-    return DiT(arch, {name: state[name] for name in expected})
+    return Checkpoint(arch, {name: state[name] for name in expected})

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hydit.backends.fused.attention import attend_to_text, suits
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_heads_, norm_rows
 from hydit.backends.fused.outlet import Outlet, to_outlet
@@ -25,6 +26,7 @@ class _Branch:
     ) -> None:
         self.w, self.opening, self.closing = w, opening, closing
         self.eight_bit = w[f"{opening}.weight"].dtype in FORMATS
+        self.outlet = Outlet.into(w, closing)
         carry = None if self.eight_bit else w[f"{closing}.bias"]
         self.normed, self.stream = norm_rows(x, w, norm, Outlet.into(w, opening), shift=shift, carry=carry)
 
@@ -35,14 +37,14 @@ class _Branch:
 
     def open_with_gelu(self) -> Tensor:
         if self.eight_bit:
-            return project(self.normed, self.w, self.opening, Outlet.into(self.w, self.closing), gelu=True)
+            return project(self.normed, self.w, self.opening, self.outlet, gelu=True)
         weight, bias = self.w[f"{self.opening}.weight"], self.w[f"{self.opening}.bias"]
         hidden = torch._addmm_activation(bias, self.normed.flatten(0, 1), weight.T, use_gelu=True)
         return hidden.unflatten(0, self.normed.shape[:2])
 
     def close(self, hidden: Tensor) -> Tensor:
         if self.eight_bit:
-            hidden = to_outlet(hidden, Outlet.into(self.w, self.closing))
+            hidden = to_outlet(hidden, self.outlet)
             return project(hidden, self.w, self.closing, Outlet(self.stream.dtype), residual=self.stream)
         self.stream.flatten(0, 1).addmm_(hidden.flatten(0, 1), self.w[f"{self.closing}.weight"].T)
         return self.stream
@@ -63,7 +65,7 @@ def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Te
 
     branch = _Branch(x, w, "norm3", "attn2.q_proj", "attn2.out_proj")
     q = norm_heads_(branch.open().unflatten(-1, heads), w, "attn2.q_norm", cos, sin)
-    x = branch.close(_attend(q, text_k, text_v))
+    x = branch.close(attend_to_text(q, text_k, text_v, branch.outlet) if suits(q) else _attend(q, text_k, text_v))
 
     branch = _Branch(x, w, "norm2", "mlp.fc1", "mlp.fc2")
     return (branch.close(branch.open_with_gelu()),)

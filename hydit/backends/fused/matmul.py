@@ -13,7 +13,7 @@ from hydit.model.layers import Weights
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Three stages of these tiles take 96 KB. That fits Ampere, and on Hopper lets one tile's epilogue overlap another's
 # product, which beat every larger and every persistent tiling.
-TILE, STAGES = 128, 3
+TILE, STAGES = tl.constexpr(128), 3
 
 
 @triton.jit
@@ -28,26 +28,47 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _pointers(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    rows, columns = row + tl.arange(0, TILE)[:, None], column + tl.arange(0, TILE)[None, :]
+    return matrix + rows.to(tl.int64) * WIDTH + columns, (rows < height) & (columns < WIDTH)
+
+
+@triton.jit
+def _read(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr, TMA: tl.constexpr
+) -> tl.tensor:
+    """One tile, with zeros past the edge."""
+    if TMA:
+        tile = matrix.load([row, column])
+    else:
+        pointers, valid = _pointers(matrix, row, column, height, WIDTH)
+        tile = tl.load(pointers, valid, 0.0)
+    return tile
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    x: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
+    x: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     output_scale: tl.tensor,
-    residual: tl.tensor_descriptor,
+    residual: tl.tensor,
     next_scale: tl.tensor,
-    out: tl.tensor_descriptor,
+    out: tl.tensor,
+    rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    SUM: tl.constexpr,
     UNIT: tl.constexpr,
     GELU: tl.constexpr,
     STEP: tl.constexpr,
-    TILE: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
-    SUM: tl.constexpr = tl.int32 if x.dtype == tl.int8 else tl.float32
     row, column = tl.program_id(1) * TILE, tl.program_id(0) * TILE
     product = tl.zeros([TILE, TILE], SUM)
     for start in range(0, INPUTS, TILE):
-        product = tl.dot(x.load([row, start]), weight.load([column, start]).T, product, out_dtype=SUM)
+        left, right = _read(x, row, start, rows, INPUTS, TMA), _read(weight, column, start, OUTPUTS, INPUTS, TMA)
+        product = tl.dot(left, right.T, product, out_dtype=SUM)
     columns = column + tl.arange(0, TILE)[None, :]
     valid = columns < OUTPUTS
     values = product.to(tl.float32) * UNIT
@@ -57,25 +78,35 @@ def _matmul(
     if GELU:
         values = _gelu(values)
     if residual is not None:
-        values += residual.load([row, column])
-    out.store([row, column], convert(values, next_scale, columns, valid, STEP, out.dtype))
+        values += _read(residual, row, column, rows, OUTPUTS, TMA)
+    if TMA:
+        out.store([row, column], convert(values, next_scale, columns, valid, STEP, out.dtype))
+    else:
+        pointers, inside = _pointers(out, row, column, rows, OUTPUTS)
+        tl.store(pointers, convert(values, next_scale, columns, valid, STEP, out.dtype.element_ty), inside)
 
 
-def _tiled(tensor: Tensor) -> TensorDescriptor:
-    """Reads past the edge give zeros, and writes there are dropped."""
-    return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [TILE, TILE])
+def has_tma(device: torch.device) -> bool:
+    """Hopper's copy engine for tiles. Triton can imitate it on older GPUs, but with one load for each byte."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def project(
     x: Tensor, w: Weights, name: str, outlet: Outlet, gelu: bool = False, residual: Tensor | None = None
 ) -> Tensor:
     """`layers.linear`, for an x that is already in the layer's format."""
-    weight = w[f"{name}.weight"]
+    weight, tma, rows, side = w[f"{name}.weight"], has_tma(x.device), x[..., 0].numel(), TILE.value
     form = FORMATS[weight.dtype]
     out = torch.empty(*x.shape[:-1], len(weight), dtype=outlet.dtype, device=x.device)
-    _matmul[triton.cdiv(len(weight), TILE), triton.cdiv(x[..., 0].numel(), TILE)](
-        _tiled(x), _tiled(weight), w[f"{name}.bias"], w.get(f"{name}.output_scale"),
-        None if residual is None else _tiled(residual), outlet.scale, _tiled(out),
-        *weight.shape, form.input_step * form.weight_step, gelu, outlet.step, TILE, num_stages=STAGES,
+
+    def tiled(tensor: Tensor | None) -> Tensor | TensorDescriptor | None:
+        return (
+            TensorDescriptor.from_tensor(tensor.flatten(0, -2), [side, side]) if tma and tensor is not None else tensor
+        )
+
+    _matmul[triton.cdiv(len(weight), side), triton.cdiv(rows, side)](
+        tiled(x), tiled(weight), w[f"{name}.bias"], w.get(f"{name}.output_scale"), tiled(residual), outlet.scale,
+        tiled(out), rows, *weight.shape, tl.float32 if form.dtype.is_floating_point else tl.int32,
+        form.input_step * form.weight_step, gelu, outlet.step, tma, num_stages=STAGES, num_warps=4 if tma else 8,
     )  # fmt: skip
     return out

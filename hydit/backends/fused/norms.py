@@ -70,68 +70,39 @@ def norm_rows(
     return out, stream
 
 
-@triton.jit
-def _scale_and_rotate(
-    normal: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    token: tl.tensor,
-    START: tl.constexpr,
-    HEAD: tl.constexpr,
-) -> tl.tensor:
-    """Finish the norm of [heads, channels from START on], and turn their pairs."""
-    ROWS: tl.constexpr = normal.shape[0]
-    PAIRS: tl.constexpr = normal.shape[1] // 2
-    channels, pairs = START + tl.arange(0, 2 * PAIRS)[None, :], START // 2 + tl.arange(0, PAIRS)[None, :]
-    values = normal * tl.load(weight + channels, channels < HEAD, 0) + tl.load(bias + channels, channels < HEAD, 0)
-    even, odd = tl.split(tl.reshape(values, ROWS, PAIRS, 2))
-    at = token[:, None] * (HEAD // 2) + pairs
-    c, s = tl.load(cos + at, pairs < HEAD // 2, 0), tl.load(sin + at, pairs < HEAD // 2, 0)
-    return tl.reshape(tl.join(even * c - odd * s, odd * c + even * s), ROWS, 2 * PAIRS)
-
-
-@triton.jit(do_not_specialize=["count", "tokens"])
+@triton.jit(do_not_specialize=["tokens"])
 def _norm_heads(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    count: tl.tensor,
     tokens: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    MAIN: tl.constexpr,
-    REST: tl.constexpr,
-    ROWS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row, valid = index // HEADS, index[:, None] < count
-    starts = (x + row.to(tl.int64) * STRIDE + index % HEADS * HEAD)[:, None]
-    main_channels, rest_channels = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, REST)[None, :]
-    in_rest = valid & (rest_channels < HEAD)
-    main = tl.load(starts + main_channels, valid, 0).to(tl.float32)
-    rest = tl.load(starts + rest_channels, in_rest, 0).to(tl.float32)
-    mean = ((tl.sum(main, 1) + tl.sum(rest, 1)) / HEAD)[:, None]
-    main, rest = main - mean, tl.where(in_rest, rest - mean, 0)
-    factor = tl.rsqrt((tl.sum(main * main, 1) + tl.sum(rest * rest, 1)) / HEAD + EPSILON)[:, None]
-    main = _scale_and_rotate(main * factor, weight, bias, cos, sin, row % tokens, 0, HEAD)
-    rest = _scale_and_rotate(rest * factor, weight, bias, cos, sin, row % tokens, MAIN, HEAD)
-    tl.store(starts + main_channels, main, valid)
-    tl.store(starts + rest_channels, rest, in_rest)
+    row, heads, channels = tl.program_id(0), tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    inside = channels < HALF
+    at, valid = x + row.to(tl.int64) * STRIDE + heads * 2 * HALF + channels, (heads < HEADS) & inside
+    first, second = tl.load(at, valid, 0).to(tl.float32), tl.load(at + HALF, valid, 0).to(tl.float32)
+    mean = tl.sum(first + second, 1, keep_dims=True) / (2 * HALF)
+    first, second = tl.where(inside, first - mean, 0), tl.where(inside, second - mean, 0)
+    factor = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + EPSILON)
+    first = first * factor * tl.load(weight + channels, inside) + tl.load(bias + channels, inside)
+    second = second * factor * tl.load(weight + HALF + channels, inside) + tl.load(bias + HALF + channels, inside)
+    angle = row % tokens * HALF + channels
+    c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
+    tl.store(at, first * c - second * s, valid)
+    tl.store(at + HALF, second * c + first * s, valid)
 
 
 def norm_heads_(x: Tensor, w: Weights, name: str, cos: Tensor, sin: Tensor) -> Tensor:
-    """Query or key norm, then rotation, in place and with pairs left adjacent. x may be a slice of a projection."""
+    """Query or key norm, then rotation, in place. x may be a slice of a fused projection."""
     batch, tokens, heads, size = x.shape
-    # Triton's tiles are powers of two. 88 channels as 64 + 32 waste far less than as 128.
-    main = triton.next_power_of_2(size) // 2
-    count, rows = batch * tokens * heads, 16
-    _norm_heads[triton.cdiv(count, rows),](
-        x, w[f"{name}.weight"], w[f"{name}.bias"], cos, sin, count, tokens,
-        x.stride(1), heads, size, main, triton.next_power_of_2(size - main), rows,
-    )  # fmt: skip
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
+    weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
+    _norm_heads[batch * tokens,](x, weight, bias, cos, sin, tokens, x.stride(1), heads, size // 2, *blocks)
     return x

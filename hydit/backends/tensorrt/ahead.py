@@ -18,16 +18,16 @@ from hydit.request import Defaults
 from hydit.settings import Settings
 from hydit.vae import Vae
 from hydit.weights.assemble import Blueprint
-from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.checkpoint import Checkpoint, read_checkpoint
 from hydit.weights.locate import ModelFiles
 
 
-def _sensitive(settings: Settings, dit: DiT | None, precision: str) -> list[str]:
+def _sensitive(settings: Settings, checkpoint: Checkpoint | None, precision: str) -> list[str]:
     """Before calibration this is unknown, and the first run builds any engines for mixed blocks."""
-    if dit is None:
+    if checkpoint is None:
         return []
-    path = Path(settings.scales or default_path(settings.engine_dir, fingerprint(dit), precision))
-    return Scales.read(path, fingerprint(dit), precision).sensitive if settings.scales or path.exists() else []
+    path = Path(settings.scales or default_path(settings.engine_dir, fingerprint(checkpoint), precision))
+    return Scales.read(path, fingerprint(checkpoint), precision).sensitive if settings.scales or path.exists() else []
 
 
 def build_ahead(settings: Settings, profiles: Profiles, files: ModelFiles | None) -> tuple[int, list[Manifest]]:
@@ -38,10 +38,10 @@ def build_ahead(settings: Settings, profiles: Profiles, files: ModelFiles | None
     dtype = DTYPES.get(precision, torch.float16)
     usual_size = (files.defaults if files else Defaults()).sizes[0]
 
-    dit = read_checkpoint(files.dit, files.load_key).dit if files else None
-    outline = DiT.outline(dit.arch if dit else Architecture(), dtype)
+    checkpoint = read_checkpoint(files.dit, files.load_key) if files else None
+    outline = DiT.outline(checkpoint.arch if checkpoint else Architecture(), dtype)
     if form := BY_NAME.get(precision):
-        outline = convert_outline(outline, _sensitive(settings, dit, precision), form)
+        outline = convert_outline(outline, _sensitive(settings, checkpoint, precision), form)
     ranges = Ranges.for_dit(profiles.settle(usual_size, dtype == torch.float32))
     wanted = [(signature, ranges) for signature in signatures(outline, settings.attention)]
     if settings.vae != "torch":

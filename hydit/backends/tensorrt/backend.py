@@ -54,16 +54,20 @@ class TensorRTBackend(Backend):
         ranges, wanted = Ranges.for_dit(profiles), signatures(dit, attention)
         self._builder.ensure((signature, ranges) for signature in wanted)
 
-        choice = IN_ENGINE
+        choice, times = IN_ENGINE, {}
         if attention != "engine":
             holder = next(signature for signature in wanted if signature.stage in (BLOCK, BEFORE_ATTENTION))
-            choice = self._choose(
+            times = self._timings(
                 holder, ranges, "self-attention", shape, partial(self._time_attention, dit, ranges, shape)
             )
+            choice = min(times, key=times.__getitem__)
         runner = self._bind(dit, "engine" if choice == IN_ENGINE else "split", ranges, shape)
         runner.attention = choice
         where = "in the engine" if choice == IN_ENGINE else f"by {choice}, between engines"
-        self.notes[shape] = f"{'fixed' if shape in ranges.fixed else 'dynamic'} profile, self-attention {where}"
+        measured = "".join(f"; {way} {ms:.2f} ms a block" for way, ms in times.items())
+        self.notes[shape] = (
+            f"{'fixed' if shape in ranges.fixed else 'dynamic'} profile, self-attention {where}{measured}"
+        )
         return runner
 
     def decoder(self, vae: Vae, size: Size) -> Decoder:
@@ -98,18 +102,21 @@ class TensorRTBackend(Backend):
         def measure() -> dict[str, float]:
             return {name: time_once_ms(partial(way, candidate.probe())) for name, way in ways.items()}
 
-        return ways[IN_ENGINE if wish == "engine" else self._choose(signature, ranges, "decoding", size, measure)]
+        if wish == "engine":
+            return candidate
+        times = self._timings(signature, ranges, "decoding", size, measure)
+        return ways[min(times, key=times.__getitem__)]
 
-    def _choose(
+    def _timings(
         self, holder: Signature, ranges: Ranges, what: str, shape: Shape, measure: Callable[[], dict[str, float]]
-    ) -> str:
-        """The fastest way, as measured at first use and kept in the manifest of `holder`."""
+    ) -> dict[str, float]:
+        """Milliseconds for each way, as measured at first use and kept in the manifest of `holder`."""
         name = self._builder.recipe(holder, ranges).name
         key = f"{what} at {shape[0]}x{shape[1]} on {torch.cuda.get_device_name(self.device)}"
         if not (record := self._store.manifest(name).choices.get(key)):
             times = {way: round(ms, 4) for way, ms in measure().items()}
             record = self._store.record_choice(name, key, {"choice": min(times, key=times.__getitem__), "ms": times})
-        return record["choice"]
+        return record["ms"]
 
     def _load(self, signature: Signature, ranges: Ranges) -> Engine:
         if (name := self._builder.recipe(signature, ranges).name) not in self._engines:

@@ -49,8 +49,7 @@ class EngineDecoder:
         """Scratch memory, 2 GB at 1024x1024, goes back to PyTorch after each picture."""
         with torch.cuda.device(latents.device), side_stream():
             scratch = torch.empty(self.context.scratch_size + 1, dtype=torch.uint8, device=latents.device)
-            self.context.use_scratch(scratch)
-            return self.context(self.weights, [latents])
+            return self.context(self.weights, [latents], scratch)
 
     def probe(self) -> Tensor:
         noise = torch.randn(self.context.engine.signature.inputs[0].at({}), generator=torch.Generator().manual_seed(0))

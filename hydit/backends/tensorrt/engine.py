@@ -65,11 +65,8 @@ class Context:
                 checked(self._context.set_input_shape(port.name, port.at(sizes)), f"set_input_shape({port.name})")
             self.scratch_size: int = self._context.update_device_memory_size_for_shapes()
 
-    def use_scratch(self, scratch: Tensor) -> None:
-        """The caller keeps it alive. Contexts that run in turn on one stream may share it."""
-        self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
-
-    def __call__(self, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
+    def __call__(self, weights: Weights, inputs: Sequence[Tensor], scratch: Tensor) -> Outputs:
+        """`scratch` has at least `scratch_size` bytes. Contexts that run in turn on one stream may share it."""
         signature = self.engine.signature
         tensors = [tensor.contiguous() for tensor in (*inputs, *(weights[port.name] for port in signature.weights))]
         device = tensors[0].device
@@ -81,5 +78,6 @@ class Context:
                     given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
                     raise EngineError(f"{self._failure}: it takes {port}, and was given {given}")
                 checked(self._context.set_tensor_address(port.name, tensor.data_ptr()), "set_tensor_address")
+            self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
             checked(self._context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "execute_async_v3")
         return tuple(outputs)

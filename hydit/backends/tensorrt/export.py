@@ -26,12 +26,17 @@ class _Module(torch.nn.Module):
 
 
 def _attention(query: Any, key: Any, value: Any) -> Any:
-    """The plain pattern that TensorRT fuses. Scaling comes first, so that the product stays in range."""
+    """The plain pattern that TensorRT fuses into one kernel.
+
+    Scaling comes first, so that products stay in range. The casts around the softmax make the kernel keep its logits
+    in float32; without them, large logits round so coarsely that a block is 5% wrong.
+    """
+    from onnx import TensorProto
     from onnxscript import opset21 as op
 
     scale = op.CastLike(op.Constant(value_float=query.shape[-1] ** -0.5), query)
     logits = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))
-    return op.MatMul(op.Softmax(logits, axis=-1), value)
+    return op.MatMul(op.CastLike(op.Softmax(op.Cast(logits, to=TensorProto.FLOAT), axis=-1), value), value)
 
 
 def _constant(value: float, onnx_type: int) -> Any:

@@ -22,12 +22,10 @@ class EngineRunner:
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         size = max(context.scratch_size for context in contexts.values())
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
-        for context in contexts.values():
-            context.use_scratch(self.scratch)
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
         if stage is BLOCK and self.attention != IN_ENGINE:
             x, c, cos, sin, *text = inputs
             mixed = attend_with(self.attention, *self(BEFORE_ATTENTION, weights, x, c, cos, sin))
             return self(AFTER_ATTENTION, weights, x, mixed, cos, sin, *text)
-        return self.contexts[Signature.of(stage, self.arch, weights)](weights, inputs)
+        return self.contexts[Signature.of(stage, self.arch, weights)](weights, inputs, self.scratch)

@@ -1,0 +1,71 @@
+"""Time hydit's backends against diffusers, in one run, with guidance."""
+
+import argparse
+import json
+import logging
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from hydit.benchmark.rows import OURS, PEERS, Row, parse_case
+from hydit.cli import options as shared
+from hydit.errors import require_range
+from hydit.request import MAX_STEPS
+from hydit.weights.locate import locate
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        metavar="ROW",
+        help=f"any of {', '.join((*OURS, *PEERS))}; hydit's take a precision, preset or attention, as in trt+fp8, "
+        "fa+turbo or trt+engine (default: all that run here, but cpu)",
+    )
+    parser.add_argument("--cpu", action="store_true", help="add the cpu row")
+    cases_help = "[IMAGESx]HEIGHTxWIDTH[@STEPS] (default: one picture of the model's size)"
+    parser.add_argument("--cases", nargs="+", metavar="CASE", help=cases_help)
+    parser.add_argument("--infer-steps", type=int, default=50, metavar="N", help="default: 50")
+    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="warm runs, for a median (default: 3)")
+    parser.add_argument("--json", action="store_true", help="print JSON, not Markdown")
+    random_help = "a full-size model of noise, in a temporary folder of 7 GB; needs no download"
+    shared.add_model(parser).add_argument("--random-weights", action="store_true", help=random_help)
+    shared.add_runtime(parser, with_mode=False)
+
+
+def run(options: argparse.Namespace) -> None:
+    require_range("--repeats", options.repeats, 1, 100)
+    cases = [parse_case(text, options.infer_steps) for text in options.cases or ()]
+    for steps in (options.infer_steps, *(case.steps for case in cases)):
+        require_range("the number of steps", steps, 2, MAX_STEPS)
+    rows, settings = list(map(Row.parse, options.rows or ())), shared.make_settings(options, mode="auto")
+
+    from hydit.backends.choose import require_runnable, runnable_modes
+    from hydit.benchmark.report import markdown, report
+    from hydit.benchmark.run import Benchmark
+    from hydit.devices import describe, resolve_device
+    from hydit.weights.assemble import Blueprint, save_random_model
+
+    device = resolve_device(options.device)
+    if not rows:
+        modes = runnable_modes(device)
+        rows = list(map(Row.parse, [*modes, *["trt+engine"] * ("trt" in modes), *PEERS]))
+    rows += [Row.parse("cpu")] * options.cpu
+    for row in rows:
+        require_runnable(row.kind, device)
+
+    with tempfile.TemporaryDirectory() as folder:
+        if options.random_weights:
+            log.info("Writing random weights ...")
+            save_random_model(Path(folder) / "random", Blueprint(), device)
+        files = locate(Path(folder) / "random") if options.random_weights else shared.model_files(options)
+        setup = {
+            "hardware": f"{describe(device)}, {os.cpu_count()} {platform.machine()} cores",
+            "weights": files.card.description or files.name,
+        }
+        cases = cases or [parse_case("{}x{}".format(*files.defaults.sizes[0]), options.infer_steps)]
+        results = report(setup, list(Benchmark(files, settings, cases, options.repeats).run(rows)))
+    print(json.dumps(results, indent=1) if options.json else markdown(results))
