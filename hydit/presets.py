@@ -17,6 +17,6 @@ class Preset:
 
 PRESETS = {
     "exact": Preset(),
-    "fast": Preset(cache_interval=2, guidance_interval=(200, 1000)),
-    "turbo": Preset(eight_bit=True, cache_interval=4, guidance_interval=(500, 1000)),
+    "fast": Preset(guidance_interval=(500, 1000)),
+    "turbo": Preset(eight_bit=True, cache_interval=3, guidance_interval=(500, 1000)),
 }

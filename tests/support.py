@@ -2,18 +2,23 @@
 
 import json
 import shutil
+import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hydit.cli import main
 from hydit.model.architecture import Architecture
 from hydit.weights.assemble import Blueprint
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.layout import find_dit
+from hydit.weights.locate import DEMO_ROOT
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -71,3 +76,39 @@ def as_upstream(source, root):
     config |= {"model_type": "mt5", "architectures": ["MT5ForConditionalGeneration"], "tie_word_embeddings": False}
     (t2i / "mt5/config.json").write_text(json.dumps({**config, "is_encoder_decoder": True}))
     return root
+
+
+def run(*command, **options):
+    """Another process, with its output as text."""
+    return subprocess.run([str(part) for part in command], capture_output=True, text=True, check=False, **options)
+
+
+@contextmanager
+def serving(handler):
+    """The address of an HTTP server on loopback."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def plant_outliers(path):
+    """The demo's DiT, computing the same function through channels that are 100 times the rest."""
+    checkpoint = read_checkpoint(find_dit(DEMO_ROOT))
+    weights, width = {name: tensor.float() for name, tensor in checkpoint.weights.items()}, checkpoint.arch.width
+    channels = torch.tensor([3, 41, 70])
+    for index in range(checkpoint.arch.depth):
+        for consumer, offset, *producers in (
+            ("attn1.Wqkv", 0, "norm1", "default_modulation.1"),
+            ("attn2.q_proj", 0, "norm3"),
+            ("mlp.fc1", 0, "norm2"),
+            ("attn1.out_proj", 2 * width, "attn1.Wqkv"),
+            ("attn2.out_proj", width, "attn2.kv_proj"),
+        ):
+            weights[f"blocks.{index}.{consumer}.weight"][:, channels] /= 100
+            for name in (f"blocks.{index}.{layer}.{kind}" for layer in producers for kind in ("weight", "bias")):
+                weights[name][offset + channels] *= 100
+    save_file(weights, path)
+    return path

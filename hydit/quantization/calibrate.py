@@ -2,7 +2,7 @@
 
 import copy
 import logging
-import statistics
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 STEPS = 8  # For each prompt. They span the schedule, which is all that ranges depend on.
 SAMPLES, SAMPLE_SIDE = 4, 64  # Sensitivity is judged on this many steps, cropped to this many latents a side.
-HARMLESS = 2e-3
-OUTLIER = 3.0
-"""A part is sensitive if converting it alone moves the output by over HARMLESS, and by this many times the median."""
+HARMLESS, HARMFUL, SHARE = 2e-3, 0.1, 0.1
+"""Converting a part alone moves the output by some relative error. The part is sensitive if that is over HARMFUL, or
+if it is over HARMLESS and makes up more than SHARE of the summed squares of all parts' errors."""
 
 
 class _Peaks(TorchFunctionMode):
@@ -113,7 +113,7 @@ def calibrate(pipeline: "Pipeline", dit: DiT, form: Format, prompts: Sequence[st
             job = Request(prompt, steps=STEPS, sampler="euler", seed=seed).resolve(pipeline.defaults)
             pipeline.sample(job, pipeline.guide(job, recorder))
     errors = _part_errors(dit, recorder.samples, seen.peaks, form)
-    limit = max(HARMLESS, OUTLIER * statistics.median(errors.values()))
+    limit = min(HARMFUL, max(HARMLESS, math.sqrt(SHARE) * math.hypot(*errors.values())))
     sensitive = [part for part, error in errors.items() if error > limit]
     log.info("%d of %d parts stay in 16 bits: %s", len(sensitive), len(errors), ", ".join(sensitive) or "none")
     peaks = {name: peak.cpu() for name, peak in seen.peaks.items()}

@@ -1,0 +1,153 @@
+"""The commands as users type them."""
+
+import json
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from support import QUICK_FLAGS, ROOT, hydit, run
+
+from hydit.cli import COMMANDS, make_parser
+from hydit.pictures import read_settings
+
+
+@pytest.mark.parametrize("layout", ["tiny_root", "upstream_root"])
+def test_a_picture_from_each_layout(layout, request, capsys):
+    root = request.getfixturevalue(layout)
+    flags = ("--image-size", 256, 304, "--batch-size", 2, "--count", 2, "--seed", 0, "--negative", "")
+    assert hydit("sample", "--model-root", root, *QUICK_FLAGS, *flags) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines() == [f"results/{n}.png (seed {n})" for n in range(4)]
+    assert re.search(r"Backend: torch.*2/2.*Seconds: load .* sample .* decode .* save", err, re.DOTALL)
+    assert Image.open("results/3.png").size == (304, 256)
+    assert (
+        read_settings("results/3.png")["request"].items() >= {"prompt": "一只小猫", "negative": "", "seed": 3}.items()
+    )
+
+
+def test_upstreams_flags_keep_their_meaning(upstream_root, capsys):
+    flags = """--no-enhance --load-4bit --load-key ema --use-fp16 --learn-sigma --model-root {} --qk-norm --norm layer
+        --text-states-dim 32 --text-len 77 --text-states-dim-t5 32 --text-len-t5 256 --size-cond 512 768 --extra-fp16
+        --beta-start 0.001 --beta-end 0.02 --noise-schedule linear --predict-type epsilon --sampler dpmms --cfg-scale 3
+        --infer-mode torch --results-dir elsewhere"""
+    assert hydit("sample", *flags.format(upstream_root).split(), *QUICK_FLAGS) == 0
+    settings = read_settings("elsewhere/0.png")
+    assert list(settings["schedule"].values()) == [0.02, 0.001, "linear", "epsilon"]
+    assert settings["request"].items() >= {"size_cond": [512, 768], "sampler": "dpmms", "guidance": 3}.items()
+    assert "--load-4bit has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--image-size 1000", "use 992 or 1008"),
+        ("--image-size 256 4096", "width is 4096; give a whole number from 256 to 2048"),
+        ("--image-size 256 256 256", "has 3 numbers"),
+        ("--batch-size 5", "from 1 to 4"),
+        ("--infer-steps 0", "from 1 to 500"),
+        ("--seed -2", "seed is -2"),
+        ("--cfg-scale nan", "guidance is nan"),
+        ("--count 0", "--count is 0"),
+        ("--prompt " + "x" * 20_001, "the limit is 20000"),
+        ("--prompt \udcff", "UTF-8"),
+        ("--beta-end 0.0001", "must not exceed"),
+        ("--cache-interval 0", "from 1 to 20"),
+        ("--guidance-interval 600 500", "from 600 to 1000"),
+        ("--device tpu", "give cpu, cuda or cuda:N"),
+        ("--device cuda:99", "PyTorch sees"),
+        ("--infer-mode trt", "needs an NVIDIA GPU"),
+        ("--infer-mode fa", "needs an NVIDIA GPU"),
+        ("--model-root nowhere", "does not exist"),
+        ("--dit-weight nothing.pt", "no DiT at nothing.pt"),
+        ("--load-key module", "has one DiT"),
+        ("--results-dir file/below", "choose another --results-dir"),
+        ("--precision int8 --scales file", "not a calibration file"),
+        ("--enhance", "cannot be honoured"),
+        ("--lora-ckpt jade", "cannot be honoured"),
+        ("--norm rms", "cannot be honoured"),
+        ("--no-fp16 --precision bf16", "contradicts"),
+        ("--use-style-cond", "v1.2 weights say False"),
+        ("--no-learn-sigma", "weights say True"),
+        ("--text-len 64", "weights say 77"),
+        ("--model DiT-g/2", "6 blocks of width 48"),
+    ],
+    ids=lambda text: ascii(text[:30]),
+)
+def test_bad_input(flags, message, tiny_root, capsys):
+    Path("file").touch()
+    assert hydit("sample", "--model-root", tiny_root, *QUICK_FLAGS, *flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().rglob("*.png"))
+
+
+@pytest.mark.parametrize(
+    "command", [["-m", "hydit"], [ROOT / "sample_t2i.py"], *(["-m", "hydit", c] for c in COMMANDS)]
+)
+def test_help_is_instant(command):
+    start = time.perf_counter()
+    reply = run(sys.executable, "-X", "importtime", *command, "--help", cwd=ROOT)
+    assert time.perf_counter() - start < 1
+    assert reply.stdout.startswith("usage: hydit")
+    assert not re.search(r"\| +(torch|numpy)$", reply.stderr, re.MULTILINE)
+
+
+def test_the_documented_commands_parse():
+    commands = [
+        re.sub(r"^python sample_t2i.py", "hydit sample", line).replace("sh trt/build_engine.sh", "hydit build")
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for line in page.read_text().replace("\\\n", "").splitlines()
+    ]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in commands if re.match(rf"hydit ({'|'.join(COMMANDS)})\b", line)
+    ]
+    assert len(commands) > 10
+    for arguments in commands:
+        make_parser().parse_args(arguments)
+
+
+def test_bench_compares_with_a_peer_from_the_same_run(capsys):
+    flags = ("bench", "--demo", "--device", "cpu", "--repeats", 1, "--infer-steps", 2, "--rows", "torch", "diffusers")
+    assert hydit(*flags, "--cases", "256x256", "2x256x272@3", "--json") == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["peer"] == "diffusers, eager"
+    _, ours, _, theirs = results["rows"]
+    assert ours["case"] == theirs["case"] == "2 x 256x272, 3 steps"
+    assert ours["step_speedup"] == pytest.approx(theirs["step_ms"] / ours["step_ms"])
+    assert ours["images_per_second"] == pytest.approx(2 / ours["warm_seconds"])
+    assert hydit(*flags, "--cpu") == 0
+    assert re.search(r"^- Hardware: the CPU.*\| TFLOP/s \|.*\n\| cpu \|", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rows onnx", "--rows fa+fp4", "--rows compiled+fp8", "--cases 1024", "--cases 256x256@1"]
+)
+def test_bad_benchmarks(flags, capsys):
+    assert hydit("bench", "--demo", *flags.split()) == 2
+    assert capsys.readouterr().err.startswith("error: ")
+
+
+def test_counted_operations_are_those_that_run(pipeline):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from hydit import Request
+    from hydit.sampling.plan import StepKind
+
+    guide = pipeline.guide(pipeline.resolve(Request("", size=(256, 512))))
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        guide(torch.zeros(guide.shape), 1.0, StepKind(guided=True, cached=False))
+    assert pipeline.arch.step_flops(2, 512) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+@pytest.mark.tensorrt
+def test_doctor_gives_a_remedy_for_a_fault(tiny_copy, capsys):
+    (tiny_copy / "vae/config.json").unlink()
+    assert hydit("doctor", "--model-root", tiny_copy) == 1
+    out = capsys.readouterr().out
+    assert re.search(r"ok +TensorRT .* built", out)
+    assert re.search(r"FAULT +Weights.*vae/config.json.*hydit download", out, re.DOTALL)

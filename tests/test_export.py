@@ -1,0 +1,58 @@
+"""The ONNX graphs, run by onnxruntime against PyTorch."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from support import CPU, TINY
+
+from hydit.backends.probes import random_arguments, relative_error
+from hydit.backends.tensorrt.build import signatures
+from hydit.backends.tensorrt.decoder import decoder_signature
+from hydit.backends.tensorrt.export import export
+from hydit.backends.tensorrt.signature import Signature
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import INT8
+from hydit.model.stages import BEFORE_ATTENTION
+from hydit.quantization.convert import convert_outline
+
+OUTLINE = DiT.outline(TINY.arch, torch.float32)
+EIGHT_BIT = Signature.of(BEFORE_ATTENTION, TINY.arch, convert_outline(OUTLINE, [], INT8).blocks[0])
+
+
+def session(signature):
+    graph = export(signature)
+    model = onnx.load_from_string(graph)
+    onnx.checker.check_model(model)
+    assert {(entry.domain, entry.version) for entry in model.opset_import} == {("", 21)}
+    assert sum(tensor.ByteSize() for tensor in model.graph.initializer) < 4096, "the graph holds weights"
+    assert b"site-packages" not in graph
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    runtime = onnxruntime.InferenceSession(graph, options)
+
+    def run(weights, inputs):
+        feeds = {**weights, **dict(zip(signature.stage.inputs, inputs, strict=True))}
+        return map(torch.from_numpy, runtime.run(None, {name: tensor.numpy() for name, tensor in feeds.items()}))
+
+    return run
+
+
+@pytest.mark.parametrize("signature", [*signatures(OUTLINE), EIGHT_BIT], ids=lambda signature: signature.stage.name)
+def test_each_stage_at_several_shapes(signature):
+    run, stage = session(signature), signature.stage
+    for shape in ((1, 1), (2, 256), (5, 77)):
+        weights, inputs = random_arguments(stage, TINY.arch, signature.outline(), *shape, CPU)
+        for actual, expected in zip(run(weights, inputs), stage.function(weights, *inputs), strict=True):
+            assert relative_error(actual, expected) < (3e-3 if signature is EIGHT_BIT else 1e-5)
+
+
+def test_the_decoder_through_to_bytes(pipeline):
+    vae, latents = pipeline.vae, torch.randn(1, 4, 32, 34, generator=torch.Generator().manual_seed(0))
+    run = session(decoder_signature(vae, (256, 272)))
+    rgb, total = run(vae.state_dict(), [latents])
+    assert rgb.dtype == torch.uint8
+    assert (rgb.int() - vae(latents)[0].int()).abs().max() <= 1
+    assert total.isfinite()
+    latents[0, 0, 0, 0] = torch.nan
+    assert not list(run(vae.state_dict(), [latents]))[1].isfinite()
