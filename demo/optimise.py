@@ -34,7 +34,7 @@ class Trainer:
         self.rate = torch.zeros((), device=self.device)
         self.mean_loss = torch.zeros((), device=self.device)
         self.matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        others = []
+        others: list[Tensor] = []
         for parameter in self.parameters:
             is_matrix = parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= 16
             (self.matrices[parameter.shape] if is_matrix else others).append(parameter)

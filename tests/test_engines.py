@@ -110,7 +110,7 @@ def test_an_interrupted_build_leaves_nothing(builder, monkeypatch):
     monkeypatch.setattr(Path, "replace", interrupt)
     with pytest.raises(KeyboardInterrupt):
         store.ensure(recipe, lambda: builder.store.plan(recipe.name))
-    assert {path.name for path in store.folder.iterdir()} <= {".lock"}
+    assert {path.name for path in store.folder.iterdir()} <= {".locks"}
 
 
 def test_two_builds_at_once_share_the_work(tiny_root):

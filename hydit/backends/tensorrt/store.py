@@ -89,7 +89,7 @@ class Store:
         if self.damage(recipe.name) is None:
             return False
         require_writable(self.folder, "--engine-dir")
-        with self._lock():
+        with self._lock(recipe.name):
             if (damage := self.damage(recipe.name)) is None:
                 return False
             if any(self.folder.glob(f"{recipe.name}.*")):
@@ -104,7 +104,7 @@ class Store:
         return True
 
     def remove(self, name: str) -> None:
-        with self._lock():
+        with self._lock(name):
             self._unlink(name)
 
     def record_choice(self, name: str, key: str, measurement: dict[str, Any]) -> dict[str, Any]:
@@ -121,8 +121,8 @@ class Store:
     def write_kernels(self, name: str, kernels: bytes) -> None:
         write_atomically(self.folder / f"{name}.kernels", digest(kernels).encode() + kernels)
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.folder / ".lock")
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self.folder / ".locks" / name)
 
     def _unlink(self, name: str) -> None:
         for path in self.folder.glob(f"{name}.*"):
