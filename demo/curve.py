@@ -17,7 +17,7 @@ from hydit.verification.metrics import psnr
 
 STEPS = 50
 PRECISIONS = ("fp16", "fp8")
-SHORT_CUTS = ((1, 0), (1, 500), (2, 0), (2, 500), (3, 500), (4, 700))
+SHORT_CUTS = ((1, 0), (1, 500), (2, 0), (3, 600), (5, 700))
 """Cache intervals, each with the timestep below which guidance stops. The first is no short cut."""
 
 
@@ -63,6 +63,15 @@ def plot(rows: list[tuple[str, int, int, float, float, float]], path: Path) -> N
     axes.figure.savefig(path, dpi=100)
 
 
+def report(scores: list[tuple[float, float]], speed_ups: list[float], path: Path) -> None:
+    names = [(precision, *cut) for precision in PRECISIONS for cut in SHORT_CUTS]
+    rows = [(*name, speed, *score) for name, speed, score in zip(names, speed_ups, scores, strict=True)]
+    print("| Precision | Cache interval | Guided from | Speed-up | PSNR, dB | Right, % |\n|---|--:|--:|--:|--:|--:|")
+    for row in rows:
+        print("| {} | {} | {} | {:.2f} | {:.1f} | {:.1f} |".format(*row))
+    plot(rows, path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--timed-model", type=Path, required=True, help="a full-size model; random weights will do")
@@ -71,13 +80,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/curve.png"))
     options = parser.parse_args()
     settings = {"mode": options.infer_mode, "engine_dir": options.engine_dir}
-    names = [(precision, *cut) for precision in PRECISIONS for cut in SHORT_CUTS]
-    measured = zip(names, errors(settings), speeds(options.timed_model, settings), strict=True)
-    rows = [(*name, speed, *error) for name, error, speed in measured]
-    print("| Precision | Cache interval | Guided from | Speed-up | PSNR, dB | Right, % |\n|---|--:|--:|--:|--:|--:|")
-    for row in rows:
-        print("| {} | {} | {} | {:.2f} | {:.1f} | {:.1f} |".format(*row))
-    plot(rows, options.plot)
+    report(errors(settings), speeds(options.timed_model, settings), options.plot)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """From the user's words to a PyTorch device and type."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
-from hydit.errors import InputError
+from hydit.errors import HyditError, InputError
 from hydit.presets import PRESETS
 from hydit.settings import EIGHT_BIT_PRECISIONS, Settings
 
@@ -59,3 +63,16 @@ def synchronize(device: torch.device) -> None:
 
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+@contextmanager
+def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # Frees the failed run's tensors, so that the next one fits.
+        torch.cuda.empty_cache()
+        raise HyditError(
+            f"{describe(device)} ran out of memory for {purpose}. One 1024x1024 picture in fp16 takes about 11 GB; "
+            "ask for fewer or smaller pictures, or stop other programs that use the GPU"
+        ) from None

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,8 +34,8 @@ class Picture:
         info.add_itxt(KEY, json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False))
         info.add_text("Comment", NOTICE)
         buffer = io.BytesIO()
-        # Level 1 takes a fraction of the default's time, for a file about a tenth larger.
-        self.image.save(buffer, "PNG", pnginfo=info, compress_level=1)
+        # Run-length matching takes a third to a half of the default's time, and the file is no larger.
+        self.image.save(buffer, "PNG", pnginfo=info, compress_type=zlib.Z_RLE)
         return buffer.getvalue()
 
     def save(self, folder: str | Path) -> Path:

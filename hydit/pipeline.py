@@ -14,8 +14,7 @@ from torch import Tensor
 from hydit import __version__
 from hydit.backends.choose import choose_backend, require_runnable
 from hydit.backends.denoiser import Denoiser
-from hydit.devices import describe, resolve_device, resolve_precision, working_dtype
-from hydit.errors import HyditError
+from hydit.devices import describe, enough_memory, resolve_device, resolve_precision, working_dtype
 from hydit.model.architecture import LATENT_CHANNELS
 from hydit.model.conditioning import condition
 from hydit.model.dit import DiT
@@ -73,16 +72,17 @@ class Pipeline:
         self.arch = checkpoint.arch
         self.schedule = model_schedule(self.files, checkpoint, schedule or {})
         dtype = working_dtype(self.precision, self.device)
-        dit = checkpoint.load(self.device, dtype)
-        del checkpoint
-        self.encoders = TextEncoders(self.files, self.arch, self.device, dtype)
-        self.vae = Vae.load(self.files.root / self.files.layout.vae, self.device, dtype)
+        with enough_memory(self.device, f"the model in {self.precision}"):
+            dit = checkpoint.load(self.device, dtype)
+            del checkpoint
+            self.encoders = TextEncoders(self.files, self.arch, self.device, dtype)
+            self.vae = Vae.load(self.files.root / self.files.layout.vae, self.device, dtype)
 
-        if form := BY_NAME.get(self.precision):
-            scales = self._scales(dit, form)
-            dit = convert(dit, scales.peaks, scales.sensitive, form)
-            torch.cuda.empty_cache()
-        self.backend = choose_backend(self.settings, dit, self.defaults.sizes[0])
+            if form := BY_NAME.get(self.precision):
+                scales = self._scales(dit, form)
+                dit = convert(dit, scales.peaks, scales.sensitive, form)
+                torch.cuda.empty_cache()
+            self.backend = choose_backend(self.settings, dit, self.defaults.sizes[0])
         self.denoiser = Denoiser(dit, self.backend)
         self._turn = threading.Lock()
 
@@ -106,16 +106,8 @@ class Pipeline:
             log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
         if note := self.files.card.vocabulary_note(f"{job.prompt} {job.negative}"):
             log.warning("%s", note)
-        try:
-            with self._turn:
-                return self._run(job, progress)
-        except torch.OutOfMemoryError:
-            pass  # Leaving the handler frees the failed run's tensors.
-        torch.cuda.empty_cache()
-        raise HyditError(
-            f"{describe(self.device)} ran out of memory for {job.images} of {job.size[0]}x{job.size[1]}; "
-            "ask for fewer or smaller pictures, or stop other programs that use it"
-        )
+        with self._turn, enough_memory(self.device, f"{job.images} of {job.size[0]}x{job.size[1]}"):
+            return self._run(job, progress)
 
     def guide(self, job: Job, denoiser: Denoiser | None = None) -> Guide:
         """Encode and project the job's prompts."""

@@ -12,11 +12,14 @@ from hydit.model.eight_bit import FP8, INT8
 from hydit.model.rotary import rotary_tables
 from hydit.model.stages import BLOCK, MERGE
 from hydit.quantization.convert import convert_outline
+from hydit.vae import Vae
+from hydit.weights.locate import DEMO_ROOT
 from hydit.weights.synthetic import random_like
 
 pytest.importorskip("triton")
 from hydit.backends.fused.attention import attend_to_text
 from hydit.backends.fused.backend import run_fused
+from hydit.backends.fused.decoder import GroupNorm, fused_decoder
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_heads_, norm_rows
 from hydit.backends.fused.outlet import Outlet, to_outlet
@@ -115,3 +118,16 @@ def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance
     before = [tensor.clone() for tensor in inputs]
     assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
     assert all(map(torch.equal, before, inputs))
+
+
+@pytest.mark.parametrize("shape", [(24, 7, 5), (512, 19, 17), (40, 333)])
+def test_group_norm(shape):
+    x, plain = draw(1, *shape) * 300 + 900, torch.nn.GroupNorm(shape[0] // 8 * 2, shape[0], 1e-6, device=DEVICE)
+    plain.load_state_dict({name.removeprefix("l."): tensor for name, tensor in layer(shape[0]).items()})
+    assert relative_error(GroupNorm(plain)(x), plain(x.float()).detach()) < 1e-3
+
+
+def test_the_whole_decoder():
+    vae = Vae.load(DEMO_ROOT / "vae", DEVICE, torch.float32)
+    latents = draw(1, 4, 5, 7).float()
+    assert (fused_decoder(vae)(latents)[0].int() - vae(latents)[0].int()).abs().max() <= 1

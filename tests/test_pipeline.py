@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from support import QUICK, TINY, pixels
 
-from hydit import InputError, Pipeline, Request
+from hydit import HyditError, InputError, Pipeline, Request
 from hydit.backends.probes import relative_error
 from hydit.errors import NonFiniteError
 from hydit.model.conditioning import condition
@@ -127,3 +127,12 @@ def test_saving_overlaps_the_callers_work_and_reports_failure():
     assert overlapped == [True]
     with pytest.raises(OSError, match=r"0.png"), Saver("out/0.png") as saver:
         saver.submit([dot(1)])
+
+
+def test_running_out_of_memory_fails_one_request_with_advice(pipeline):
+    def exhaust(done, total):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(HyditError, match=r"out of memory for 1 of 256x256.*fewer or smaller"):
+        pipeline.generate(Request("a cat", **QUICK), exhaust)
+    assert pipeline("a cat", **QUICK).latents.isfinite().all()

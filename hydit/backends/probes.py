@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from hydit.errors import EngineError
-from hydit.model.architecture import Architecture
+from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.eight_bit import FORMATS
 from hydit.model.layers import Weights
 from hydit.model.stages import FLOAT32_ACTIVATIONS, Outputs, Runner, Stage, activation_shapes
+from hydit.request import Size
+from hydit.vae import SCALE, Decoder, Vae
 from hydit.weights.synthetic import random_like
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # A tiny difference can round an activation the other way, and that is a whole step of an 8-bit number.
 TOLERANCES |= dict.fromkeys(FORMATS, 6e-2)
+LEVELS = 2.5  # For a decoder: root mean square, of 255. That is 40 dB.
 
 
 def tolerance(weights: Weights) -> float:
@@ -74,4 +77,20 @@ def require_correct(
         raise EngineError(
             f"{subject} is refused: at batch {shape[0]}, {shape[1]} tokens it is {error:.1e} from PyTorch, and the "
             f"limit is {limit:.0e}. {remedy}"
+        )
+
+
+def random_latents(vae: Vae, size: Size) -> Tensor:
+    shape = (1, LATENT_CHANNELS, size[0] // SCALE, size[1] // SCALE)
+    return vae.unscale(torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(next(vae.parameters()).device)
+
+
+def require_decodes(decoder: Decoder, vae: Vae, size: Size, subject: str, remedy: str) -> None:
+    latents = random_latents(vae, size)
+    expected, _ = vae(latents)
+    torch.cuda.empty_cache()  # PyTorch's pieces are too small for an engine's scratch buffer.
+    error = float((decoder(latents)[0].float() - expected).square().mean().sqrt())
+    if error > (limit := LEVELS * (2 if vae.dtype == torch.bfloat16 else 1)):
+        raise EngineError(
+            f"{subject} is refused: it is {error:.1f} levels from PyTorch, and the limit is {limit}. {remedy}"
         )

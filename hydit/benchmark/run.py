@@ -72,8 +72,9 @@ class Benchmark:
         device = resolve_device("cpu" if row.kind == "cpu" else self.settings.device)
         arch, prompt = read_checkpoint(self.files.dit, self.files.load_key).arch, self.files.defaults.prompts[0]
         measurements, start, made_so_far = [], time.perf_counter(), 0
-        with PeakMemory(device) as memory, tempfile.TemporaryDirectory() as folder:
+        with (memory := PeakMemory(device)):
             contender = self._contender(row, device)
+        with tempfile.TemporaryDirectory() as folder:
 
             def timed(request: Request) -> tuple[float, Made]:
                 nonlocal made_so_far
@@ -86,9 +87,11 @@ class Benchmark:
 
             for request in self.cases:
                 job = request.resolve(self.files.defaults)
-                timed(replace(request, steps=min(job.steps, FIRST_STEPS)))
+                with memory:
+                    timed(replace(request, steps=min(job.steps, FIRST_STEPS)))
                 first = time.perf_counter() - start
                 seconds, runs = zip(*(timed(request) for _ in range(self.repeats)), strict=True)
+                memory.sample()  # Polling could disturb the timed runs, and PyTorch still holds their peak.
                 warm, step = statistics.median(seconds), statistics.median(run.step_seconds for run in runs)
                 flops = arch.step_flops(2 * job.images, token_count(job.size))
                 case = f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps"

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from hydit.backends.base import Backend
 from hydit.backends.fused.block import block, merge
-from hydit.backends.probes import require_correct
+from hydit.backends.fused.decoder import fused_decoder
+from hydit.backends.probes import require_correct, require_decodes
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.stages import BLOCK, MERGE, Outputs, Runner, Stage
+from hydit.request import MIN_SIDE, Size
+from hydit.vae import Decoder, Vae
 
 _FUSED: dict[Stage, Callable[..., Outputs]] = {BLOCK: block, MERGE: merge}
 
@@ -31,6 +34,14 @@ class FusedBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self.library += f", Triton {triton.__version__}"
+        self._decoders: dict[Vae, Vae] = {}
+
+    def decoder(self, vae: Vae, size: Size) -> Decoder:
+        if vae not in self._decoders:
+            fused = fused_decoder(vae)
+            require_decodes(fused, vae, (MIN_SIDE, MIN_SIDE), "the fused VAE", "Use --infer-mode trt or torch")
+            self._decoders[vae] = fused
+        return self._decoders[vae]
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
         kinds = {(stage, *(t.dtype for t in w.values())): (stage, w) for stage, w in dit.calls() if stage in _FUSED}

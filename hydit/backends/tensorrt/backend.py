@@ -10,7 +10,7 @@ import torch
 from hydit.backends.attention import time_kernels
 from hydit.backends.base import Backend
 from hydit.backends.graphs import side_stream, time_ms, time_once_ms
-from hydit.backends.probes import random_arguments, require_correct
+from hydit.backends.probes import random_arguments, random_latents, require_correct, require_decodes
 from hydit.backends.tensorrt import decoder
 from hydit.backends.tensorrt.build import Builder, signatures
 from hydit.backends.tensorrt.engine import Context, Engine
@@ -90,7 +90,8 @@ class TensorRTBackend(Backend):
             engine = self._load(signature, ranges)
             candidate = decoder.EngineDecoder(engine, vae)
             if (engine.name, size) not in self._checked:
-                candidate.check()
+                require_decodes(candidate, vae, size, f"the engine {engine.name}", "Use --trt-vae torch")
+                engine.save_kernels()
                 self._checked.add((engine.name, size))
         except EngineError as error:
             if wish == "engine":
@@ -100,7 +101,7 @@ class TensorRTBackend(Backend):
         ways: dict[str, Decoder] = {IN_ENGINE: candidate, "torch": vae}
 
         def measure() -> dict[str, float]:
-            return {name: time_once_ms(partial(way, candidate.probe())) for name, way in ways.items()}
+            return {name: time_once_ms(partial(way, random_latents(vae, size))) for name, way in ways.items()}
 
         if wish == "engine":
             return candidate

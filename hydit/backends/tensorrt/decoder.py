@@ -13,7 +13,6 @@ from hydit.backends.graphs import side_stream
 from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.profiles import Profiles
 from hydit.backends.tensorrt.signature import Port, Signature, weight_ports
-from hydit.errors import EngineError
 from hydit.model.architecture import LATENT_CHANNELS
 from hydit.model.layers import Weights
 from hydit.model.stages import Outputs, Stage
@@ -22,7 +21,6 @@ from hydit.vae import SCALE, Vae
 
 # TensorRT cannot fuse the decoder's attention, whose memory grows with the square of the area.
 MAX_AREA = 1280 * 1280
-TOLERANCE = 2.5  # Root mean square, in 8-bit levels: 40 dB.
 
 
 def decoder_signature(vae: Vae, size: Size) -> Signature:
@@ -43,25 +41,10 @@ def decoder_sizes(profiles: Profiles) -> list[Size]:
 
 class EngineDecoder:
     def __init__(self, engine: Engine, vae: Vae) -> None:
-        self.vae, self.weights, self.context = vae, vae.state_dict(), Context(engine, 0, {})
+        self.weights, self.context = vae.state_dict(), Context(engine, 0, {})
 
     def __call__(self, latents: Tensor) -> Outputs:
         """Scratch memory, 2 GB at 1024x1024, goes back to PyTorch after each picture."""
         with torch.cuda.device(latents.device), side_stream():
             scratch = torch.empty(self.context.scratch_size + 1, dtype=torch.uint8, device=latents.device)
             return self.context(self.weights, [latents], scratch)
-
-    def probe(self) -> Tensor:
-        noise = torch.randn(self.context.engine.signature.inputs[0].at({}), generator=torch.Generator().manual_seed(0))
-        return self.vae.unscale(noise).cuda()
-
-    def check(self) -> None:
-        expected, _ = self.vae(self.probe())
-        torch.cuda.empty_cache()  # PyTorch's pieces are too small for the scratch buffer.
-        error = float((self(self.probe())[0].float() - expected).square().mean().sqrt())
-        if error > TOLERANCE:
-            raise EngineError(
-                f"the engine {self.context.engine.name} is refused: it is {error:.1f} "
-                f"levels from PyTorch, and the limit is {TOLERANCE}. Use --trt-vae torch"
-            )
-        self.context.engine.save_kernels()

@@ -1,0 +1,84 @@
+"""The VAE's decoder with channels last, and a group norm for that layout.
+
+PyTorch's group norm gives each of its 32 groups to one thread block, which leaves most of a GPU idle.
+"""
+
+import copy
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hydit.vae import Vae
+
+TILE, TILES_PER_SUM = 8192, tl.constexpr(16)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _moments(
+    x: tl.tensor, out: tl.tensor, pixels: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """Each channel's sum and sum of squares, over this program's pixels."""
+    part, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    sums, squares = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    for tile in range(TILES_PER_SUM):
+        rows = (part * TILES_PER_SUM + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        valid = (rows < pixels) & (channels[None, :] < CHANNELS)
+        values = tl.load(x + rows * CHANNELS + channels[None, :], valid, 0.0).to(tl.float32)
+        sums, squares = sums + values, squares + values * values
+    tl.store(out + 2 * part * CHANNELS + channels, tl.sum(sums, 0), channels < CHANNELS)
+    tl.store(out + (2 * part + 1) * CHANNELS + channels, tl.sum(squares, 0), channels < CHANNELS)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _affine(
+    x: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    at, inside = rows * CHANNELS + channels, channels < CHANNELS
+    values = tl.load(x + at, (rows < pixels) & inside) * tl.load(scale + channels, inside)
+    tl.store(out + at, values + tl.load(shift + channels, inside), (rows < pixels) & inside)
+
+
+class GroupNorm(torch.nn.Module):
+    """For one sample."""
+
+    def __init__(self, plain: torch.nn.GroupNorm) -> None:
+        super().__init__()
+        self.groups, self.epsilon = plain.num_groups, plain.eps
+        self.weight, self.bias = (
+            tensor.detach().double().view(self.groups, -1) for tensor in (plain.weight, plain.bias)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1).contiguous()
+        pixels, channels, block = x[..., 0].numel(), x.shape[-1], triton.next_power_of_2(x.shape[-1])
+        rows, out = TILE // block, torch.empty_like(x)
+        parts = torch.empty(triton.cdiv(pixels, rows * TILES_PER_SUM.value), 2, channels, device=x.device)
+        _moments[len(parts),](x, parts, pixels, channels, block, rows, num_warps=8)
+        mean, square = parts.sum(0, dtype=torch.float64).view(2, self.groups, -1).mean(2, keepdim=True) / pixels
+        scale = self.weight * ((square - mean * mean).clamp(min=0) + self.epsilon).rsqrt()
+        shift = self.bias - mean * scale
+        _affine[triton.cdiv(pixels, rows),](
+            x, scale.float(), shift.float(), out, pixels, channels, block, rows, num_warps=8
+        )
+        return out.movedim(-1, 1)
+
+
+def fused_decoder(vae: Vae) -> Vae:
+    fused = copy.deepcopy(vae)
+    for name, module in vae.named_modules():
+        if isinstance(module, torch.nn.GroupNorm):
+            fused.set_submodule(name, GroupNorm(module))
+    for parameter in fused.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return fused
