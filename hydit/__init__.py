@@ -4,14 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hydit.errors import HyditError, InputError
+from hydit.inputs import Control, Lora, Reference
 from hydit.request import Request
+from hydit.rewriting import enhance
 
 if TYPE_CHECKING:
     from hydit.dropin import accelerate, load_transformer
     from hydit.pipeline import Pipeline
 
 __version__ = "0.1.0"
-__all__ = ["HyditError", "InputError", "Pipeline", "Request", "accelerate", "load_transformer"]
+__all__ = [
+    "Control",
+    "HyditError",
+    "InputError",
+    "Lora",
+    "Pipeline",
+    "Reference",
+    "Request",
+    "accelerate",
+    "enhance",
+    "load_transformer",
+]
 
 _MODULES = {"Pipeline": "hydit.pipeline", "accelerate": "hydit.dropin", "load_transformer": "hydit.dropin"}
 

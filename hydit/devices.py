@@ -1,5 +1,6 @@
 """From the user's words to a PyTorch device and type."""
 
+import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from hydit.errors import HyditError, InputError
 from hydit.presets import PRESETS
 from hydit.settings import EIGHT_BIT_PRECISIONS, Settings
 
+log = logging.getLogger(__name__)
+
+SMALL_CARD = 14e9  # Bytes. A plain run takes 11 GB, which a 12 GB card that also drives a screen may not have.
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 OLDEST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
 
@@ -51,6 +55,14 @@ def resolve_precision(settings: Settings, device: torch.device) -> str:
     return wanted or "fp16"
 
 
+def resolve_low_vram(settings: Settings, device: torch.device) -> bool:
+    if settings.low_vram is not None or device.type != "cuda":
+        return bool(settings.low_vram)
+    if small := (memory := torch.cuda.get_device_properties(device).total_memory) < SMALL_CARD:
+        log.info("%s has %.0f GB, so --low-vram is on. --no-low-vram turns it off.", describe(device), memory / 2**30)
+    return small
+
+
 def working_dtype(precision: str, device: torch.device) -> torch.dtype:
     """In 8-bit precision, the type of all that is not converted."""
     return DTYPES.get(precision, torch.float16 if device.type == "cuda" else torch.float32)
@@ -74,5 +86,5 @@ def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
         torch.cuda.empty_cache()
         raise HyditError(
             f"{describe(device)} ran out of memory for {purpose}. One 1024x1024 picture in fp16 takes about 11 GB; "
-            "ask for fewer or smaller pictures, or stop other programs that use the GPU"
+            "ask for fewer or smaller pictures, use --low-vram, or stop other programs that use the GPU"
         ) from None

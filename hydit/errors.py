@@ -29,6 +29,11 @@ class NonFiniteError(HyditError):
     """A NaN or an infinity appeared, so there is no picture."""
 
 
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to quote."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{what} is {value!r}; choose one of {', '.join(choices)}")

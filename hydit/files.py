@@ -7,11 +7,24 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydit.errors import InputError
 
 log = logging.getLogger(__name__)
+
+
+class Stamp(NamedTuple):
+    """A file as it is now."""
+
+    path: Path
+    size: int
+    modified: int
+
+
+def stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return Stamp(path.absolute(), status.st_size, status.st_mtime_ns)
 
 
 @contextmanager

@@ -1,30 +1,43 @@
 """A request in, pictures out. The command line and every other front end call this."""
 
+import gc
 import logging
 import threading
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from hydit import __version__
+from hydit.adapters.active import ActiveAdapters
+from hydit.adapters.reader import AdapterReader
+from hydit.autoencoder import TILE, Autoencoder
+from hydit.backends.base import Backend
 from hydit.backends.choose import choose_backend, require_runnable
 from hydit.backends.denoiser import Denoiser
-from hydit.devices import describe, enough_memory, resolve_device, resolve_precision, working_dtype
-from hydit.model.architecture import LATENT_CHANNELS
-from hydit.model.conditioning import condition
-from hydit.model.dit import DiT
-from hydit.model.eight_bit import BY_NAME, Format
+from hydit.devices import (
+    describe,
+    enough_memory,
+    resolve_device,
+    resolve_low_vram,
+    resolve_precision,
+    synchronize,
+    working_dtype,
+)
+from hydit.errors import HyditError, InputError
+from hydit.files import stamp
+from hydit.model.eight_bit import BY_NAME
 from hydit.pictures import Picture
 from hydit.presets import PRESETS
-from hydit.quantization.calibrate import calibrate
-from hydit.quantization.convert import convert
-from hydit.quantization.scales import Scales, default_path, fingerprint
+from hydit.quantization.calibrate import stored_scales
 from hydit.request import Job, Request
+from hydit.resident import Resident
+from hydit.sampling.canvas import make_canvas, paste_back
+from hydit.sampling.context import latent_shape, make_conditioning
 from hydit.sampling.loop import Guide, denoise
 from hydit.sampling.noise import seeded_noise
 from hydit.sampling.plan import StepKind, plan_steps
@@ -33,11 +46,14 @@ from hydit.sampling.watch import Progress
 from hydit.settings import Settings
 from hydit.text import TextEncoders
 from hydit.timing import Stopwatch
-from hydit.vae import SCALE, Vae
+from hydit.vae import Vae
 from hydit.weights.checkpoint import read_checkpoint
-from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, locate
+from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 
 log = logging.getLogger(__name__)
+
+Preview = Callable[[Image.Image], None]
+"""Shown a rough picture after each step, which makes the host wait for that step. An exception stops the run."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,7 @@ class Result:
     pictures: list[Picture]
     latents: Tensor
     seconds: dict[str, float]
-    """For each phase: text, prepare (one-time work for a shape), sample and decode."""
+    """For each phase: text, prepare (adapters, and one-time work for a shape), sample and decode."""
 
 
 class Pipeline:
@@ -61,30 +77,15 @@ class Pipeline:
         schedule: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        self.settings = Settings(**settings)
-        self.device = resolve_device(self.settings.device)
-        self.precision = resolve_precision(self.settings, self.device)
-        require_runnable(self.settings.mode, self.device)
-
-        self.files = locate(DEMO_ROOT if demo else model_root, dit_weight, load_key)
-        self.defaults = self.files.defaults
-        checkpoint = read_checkpoint(self.files.dit, load_key)
-        self.arch = checkpoint.arch
-        self.schedule = model_schedule(self.files, checkpoint, schedule or {})
-        dtype = working_dtype(self.precision, self.device)
-        with enough_memory(self.device, f"the model in {self.precision}"):
-            dit = checkpoint.load(self.device, dtype)
-            del checkpoint
-            self.encoders = TextEncoders(self.files, self.arch, self.device, dtype)
-            self.vae = Vae.load(self.files.root / self.files.layout.vae, self.device, dtype)
-
-            if form := BY_NAME.get(self.precision):
-                scales = self._scales(dit, form)
-                dit = convert(dit, scales.peaks, scales.sensitive, form)
-                torch.cuda.empty_cache()
-            self.backend = choose_backend(self.settings, dit, self.defaults.sizes[0])
-        self.denoiser = Denoiser(dit, self.backend)
-        self._turn = threading.Lock()
+        chosen = Settings(**settings)
+        self.device = resolve_device(chosen.device)
+        resolve_precision(chosen, self.device)  # Like the next check, before any download.
+        require_runnable(chosen.mode, self.device)
+        self.low_vram = resolve_low_vram(chosen, self.device)
+        self._overrides, self._turn = schedule or {}, threading.Lock()
+        self._loaded: dict[str, object] = {}
+        self._backends: dict[object, Backend] = {}
+        self._set_up(locate(DEMO_ROOT if demo else model_root, dit_weight, load_key), chosen)
 
     def __str__(self) -> str:
         model = f"{self.files.name} ({self.files.card.description or f'HunyuanDiT {self.arch.version}'})"
@@ -94,46 +95,113 @@ class Pipeline:
         """Short for `generate(Request(prompt, **options))`."""
         return self.generate(Request(prompt, **options))
 
+    def load(
+        self, model_root: str | Path | None = None, *, dit_weight: str | Path | None = None, load_key: str | None = None
+    ) -> None:
+        """Change to another checkpoint, keeping the engines. With no `model_root`, the encoders and VAE stay too."""
+        self.switch(locate(model_root or self.files.root, dit_weight, load_key))
+
+    def switch(self, files: ModelFiles | None = None, **settings: Any) -> None:
+        """Change the model or any settings, loading only what differs. If that fails, the pipeline is as it was."""
+        if fixed := settings.keys() & {"device", "low_vram"}:
+            raise InputError(f"{min(fixed)} cannot change in a running pipeline; make another Pipeline")
+        with self._turn:
+            before = self.files, self.settings
+            try:
+                self._set_up(files or self.files, replace(self.settings, **settings))
+            except HyditError:
+                self._set_up(*before)
+                raise
+
+    def _set_up(self, files: ModelFiles, settings: Settings) -> None:
+        precision, checkpoint = resolve_precision(settings, self.device), read_checkpoint(files.dit, files.load_key)
+        require_runnable(settings.mode, self.device)
+        self.schedule, self.arch = model_schedule(files, checkpoint, self._overrides), checkpoint.arch
+        self.files, self.defaults, self.settings, self.precision = files, files.defaults, settings, precision
+        del checkpoint
+        dtype, text = working_dtype(precision, self.device), replace(self.arch, style=False)
+        with enough_memory(self.device, f"the model in {precision}"):
+            if self._is_stale(
+                "encoders", key := (files.root, text, dtype), "encoders", "vae", "autoencoder", "adapters"
+            ):
+                self.encoders = TextEncoders(files, self.arch, self.device, dtype, streamed=self.low_vram)
+                self.vae = Vae.load(files.root / files.layout.vae, self.device, dtype)
+                self.autoencoder = Autoencoder(files.root / files.layout.vae, self.vae, self.device, self.low_vram)
+                self._loaded = {"encoders": key}
+            weights = stamp(files.dit), files.load_key, precision, settings.scales
+            if self._is_stale("dit", weights, "adapters", "denoiser"):
+                self.encoders.change({}, {})
+                scales = stored_scales(self, BY_NAME[precision]) if precision in BY_NAME else None
+                resident = Resident(files, self.device, dtype, scales)
+                self.adapters = ActiveAdapters(AdapterReader(files, self.arch), resident, self.encoders, self.low_vram)
+                self._loaded["dit"] = weights
+                torch.cuda.empty_cache()
+            # Presets differ in precision and in the steps that run, and neither makes another backend.
+            way = astuple(replace(settings, preset="exact", precision=precision)), text, self.defaults.sizes[0]
+            if way not in self._backends:
+                self._backends[way] = choose_backend(settings, self.adapters.dit, self.defaults.sizes[0])
+            self.backend = self._backends[way]
+        self._bind()
+
+    def _is_stale(self, part: str, key: object, *holders: str) -> bool:
+        """If so, the attributes that hold its memory are dropped, so that old and new are never both there."""
+        if self._loaded.get(part) == key:
+            return False
+        self._loaded.pop(part, None)
+        if held := [name for name in holders if hasattr(self, name)]:
+            synchronize(self.device)
+            for name in held:
+                delattr(self, name)
+            gc.collect()
+        return True
+
+    def _bind(self) -> None:
+        """A denoiser's graphs serve one DiT on one backend."""
+        last = getattr(self, "denoiser", None)
+        if last is None or (last.dit, last.backend) != (self.adapters.dit, self.backend):
+            synchronize(self.device)
+            self.denoiser = Denoiser(self.adapters.dit, self.backend)
+
     def resolve(self, request: Request) -> Job:
         return request.resolve(self.defaults, PRESETS[self.settings.preset])
 
     @torch.no_grad()
-    def generate(self, request: Request, progress: Progress | None = None) -> Result:
+    def generate(self, request: Request, progress: Progress | None = None, preview: Preview | None = None) -> Result:
         """Threads may share a pipeline; they take turns."""
-        job = self.resolve(request)
-        if self.defaults.is_far(job.size):
-            sizes = ", ".join(f"{height}x{width}" for height, width in self.defaults.sizes)
-            log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
-        if note := self.files.card.vocabulary_note(f"{job.prompt} {job.negative}"):
-            log.warning("%s", note)
-        with self._turn, enough_memory(self.device, f"{job.images} of {job.size[0]}x{job.size[1]}"):
-            return self._run(job, progress)
+        with self._turn:
+            job = self.resolve(request)
+            if self.defaults.is_far(job.size):
+                sizes = ", ".join(f"{height}x{width}" for height, width in self.defaults.sizes)
+                log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
+            if note := self.files.card.vocabulary_note(f"{job.prompt} {job.negative}"):
+                log.warning("%s", note)
+            with enough_memory(self.device, f"{job.images} of {job.size[0]}x{job.size[1]}"):
+                return self._run(job, progress, preview)
 
     def guide(self, job: Job, denoiser: Denoiser | None = None) -> Guide:
-        """Encode and project the job's prompts."""
+        """Encode and project the job's prompts, and its pictures for the adapters in use."""
         denoiser = denoiser or self.denoiser
-        prompts = (job.negative, job.prompt) if job.guided else (job.prompt,)
-        # Upstream trained on width before height here.
-        sizes = torch.tensor([[*job.size_cond, *job.size[::-1], 0, 0]] * len(prompts), device=self.device)
-        conditioning = condition(denoiser.dit, self.encoders(*prompts), sizes)
-        if job.images > 1:
-            conditioning = conditioning.rows(torch.arange(len(prompts)).repeat_interleave(job.images).to(self.device))
-        shape = (job.images, LATENT_CHANNELS, job.size[0] // SCALE, job.size[1] // SCALE)
-        return Guide(denoiser, conditioning, job.guidance, shape)
+        return Guide(denoiser, make_conditioning(self, denoiser.dit, job), job.guidance, latent_shape(job))
 
-    def sample(self, job: Job, guide: Guide, progress: Progress | None = None) -> Tensor:
+    def sample(
+        self, job: Job, guide: Guide, progress: Progress | None = None, preview: Preview | None = None
+    ) -> Tensor:
         """The job's final latents."""
         noise = seeded_noise([single.seed for single in job.singles()], guide.shape[1:], self.device)
-        return denoise(guide, *self._steps(job), noise, progress)
+        peek = (lambda latents: preview(self.autoencoder.preview(latents))) if preview else None
+        return denoise(guide, *self._steps(job), noise, progress, make_canvas(job, self.autoencoder), peek)
 
     def _steps(self, job: Job) -> tuple[Sampler, list[StepKind]]:
-        sampler = Sampler(job.sampler, self.schedule, job.steps)
+        sampler = Sampler(job.sampler, self.schedule, job.steps, job.strength)
         return sampler, plan_steps(job, sampler.timesteps.tolist())
 
-    def _run(self, job: Job, progress: Progress | None) -> Result:
+    def _run(self, job: Job, progress: Progress | None, preview: Preview | None) -> Result:
         phase, (_, plan) = Stopwatch(self.device), self._steps(job)
+        tiled = self.low_vram and job.size[0] * job.size[1] > TILE**2
         with phase("prepare"):  # Before the DiT's graphs take their memory, since checking a decoder needs the most.
-            decoder = self.backend.decoder(self.vae, job.size)
+            self.adapters.use(job)
+            self._bind()
+            decoder = self.autoencoder.tiled_decoder() if tiled else self.backend.decoder(self.vae, job.size)
         with phase("text"):
             guide = self.guide(job)
         with phase("prepare"):
@@ -141,32 +209,23 @@ class Pipeline:
             for batch in set(map(guide.batch, plan)):
                 self.backend.record_use(batch, job.size)
         with phase("sample"):
-            latents = self.sample(job, guide, progress)
+            latents = self.sample(job, guide, progress, preview)
         with phase("decode"):
-            images = self.vae.images(latents, decoder)
-        pictures = [Picture(image, self._record(one)) for image, one in zip(images, job.singles(), strict=True)]
+            images = [paste_back(job, image) for image in self.vae.images(latents, decoder)]
+        pictures = [Picture(image, self._record(one, tiled)) for image, one in zip(images, job.singles(), strict=True)]
         return Result(pictures, latents, phase.seconds)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(read_checkpoint(self.files.dit, self.files.load_key))
-
-    def _scales(self, dit: DiT, form: Format) -> Scales:
-        path = Path(self.settings.scales or default_path(self.settings.engine_dir, self.fingerprint, form.name))
-        if not (self.settings.scales or path.exists()):
-            log.info("Calibrating %s for these weights, once. The scales go to %s", form.name, path)
-            calibrate(self, dit, form, self.defaults.prompts).write(path)
-        return Scales.read(path, self.fingerprint, form.name)
-
-    def _record(self, job: Job) -> dict[str, Any]:
+    def _record(self, job: Job, tiled: bool) -> dict[str, Any]:
         return {
-            "request": asdict(job),
+            **job.record(),
             "schedule": asdict(self.schedule),
             "model": self.files.name,
             "version": self.arch.version,
             "backend": self.backend.name,
             "library": self.backend.library,
+            "preset": self.settings.preset,
             "precision": self.precision,
+            "tiled_vae": tiled,
             "device": describe(self.device),
             "hydit": __version__,
             "machine_generated": True,

@@ -31,6 +31,8 @@ class Settings:
     """In trt mode: self-attention inside the block's engine, split out between two engines, or the faster way."""
     vae: str = "auto"
     """In trt mode: decode in an engine, in PyTorch, or the faster way."""
+    low_vram: bool | None = None
+    """Stream the text encoders, and run the VAE in tiles. None turns it on for a small card."""
 
     def __post_init__(self) -> None:
         require_choice("the mode", self.mode, MODES)

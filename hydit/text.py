@@ -1,15 +1,17 @@
 """From a prompt to the hidden states of BERT and mT5."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from hydit.adapters.lora import Update, merged
 from hydit.errors import InputError, NonFiniteError
-from hydit.model.architecture import Architecture
+from hydit.model.architecture import Architecture, Shapes
 from hydit.model.conditioning import Text
 from hydit.weights.locate import ModelFiles
 from hydit.weights.pretrained import load_pretrained, reading
@@ -51,30 +53,80 @@ def fit(ids: list[int], length: int) -> tuple[Tensor, Tensor]:
     return torch.tensor([kept + [PAD] * (length - len(kept))]), torch.arange(length)[None] < len(kept)
 
 
+def encoder_shapes(files: ModelFiles) -> list[Shapes]:
+    """The linear layers of BERT and of mT5, from their configs alone."""
+    from transformers import BertModel, T5EncoderModel
+
+    shapes = []
+    for kind, folder in ((BertModel, files.root / files.layout.bert), (T5EncoderModel, files.root / files.layout.t5)):
+        with reading(folder), torch.device("meta"):
+            encoder = kind(kind.config_class.from_pretrained(folder, local_files_only=True)).encoder
+        layers = (pair for pair in encoder.named_modules(prefix="encoder") if isinstance(pair[1], torch.nn.Linear))
+        shapes.append({f"{name}.weight": tuple(layer.weight.shape) for name, layer in layers})
+    return shapes
+
+
+class _Encoder:
+    """mT5's embedding table is 1 GB, of which a prompt reads 256 rows, so the tables stay on the host."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.model, self._table = model, model.get_input_embeddings()
+        model.set_input_embeddings(None)
+        model.to(dtype)  # All of it, as upstream does. transformers would keep 1 GB of mT5 in float32.
+        self._originals: dict[str, Tensor] = {}
+
+    def place(self, device: torch.device, streamed: bool) -> None:
+        from accelerate import cpu_offload
+
+        self._device, self._weights = device, (self.model if streamed else self.model.to(device)).state_dict()
+        if streamed:  # Each layer is copied from `_weights` for its call, and dropped after it.
+            cpu_offload(self.model, device, state_dict=self._weights)
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        rows, mask = self._table(ids).to(self._device), mask.to(self._device)
+        return self.model(inputs_embeds=rows, attention_mask=mask).last_hidden_state, mask
+
+    def change(self, updates: Mapping[str, Sequence[Update]]) -> bool:
+        """Returns whether any weight may differ from before."""
+        self._originals |= {name: self._weights[name].to("cpu", copy=True) for name in updates - self._originals.keys()}
+        changed = bool(self._originals)
+        for name, original in self._originals.items():
+            self._weights[name].copy_(merged(original.to(self._weights[name].device), updates.get(name, ())))
+        self._originals = {name: self._originals[name] for name in updates}
+        return changed
+
+
 class TextEncoders:
-    def __init__(self, files: ModelFiles, arch: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, files: ModelFiles, arch: Architecture, device: torch.device, dtype: torch.dtype, streamed: bool = False
+    ) -> None:
+        """If `streamed`, the weights stay on the host too, and visit the device a layer at a time."""
         from transformers import BertModel, T5EncoderModel
 
         root, layout = files.root, files.layout
-        self.arch, self.device = arch, device
+        self.arch = arch
         self._bert_ids = bert_tokenizer(root / layout.bert_tokenizer)
         self._t5_ids = t5_tokenizer(root / layout.t5_tokenizer)
-        self._bert = load_pretrained(BertModel, root / layout.bert, dtype=dtype, add_pooling_layer=False)
-        self._t5 = load_pretrained(T5EncoderModel, root / layout.t5, dtype=dtype)
-        widths = self._bert.config.hidden_size, self._t5.config.d_model
+        bert = load_pretrained(BertModel, root / layout.bert, dtype=dtype, add_pooling_layer=False)
+        t5 = load_pretrained(T5EncoderModel, root / layout.t5, dtype=dtype)
+        widths = bert.config.hidden_size, t5.config.d_model
         if widths != (arch.bert_width, arch.t5_width):
             raise InputError(
                 f"the encoders in {root} are {widths[0]} and {widths[1]} wide, and {files.dit} needs "
                 f"{arch.bert_width} and {arch.t5_width}; give the --model-root that this DiT belongs to"
             )
-        # mT5's table is 1 GB, of which a prompt reads 256 rows, so it stays on the host.
-        self._t5_table = self._t5.get_input_embeddings()
-        self._t5.set_input_embeddings(None)
-        # One allocation, freed at once, for PyTorch to cut the weights from. Piecemeal, it rounds away 0.3 GB.
-        torch.empty(self._bert.num_parameters() + self._t5.num_parameters(), dtype=dtype, device=device)
-        self._bert.to(device)
-        self._t5.to(device, dtype)  # All of it, as upstream does. transformers would keep 1 GB in float32.
+        self.bert, self.t5 = _Encoder(bert, dtype), _Encoder(t5, dtype)
+        if not streamed:
+            # One allocation, freed at once, for PyTorch to cut the weights from. Piecemeal, it rounds away 0.3 GB.
+            torch.empty(bert.num_parameters() + t5.num_parameters(), dtype=dtype, device=device)
+        self.bert.place(device, streamed)
+        self.t5.place(device, streamed)
         self._cached = lru_cache(CACHED_PROMPTS)(self._encode)
+
+    def change(self, bert: Mapping[str, Sequence[Update]], t5: Mapping[str, Sequence[Update]]) -> None:
+        """Make the weights those that were loaded, with these updates."""
+        if self.bert.change(bert) | self.t5.change(t5):
+            self._cached.cache_clear()
 
     def __call__(self, *prompts: str) -> Text:
         """One row for each prompt. Each is encoded alone, so that its states do not depend on the others."""
@@ -90,11 +142,8 @@ class TextEncoders:
 
     @torch.no_grad()
     def _encode(self, prompt: str) -> Text:
-        bert_ids, bert_mask = (t.to(self.device) for t in fit(self._bert_ids(prompt), self.arch.bert_length))
-        t5_ids, t5_mask = fit(self._t5_ids(prompt), self.arch.t5_length)
-        t5_rows, t5_mask = self._t5_table(t5_ids).to(self.device), t5_mask.to(self.device)
-        bert = self._bert(bert_ids, attention_mask=bert_mask).last_hidden_state
-        t5 = self._t5(inputs_embeds=t5_rows, attention_mask=t5_mask).last_hidden_state
+        bert, bert_mask = self.bert(*fit(self._bert_ids(prompt), self.arch.bert_length))
+        t5, t5_mask = self.t5(*fit(self._t5_ids(prompt), self.arch.t5_length))
         if not (bert.isfinite().all() and t5.isfinite().all()):
             raise NonFiniteError("a text encoder gave a NaN or an infinity; try --precision bf16")
         return Text(bert, bert_mask, t5, t5_mask)

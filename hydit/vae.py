@@ -18,6 +18,13 @@ Decoder = Callable[[Tensor], tuple[Tensor, ...]]
 """What `Vae.forward` does, by any means."""
 
 
+def to_bytes(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """For one sample: [height, width, 3] bytes, and a sum that shows a NaN which the bytes would hide."""
+    pixels = pixels.float()
+    rgb = (pixels * 127.5 + 127.5).clamp(0, 255).round()[0].permute(1, 2, 0).to(torch.uint8)
+    return rgb, pixels.sum(dim=(1, 2, 3))
+
+
 class Vae(torch.nn.Module):
     """The decoding half of diffusers' `AutoencoderKL`."""
 
@@ -44,10 +51,8 @@ class Vae(torch.nn.Module):
         return next(self.parameters()).dtype
 
     def forward(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """For one unscaled sample: [height, width, 3] bytes, and a sum that shows a NaN which the bytes would hide."""
-        pixels = self.layers(latents).float()
-        rgb = (pixels * 127.5 + 127.5).clamp(0, 255).round()[0].permute(1, 2, 0).to(torch.uint8)
-        return rgb, pixels.sum(dim=(1, 2, 3))
+        """For one unscaled sample."""
+        return to_bytes(self.layers(latents))
 
     def unscale(self, latents: Tensor) -> Tensor:
         return (latents / self.config.scaling_factor).to(self.dtype)

@@ -49,6 +49,11 @@ def pipeline(tiny_root):
 
 
 @pytest.fixture(scope="session")
+def demo():
+    return Pipeline(demo=True, device="cpu")
+
+
+@pytest.fixture(scope="session")
 def engine_dir(tmp_path_factory):
     """Set HYDIT_TEST_ENGINES to keep engines between runs, or to share them between workers."""
     return Path(os.environ.get("HYDIT_TEST_ENGINES") or tmp_path_factory.mktemp("engines"))

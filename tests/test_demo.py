@@ -14,14 +14,8 @@ from demo.captions import VOCABULARY, Scene, chinese, combinations, english, tra
 from demo.checker import read_scene
 from demo.parts import caption_table
 from demo.scenes import PALETTE, Painter
-from hydit import Pipeline
 from hydit.weights.card import Card
 from hydit.weights.locate import DEMO_ROOT
-
-
-@pytest.fixture(scope="module")
-def demo():
-    return Pipeline(demo=True, device="cpu")
 
 
 def painted(scene):

@@ -13,8 +13,10 @@ from urllib.parse import unquote, urlparse
 import pytest
 from support import ROOT, run, serving
 
+from hydit import Control, Reference
+from hydit.adapters.shelf import Shelf
 from hydit.pictures import read_settings
-from hydit.weights.download import DEFAULT_REPOSITORY
+from hydit.weights.catalogue import ADAPTERS, DEFAULT_REPOSITORY, MODELS
 from hydit.weights.layout import DIFFUSERS
 from hydit.weights.locate import locate
 
@@ -34,6 +36,8 @@ def hub(tiny_root, upstream_root, tmp_path):
         DEFAULT_REPOSITORY: contents(tiny_root) | spare,
         "someone/original": contents(upstream_root) | unused,
     }
+    for repository, files, _ in ADAPTERS.values():
+        repositories.setdefault(repository, dict(spare)).update({name: repository.encode() for name in files})
     state = SimpleNamespace(requests=[], fetched=[], refuse=None)
 
     class Handler(BaseHTTPRequestHandler):
@@ -110,6 +114,20 @@ def test_the_printed_command_completes_a_folder(hub, upstream_root):
     (shutil.copytree(upstream_root, Path("ckpts")) / "t2i/mt5/spiece.model").unlink()
     assert hub.hydit("download", "someone/original", "--to", "ckpts").returncode == 0
     assert hub.fetched == ["t2i/mt5/spiece.model"]
+
+
+def test_adapters_land_where_they_are_looked_for(hub):
+    for name in ("canny", "canny-v1.1", "jade", "ip-adapter", "v1.2-distilled"):
+        assert hub.hydit("download", name).returncode == 0
+    shelf = Shelf(locate("v1.2-distilled", fetch=False).root)
+    assert [shelf.controlnet(Control("x"), style).read_text()[-4:] for style in (False, True)] == ["v1.2", "v1.1"]
+    assert list(shelf.loras()) == ["jade"]
+    assert [path.name for path in shelf.ip_adapter(Reference("x"))] == ["ipa.pt", "clip_img_encoder.pt"]
+    assert list(shelf.checkpoints()) == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
+    assert locate(fetch=False).layout is DIFFUSERS
+    assert "README.md" not in hub.fetched
+    assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) == 15
+    assert hub.hydit("download", "scribble").returncode == 2
 
 
 def test_an_unknown_repository(hub):

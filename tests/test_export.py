@@ -13,11 +13,12 @@ from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import Signature
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import INT8
-from hydit.model.stages import BEFORE_ATTENTION
+from hydit.model.stages import BEFORE_ATTENTION, BLOCK_WITH_PICTURE
 from hydit.quantization.convert import convert_outline
 
 OUTLINE = DiT.outline(TINY.arch, torch.float32)
 EIGHT_BIT = Signature.of(BEFORE_ATTENTION, TINY.arch, convert_outline(OUTLINE, [], INT8).blocks[0])
+WITH_PICTURE = Signature.of(BLOCK_WITH_PICTURE, TINY.arch, OUTLINE.blocks[0])
 
 
 def session(signature):
@@ -38,7 +39,7 @@ def session(signature):
     return run
 
 
-@pytest.mark.parametrize("signature", [*signatures(OUTLINE), EIGHT_BIT], ids=lambda signature: signature.stage.name)
+@pytest.mark.parametrize("signature", [*signatures(OUTLINE), EIGHT_BIT, WITH_PICTURE], ids=lambda signature: signature.stage.name)
 def test_each_stage_at_several_shapes(signature):
     run, stage = session(signature), signature.stage
     for shape in ((1, 1), (2, 256), (5, 77)):

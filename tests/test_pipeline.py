@@ -52,14 +52,14 @@ def test_an_empty_negative_is_none_and_an_absent_one_is_the_default(pipeline):
 
 def test_the_size_condition_has_width_before_height(pipeline, monkeypatch):
     seen = []
-    monkeypatch.setattr("hydit.pipeline.condition", lambda *given: seen.append(given[2]) or condition(*given))
+    monkeypatch.setattr("hydit.sampling.context.condition", lambda *given: seen.append(given[2]) or condition(*given))
     pipeline.guide(pipeline.resolve(Request("", size=(256, 320), size_cond=(800, 900))))
     assert seen[0].tolist() == [[800, 900, 320, 256, 0, 0]] * 2
 
 
 def test_prompts_are_encoded_once(tiny_root):
     fresh, calls = Pipeline(tiny_root, device="cpu"), []
-    fresh.encoders._t5.register_forward_hook(lambda *_: calls.append(1))
+    fresh.encoders.t5.model.register_forward_hook(lambda *_: calls.append(1))
     for prompt in ("a cat", "a dog", "a cat"):
         fresh(prompt, **QUICK)
     assert len(calls) == 3  # The negative prompt, and two others.

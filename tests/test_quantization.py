@@ -12,8 +12,11 @@ from hydit import InputError, Pipeline, Request
 from hydit.backends.probes import relative_error
 from hydit.devices import require_precision
 from hydit.model.eight_bit import BY_NAME
-from hydit.quantization.scales import Scales
+from hydit.quantization.scales import Scales, fingerprint
 from hydit.sampling.plan import StepKind
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.layout import find_dit
+from hydit.weights.locate import DEMO_ROOT
 
 PROMPTS = "a red circle on a blue background\n黑色背景上的黄色星形\n"
 DEMO = ("--demo", "--device", "cpu")
@@ -82,9 +85,9 @@ def test_scales_of_other_weights_precision_or_format_are_refused():
         Scales.read(path, "abc", "fp8")
 
 
-def test_the_fingerprint_follows_the_weights_and_not_the_layout(pipeline, upstream_root):
-    assert Pipeline(upstream_root, device="cpu").fingerprint == pipeline.fingerprint
-    assert Pipeline(demo=True, device="cpu").fingerprint != pipeline.fingerprint
+def test_the_fingerprint_follows_the_weights_and_not_the_layout(tiny_root, upstream_root):
+    tiny, same, other = (fingerprint(read_checkpoint(find_dit(root))) for root in (tiny_root, upstream_root, DEMO_ROOT))
+    assert tiny == same != other
 
 
 def test_a_gpu_without_the_format_is_refused_by_name():

@@ -1,10 +1,11 @@
 """A DiT on a backend: the one signature that the sampler calls."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hydit.backends.base import Backend
 from hydit.backends.graphs import Graph, side_stream
@@ -15,12 +16,6 @@ from hydit.model.stages import Runner
 KEPT_SHAPES = 2  # With guidance and without. Each holds activation memory.
 
 
-def _flat_step(dit: DiT, run: Runner, cached: bool, latents: Tensor, timestep: Tensor, *rest: Tensor) -> Step:
-    extra, text_k, text_v, cos, sin, *residuals = rest
-    deep = residuals.pop() if cached else None
-    return dit.step(run, latents, timestep, Conditioning(extra, text_k, text_v), (cos, sin), residuals, deep)
-
-
 class _Shape:
     """The runner and the graphs for one shape of latents."""
 
@@ -29,10 +24,19 @@ class _Shape:
         self.graphs: dict[tuple[bool, int], Graph] = {}
         self.pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, cached: bool, *inputs: Tensor) -> Step:
-        if (kind := (cached, len(inputs))) not in self.graphs:
-            self.graphs[kind] = Graph(partial(_flat_step, self.dit, self.run, cached), inputs, self.pool)
-        return Step(*self.graphs[kind](*inputs))
+    def __call__(self, *arguments: Any) -> Step:
+        """The arguments of `DiT.step`, from `latents` to `deep`. A graph takes their tensors as one list."""
+        leaves, structure = tree_flatten(arguments)
+        tensors = [leaf for leaf in leaves if leaf is not None]
+
+        def step(*static: Tensor) -> Step:
+            given = iter(static)
+            nested = tree_unflatten([None if leaf is None else next(given) for leaf in leaves], structure)
+            return self.dit.step(self.run, *nested)
+
+        if (kind := (arguments[-1] is not None, len(tensors))) not in self.graphs:
+            self.graphs[kind] = Graph(step, tensors, self.pool)
+        return Step(*self.graphs[kind](*tensors))
 
 
 class Denoiser:
@@ -72,5 +76,4 @@ class Denoiser:
                 with side_stream():
                     shape = _Shape(self.dit, self.backend.runner(self.dit, batch, tokens))
             self._shapes[latents.shape] = shape
-            cache = () if deep is None else (deep,)
-            return shape(bool(cache), latents, timestep, *conditioning, *rotary, *residuals, *cache)
+            return shape(latents, timestep, conditioning, rotary, tuple(residuals), deep)

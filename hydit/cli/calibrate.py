@@ -29,6 +29,6 @@ def run(options: argparse.Namespace) -> None:
 
     pipeline = Pipeline(**shared.model_arguments(options), mode="torch", device=options.device)
     form = BY_NAME[options.precision or best_eight_bit(pipeline.device) or "fp8"]
-    path = options.output or default_path(options.engine_dir, pipeline.fingerprint, form.name)
-    calibrate(pipeline, pipeline.denoiser.dit, form, prompts or pipeline.defaults.prompts).write(path)
+    scales = calibrate(pipeline, pipeline.denoiser.dit, form, prompts or pipeline.defaults.prompts)
+    scales.write(path := options.output or default_path(options.engine_dir, scales.weights, form.name))
     print(f"The {form.name} scales are in {path}")

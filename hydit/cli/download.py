@@ -1,22 +1,34 @@
-"""Fetch a model from the Hugging Face hub, ahead of its first use."""
+"""Fetch a model or an adapter from the Hugging Face hub, ahead of its first use."""
 
 import argparse
 from pathlib import Path
 
-from hydit.weights.download import DEFAULT_REPOSITORY, download, folder_for
+from hydit.errors import InputError
+from hydit.weights.catalogue import ADAPTERS, MODELS
+from hydit.weights.download import download, download_adapter, folder_for
 from hydit.weights.layout import LOAD_KEYS, layout_of
 from hydit.weights.locate import DEFAULT_ROOT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", default=DEFAULT_REPOSITORY, help=f"a hub id (default: {DEFAULT_REPOSITORY})")
-    parser.add_argument("--to", type=Path, metavar="DIR", help="the model's folder (default: one under ckpts)")
+    name_help = "a name from --list, or a model's hub id (default: v1.2-distilled)"
+    parser.add_argument("name", nargs="?", default="v1.2-distilled", help=name_help)
+    parser.add_argument("--list", action="store_true", help="print the names of Tencent's releases")
+    parser.add_argument("--to", type=Path, metavar="DIR", help="default: where hydit looks for it, under ckpts")
     parser.add_argument("--load-key", choices=LOAD_KEYS, help="which DiT of a repository in upstream's layout")
 
 
 def run(options: argparse.Namespace) -> None:
-    folder = options.to or folder_for(options.name, DEFAULT_ROOT)
-    layout = layout_of(folder)
-    if layout is None or layout.missing(folder, options.load_key, with_dit=True):
-        download(options.name, folder, options.load_key)
-    print(f"The model is complete in {folder}")
+    if options.list:
+        for name, repository in (MODELS | {name: entry.repository for name, entry in ADAPTERS.items()}).items():
+            print(f"{name:16}{repository}")
+    elif options.name in ADAPTERS:
+        download_adapter(options.name, folder := options.to or DEFAULT_ROOT / ADAPTERS[options.name].folder)
+        print(f"{options.name} is complete in {folder}")
+    else:
+        if "/" not in (repository := MODELS.get(options.name, options.name)):
+            raise InputError(f"{options.name!r} is neither a hub id nor one of {', '.join([*MODELS, *ADAPTERS])}")
+        layout = layout_of(folder := options.to or folder_for(repository, DEFAULT_ROOT))
+        if layout is None or layout.missing(folder, options.load_key, with_dit=True):
+            download(repository, folder, options.load_key)
+        print(f"The model is complete in {folder}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydit.cli import pictures
 from hydit.errors import InputError
 from hydit.presets import PRESETS
 from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, SAMPLERS, Request, Size, require_size
@@ -50,7 +51,7 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
         "--model-root",
         default=DEFAULT_ROOT,
         metavar="DIR|ID",
-        help="a folder in upstream's or diffusers' layout, or a hub id (default: ckpts, downloading v1.2 if empty)",
+        help="a folder in either layout, a hub id, or a name such as v1.1 (default: ckpts, downloading v1.2 if empty)",
     )
     source.add_argument("--demo", action="store_true", help="the small model in the package, which only draws shapes")
     group.add_argument("--dit-weight", type=Path, metavar="PATH", help="a .pt, .safetensors or training checkpoint")
@@ -91,11 +92,14 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
         help="self-attention inside the engine, or split out to PyTorch's fastest kernel (default: the faster)",
     )
     group.add_argument("--trt-vae", choices=DECODERS, default="auto", help="how to decode (default: the faster)")
+    memory_help = "stream the text encoders and decode in tiles (default: on for cards of 12 GB or less)"
+    group.add_argument("--low-vram", action=argparse.BooleanOptionalAction, help=memory_help)
     add_engine_dir(group)
 
 
 def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
-    fields = {name: getattr(options, name) for name in ("device", "preset", "precision", "scales", "engine_dir")}
+    names = ("device", "preset", "precision", "scales", "engine_dir", "low_vram")
+    fields = {name: getattr(options, name) for name in names}
     fields |= {"attention": options.trt_attention, "vae": options.trt_vae, "mode": getattr(options, "infer_mode", None)}
     return Settings(**{**fields, **overrides})
 
@@ -108,16 +112,20 @@ def add_schedule(parser: Parser) -> None:
     group.add_argument("--predict-type", choices=PREDICTIONS)
 
 
-def load_pipeline(options: argparse.Namespace, **overrides: Any) -> "Pipeline":
-    from hydit.pipeline import Pipeline
-
+def pipeline_arguments(options: argparse.Namespace, **overrides: Any) -> dict[str, Any]:
     schedule = given(
         beta_start=options.beta_start,
         beta_end=options.beta_end,
         beta_schedule=options.noise_schedule,
         prediction_type=options.predict_type,
     )
-    return Pipeline(**model_arguments(options), schedule=schedule, **vars(make_settings(options, **overrides)))
+    return {**model_arguments(options), "schedule": schedule, **vars(make_settings(options, **overrides))}
+
+
+def load_pipeline(options: argparse.Namespace, **overrides: Any) -> "Pipeline":
+    from hydit.pipeline import Pipeline
+
+    return Pipeline(**pipeline_arguments(options, **overrides))
 
 
 def add_prompts(parser: Parser | argparse._ArgumentGroup) -> None:
@@ -165,6 +173,7 @@ def add_request(parser: Parser) -> argparse._ArgumentGroup:
     group.add_argument("--cache-interval", type=int, metavar="N", help=cache_help)
     interval_help = "guide only at timesteps in this range, of 0 (clean) to 1000 (default: the preset's)"
     group.add_argument("--guidance-interval", type=int, nargs=2, metavar=("LO", "HI"), help=interval_help)
+    pictures.add_arguments(parser)
     return group
 
 
@@ -181,4 +190,5 @@ def make_request(options: argparse.Namespace, prompt: str) -> Request:
         size_cond=pair(options.size_cond, "--size-cond"),
         cache_interval=options.cache_interval,
         guidance_interval=options.guidance_interval,
+        **pictures.request_fields(options),
     )

@@ -12,6 +12,8 @@ from hydit.cli import options as shared
 from hydit.cli import upstream
 from hydit.errors import require_range
 from hydit.files import require_writable
+from hydit.request import Request
+from hydit.rewriting import DEFAULT_REWRITER, enhance
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,9 @@ MAX_COUNT = 100_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     picture = shared.add_request(parser)
     picture.add_argument("--prompt", metavar="TEXT", help="in Chinese or English (default: a small cat)")
+    enhance_help = "first rewrite the prompt with a chat model (default: no)"
+    picture.add_argument("--enhance", action=argparse.BooleanOptionalAction, help=enhance_help)
+    picture.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
     picture.add_argument("--count", type=int, default=1, metavar="N", help="batches to make, with seeds counting on")
     picture.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     shared.add_model(parser)
@@ -48,20 +53,34 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
             bar.close()
 
 
+def _prepared(request: Request, options: argparse.Namespace) -> Request:
+    """All that can go wrong quickly does so before the model is loaded, and the rewriter is gone by then."""
+    from hydit.adapters.reader import AdapterReader
+    from hydit.backends.choose import require_runnable
+    from hydit.devices import resolve_device, resolve_precision
+    from hydit.weights.checkpoint import read_checkpoint
+
+    require_runnable(options.infer_mode, device := resolve_device(options.device))
+    resolve_precision(shared.make_settings(options), device)
+    files = shared.model_files(options)
+    upstream.check_against(options, arch := read_checkpoint(files.dit, files.load_key).arch)
+    AdapterReader(files, arch).check(request.resolve(files.defaults))
+    if options.prompt is None:
+        request = replace(request, prompt=files.defaults.prompts[0])
+    return enhance(request, options.enhance_model, options.device) if options.enhance else request
+
+
 def run(options: argparse.Namespace) -> None:
     upstream.apply(options)
-    request = shared.make_request(options, options.prompt or "")
+    request = shared.make_request(options, options.prompt or "").opened()
     require_range("--count", options.count, 1, MAX_COUNT)
     require_writable(options.results_dir, "--results-dir")
 
     from hydit.pictures import Saver
 
     start = time.perf_counter()
-    pipeline = shared.load_pipeline(options)
-    upstream.check_against(options, pipeline.arch)
+    request, pipeline = _prepared(request, options), shared.load_pipeline(options)
     seconds = {"load": time.perf_counter() - start}
-    if options.prompt is None:
-        request = replace(request, prompt=pipeline.defaults.prompts[0])
     log.info("%s", pipeline)
 
     with Saver(options.results_dir, lambda path, seed: print(f"{path} (seed {seed})", flush=True)) as saver:

@@ -8,19 +8,11 @@ from hydit.model.architecture import LATENT_CHANNELS, Architecture
 
 log = logging.getLogger(__name__)
 
-_REFUSED = {
-    "--enhance": "hydit does not rewrite prompts",
-    "--lora-ckpt": "hydit does not read LoRA files; merge it into the DiT and pass that as --dit-weight",
-    "--control-type": "hydit does not run ControlNet",
-    "--control-weight": "hydit does not run ControlNet",
-    "--condition-image-path": "hydit does not run ControlNet",
-    "--ref-image-path": "hydit does not run IP-Adapter",
-    "--i-scale": "hydit does not run IP-Adapter",
-}
 _IDLE = {
     "--load-4bit": "it applies to upstream's prompt rewriter",
     "--onnx-workdir": "no ONNX files are kept; see --engine-dir",
     "--lang": "it applies to the web page",
+    "--is-ipa": "--ref-image-path alone turns the IP-Adapter on",
 }
 _SIZES = {
     "--text-states-dim": "bert_width",
@@ -33,13 +25,13 @@ _MODELS = {"DiT-g/2": (40, 1408), "DiT-XL/2": (28, 1152)}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("upstream's other flags (see docs/upstream.md)")
-    for flag in ("--enhance", "--load-4bit", "--use-style-cond", "--learn-sigma", "--qk-norm", "--use-fp16"):
+    for flag in ("--load-4bit", "--use-style-cond", "--learn-sigma", "--qk-norm", "--use-fp16"):
         group.add_argument(flag, action="store_true", default=None)
-    for flag, name in (("--no-enhance", "enhance"), ("--no-learn-sigma", "learn_sigma"), ("--no-fp16", "use_fp16")):
+    for flag, name in (("--no-learn-sigma", "learn_sigma"), ("--no-fp16", "use_fp16")):
         group.add_argument(flag, dest=name, action="store_false", default=None)
     group.add_argument("--extra-fp16", action="store_true")
-    for flag in (*_REFUSED, *_IDLE):
-        if flag not in ("--enhance", "--load-4bit"):
+    for flag in _IDLE:
+        if flag != "--load-4bit":
             group.add_argument(flag, metavar="X")
     for flag in _SIZES:
         group.add_argument(flag, type=int, metavar="N")
@@ -53,9 +45,6 @@ def _value(options: argparse.Namespace, flag: str) -> object:
 
 def apply(options: argparse.Namespace) -> None:
     """All that can be settled before the weights are read."""
-    for flag, reason in _REFUSED.items():
-        if _value(options, flag):
-            raise InputError(f"{flag} cannot be honoured: {reason}")
     for flag, reason in _IDLE.items():
         if _value(options, flag):
             log.warning("%s has no effect: %s.", flag, reason)

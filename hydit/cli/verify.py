@@ -60,7 +60,7 @@ def _pictures(pipeline: "Pipeline", requests: Sequence[Request]) -> tuple[list["
 
 
 def run(options: argparse.Namespace) -> int:
-    request, prompts = shared.make_request(options, ""), shared.read_prompts(options)
+    request, prompts = shared.make_request(options, "").opened(), shared.read_prompts(options)
     if options.threshold is not None:
         require_range("--threshold", options.threshold, 0.0, 200.0)
     require_writable(options.sheet.parent, "--sheet")

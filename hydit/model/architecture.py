@@ -9,6 +9,7 @@ PATCH = 2
 LATENT_CHANNELS = 4
 FREQUENCIES = 256
 POOLER_HEADS = 8
+PICTURE_TOKENS = 8
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -105,6 +106,22 @@ class Architecture:
             shapes["style_embedder.weight"] = (1, width)
         for index in range(self.depth):
             shapes |= {f"blocks.{index}.{name}": shape for name, shape in self._block_shapes(index).items()}
+        return shapes
+
+    def controlnet_shapes(self) -> Shapes:
+        """The DiT's embedders and its blocks up to the last skip, between linear layers of the ControlNet's own."""
+        absent = ("final_layer.", *(f"blocks.{index}." for index in range(self.skips, self.depth)))
+        shapes = {name: shape for name, shape in self.shapes().items() if not name.startswith(absent)}
+        for name in ("before_proj", *(f"after_proj_list.{index}" for index in range(self.skips))):
+            shapes |= _linear(name, self.width, self.width)
+        return shapes
+
+    def ip_adapter_shapes(self, embedding: int) -> Shapes:
+        shapes = _linear("ip_adapter_clip_len_trans_block", embedding, PICTURE_TOKENS * self.bert_width)
+        shapes |= _norm("ip_adapter_img_norm_cond", self.bert_width)
+        for index in range(self.depth):
+            shapes |= _linear(f"blocks.{index}.attn2.kv_proj_ip_adapter", self.bert_width, 2 * self.width)
+            shapes |= _norm(f"blocks.{index}.attn2.k_norm_ip_adapter", self.head_size)
         return shapes
 
     def _block_shapes(self, index: int) -> Shapes:

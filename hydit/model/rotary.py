@@ -31,7 +31,7 @@ def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = Fa
     Checkpoints rotate adjacent channels, and the stages rotate a head's first half against its second, which
     TensorRT does several times as fast. Queries and keys are reordered alike, so their products do not change.
     """
-    layer = name.rpartition(".")[0]
+    layer = name.rpartition(".")[0].removesuffix("_ip_adapter")
     parts = next((count for suffix, count in _ROTATED.items() if layer.endswith(suffix)), 0)
     if not parts:
         return tensor

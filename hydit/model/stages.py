@@ -4,14 +4,14 @@ A backend decides how a stage runs. Because weights are arguments, one engine se
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.model.architecture import LATENT_CHANNELS, PATCH, Architecture
+from hydit.model.architecture import LATENT_CHANNELS, PATCH, PICTURE_TOKENS, Architecture
 from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid
 
 Outputs = tuple[Tensor, ...]
@@ -33,19 +33,21 @@ def before_attention(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor)
 
 
 def after_attention(
-    w: Weights, x: Tensor, mixed: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor
+    w: Weights, x: Tensor, mixed: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *picture: Tensor
 ) -> Outputs:
+    """`picture` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
     x = x + linear(mixed, w, "attn1.out_proj")
     q = linear(norm(x, w, "norm3"), w, "attn2.q_proj").unflatten(-1, text_k.shape[2:])
     q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
-    x = x + linear(attend(q, text_k, text_v), w, "attn2.out_proj")
+    mixed = attend(q, text_k, text_v)
+    x = x + linear(mixed + attend(q, *picture) if picture else mixed, w, "attn2.out_proj")
     # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
     hidden = F.gelu(linear(norm(x, w, "norm2").flatten(0, 1), w, "mlp.fc1"), approximate="tanh")
     return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
 
 
-def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor) -> Outputs:
-    return after_attention(w, x, attend(*before_attention(w, x, c, cos, sin)), cos, sin, text_k, text_v)
+def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, *context: Tensor) -> Outputs:
+    return after_attention(w, x, attend(*before_attention(w, x, c, cos, sin)), cos, sin, *context)
 
 
 def final(w: Weights, x: Tensor, c: Tensor) -> Outputs:
@@ -63,7 +65,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        return self.function.__name__
+        return self.function.__name__ + "_with_picture" * ("picture_k" in self.inputs)
 
     def select(self, weights: Weights) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in weights.items() if name.startswith(self.layers)}
@@ -87,6 +89,11 @@ BLOCK = Stage(
     block, ("x", "c", "cos", "sin", "text_k", "text_v"), ("y",), BEFORE_ATTENTION.layers + AFTER_ATTENTION.layers
 )
 FINAL = Stage(final, ("x", "c"), ("prediction",), ("final_layer",))
+BLOCK_WITH_PICTURE, AFTER_ATTENTION_WITH_PICTURE = (
+    replace(stage, inputs=(*stage.inputs, "picture_k", "picture_v")) for stage in (BLOCK, AFTER_ATTENTION)
+)
+SECOND_HALVES = {BLOCK: AFTER_ATTENTION, BLOCK_WITH_PICTURE: AFTER_ATTENTION_WITH_PICTURE}
+"""Each kind of block is BEFORE_ATTENTION, self-attention, and then this."""
 
 FLOAT32_ACTIVATIONS = ("timestep", "cos", "sin")
 
@@ -102,6 +109,7 @@ def activation_shapes(arch: Architecture) -> dict[str, tuple[int | str, ...]]:
         **dict.fromkeys(("x", "y", "skip", "mixed"), ("batch", "tokens", arch.width)),
         **dict.fromkeys(("q", "k", "v"), ("batch", "tokens", *heads)),
         **dict.fromkeys(("text_k", "text_v"), ("batch", arch.text_length, *heads)),
+        **dict.fromkeys(("picture_k", "picture_v"), ("batch", PICTURE_TOKENS, *heads)),
         **dict.fromkeys(("cos", "sin"), ("tokens", arch.head_size // 2)),
     }
 

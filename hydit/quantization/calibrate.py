@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,13 +16,15 @@ from tqdm import tqdm
 from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import relative_error
+from hydit.devices import working_dtype
 from hydit.model.architecture import LATENT_CHANNELS, PATCH
 from hydit.model.dit import Conditioning, DiT, Step
 from hydit.model.eight_bit import Format
 from hydit.model.stages import run_eagerly
 from hydit.quantization.convert import PARTS, block_peaks, convert_part
-from hydit.quantization.scales import Scales
+from hydit.quantization.scales import Scales, default_path, fingerprint
 from hydit.request import Request
+from hydit.weights.checkpoint import read_checkpoint
 
 if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
@@ -84,7 +87,7 @@ class _Recorder(Denoiser):
 
 def _part_errors(dit: DiT, samples: list[_Sample], peaks: dict[str, Tensor], form: Format) -> dict[str, float]:
     latents, timesteps, conditionings, rotaries = zip(*samples, strict=True)
-    extra, keys, values = zip(*conditionings, strict=True)
+    extra, keys, values, *_ = zip(*conditionings, strict=True)
     conditioning = Conditioning(torch.cat(extra), torch.cat(keys, dim=1), torch.cat(values, dim=1))
 
     def predict(model: DiT) -> Tensor:
@@ -117,4 +120,18 @@ def calibrate(pipeline: "Pipeline", dit: DiT, form: Format, prompts: Sequence[st
     sensitive = [part for part, error in errors.items() if error > limit]
     log.info("%d of %d parts stay in 16 bits: %s", len(sensitive), len(errors), ", ".join(sensitive) or "none")
     peaks = {name: peak.cpu() for name, peak in seen.peaks.items()}
-    return Scales(pipeline.fingerprint, form.name, list(prompts), errors, sensitive, peaks)
+    weights = fingerprint(read_checkpoint(pipeline.files.dit, pipeline.files.load_key))
+    return Scales(weights, form.name, list(prompts), errors, sensitive, peaks)
+
+
+def stored_scales(pipeline: "Pipeline", form: Format) -> Scales:
+    """Those of the pipeline's settings, made first if there are none. It needs the pipeline's encoders alone."""
+    settings, checkpoint = pipeline.settings, read_checkpoint(pipeline.files.dit, pipeline.files.load_key)
+    weights = fingerprint(checkpoint)
+    path = Path(settings.scales or default_path(settings.engine_dir, weights, form.name))
+    if not (settings.scales or path.exists()):
+        log.info("Calibrating %s for these weights, once. The scales go to %s", form.name, path)
+        dtype = working_dtype(form.name, pipeline.device)
+        calibrate(pipeline, checkpoint.load(pipeline.device, dtype), form, pipeline.defaults.prompts).write(path)
+        torch.cuda.empty_cache()
+    return Scales.read(path, weights, form.name)

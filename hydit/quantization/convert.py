@@ -57,18 +57,21 @@ def block_peaks(peaks: Mapping[str, Tensor], index: int) -> dict[str, Tensor]:
     return {layer: peaks[f"blocks.{index}.{layer}"] for layers in PARTS.values() for layer in layers}
 
 
-def convert(dit: DiT, peaks: Mapping[str, Tensor], sensitive: Collection[str], form: Format) -> DiT:
+def convert_block(
+    block: Weights, index: int, peaks: Mapping[str, Tensor], sensitive: Collection[str], form: Format
+) -> dict[str, Tensor]:
     """`sensitive` names the parts to leave as they are, such as "blocks.0.mlp"."""
-    weights = dict(dit.weights)
-    for index, block in enumerate(dit.blocks):
-        for part in PARTS:
-            if f"blocks.{index}.{part}" not in sensitive:
-                block = convert_part(block, part, block_peaks(peaks, index), form)
-        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in block.items()}
-    return DiT(dit.arch, weights)
+    for part in PARTS:
+        if f"blocks.{index}.{part}" not in sensitive:
+            block = convert_part(block, part, block_peaks(peaks, index), form)
+    return dict(block)
 
 
 def convert_outline(outline: DiT, sensitive: Collection[str], form: Format) -> DiT:
-    """The shapes and types that `convert` would give."""
+    """The shapes and types that converting each block would give."""
     peaks = {name.removesuffix(".weight"): tensor[0].float() for name, tensor in outline.weights.items()}
-    return convert(outline, peaks, sensitive, form)
+    weights = dict(outline.weights)
+    for index, block in enumerate(outline.blocks):
+        converted = convert_block(block, index, peaks, sensitive, form)
+        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted.items()}
+    return DiT(outline.arch, weights)

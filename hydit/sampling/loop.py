@@ -1,6 +1,6 @@
 """The denoising loop. It does not know which backend it calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from hydit.backends.denoiser import Denoiser
 from hydit.model.architecture import LATENT_CHANNELS, PATCH
 from hydit.model.dit import Conditioning
 from hydit.model.rotary import rotary_tables
+from hydit.sampling.canvas import Canvas
 from hydit.sampling.plan import StepKind
 from hydit.sampling.schedule import Sampler
 from hydit.sampling.watch import Progress, Watch
@@ -50,14 +51,27 @@ class Guide:
 
 
 def denoise(
-    guide: Guide, sampler: Sampler, plan: Sequence[StepKind], noise: Iterator[Tensor], progress: Progress | None = None
+    guide: Guide,
+    sampler: Sampler,
+    plan: Sequence[StepKind],
+    noise: Iterator[Tensor],
+    progress: Progress | None = None,
+    canvas: Canvas | None = None,
+    peek: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
-    """The final latents. They stay in float32 throughout."""
-    latents = sampler.start(next(noise))
+    """The final latents, which stay in float32 throughout. `peek` is shown each step's guess at them."""
+    first = next(noise)
+    if guide.conditioning.steering:
+        next(noise)  # The second draw samples the hint's latents, as upstream's does.
+    latents = sampler.start(first) if canvas is None or sampler.is_whole else sampler.noised(canvas.latents, first, 0)
     watch = Watch(sampler.timesteps, latents.device, progress)
     for index, (timestep, kind) in enumerate(zip(sampler.timesteps, plan, strict=True)):
         prediction = guide(sampler.model_input(latents, timestep), float(timestep), kind)
-        latents = sampler.step(prediction, timestep, latents, next(noise) if sampler.stochastic else None)
+        latents, clean = sampler.step(prediction, timestep, latents, next(noise) if sampler.stochastic else None)
+        if canvas and canvas.keep is not None:
+            latents = torch.where(canvas.keep, sampler.noised(canvas.latents, first, index + 1), latents)
         watch.submit(index, latents)
+        if peek:
+            peek(clean)
     watch.finish()
     return latents

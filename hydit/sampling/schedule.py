@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hydit.errors import InputError, require_choice, require_range
@@ -44,7 +46,8 @@ def model_schedule(files: ModelFiles, checkpoint: Checkpoint, overrides: Mapping
 class Sampler:
     """One run of a scheduler. Its tables stay on the host, so a step never waits for the GPU."""
 
-    def __init__(self, name: str, schedule: Schedule, steps: int) -> None:
+    def __init__(self, name: str, schedule: Schedule, steps: int, strength: float = 1.0) -> None:
+        """Only the last `strength` of the steps run."""
         from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, EulerDiscreteScheduler
 
         self.name = name
@@ -56,7 +59,8 @@ class Sampler:
         else:
             self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
         self.scheduler.set_timesteps(steps)
-        self.timesteps: Tensor = self.scheduler.timesteps
+        self.timesteps: Tensor = self.scheduler.timesteps[-max(1, round(steps * strength)) :]
+        self.is_whole = len(self.timesteps) == steps
 
     @property
     def stochastic(self) -> bool:
@@ -65,10 +69,25 @@ class Sampler:
     def start(self, noise: Tensor) -> Tensor:
         return noise * self.scheduler.init_noise_sigma
 
+    @cached_property
+    def _levels(self) -> list[tuple[float, float]]:
+        ones = torch.ones(len(self.timesteps))
+        signal, noise = (self.scheduler.add_noise(a * ones, (1 - a) * ones, self.timesteps).tolist() for a in (1, 0))
+        return [*zip(signal, noise, strict=True), (1.0, 0.0)]
+
+    def noised(self, clean: Tensor, noise: Tensor, index: int) -> Tensor:
+        """`clean` as step `index` would be given it. After the last step, that is `clean` itself."""
+        return self._levels[index][0] * clean + self._levels[index][1] * noise
+
     def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
         return self.scheduler.scale_model_input(latents, timestep)
 
-    def step(self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: Tensor | None) -> Tensor:
+    def step(
+        self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The next latents, and the present guess at the final ones."""
         # DDIM with eta 1 is DDPM, and unlike DDPMScheduler it takes its noise as an argument.
         extra = {"eta": 1.0, "variance_noise": noise} if self.stochastic else {}
-        return self.scheduler.step(prediction, timestep, latents, **extra).prev_sample
+        output = self.scheduler.step(prediction, timestep, latents, **extra)
+        clean = self.scheduler.model_outputs[-1] if self.name == "dpmms" else output.pred_original_sample
+        return output.prev_sample, clean

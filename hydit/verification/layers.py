@@ -10,10 +10,10 @@ from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import error_from_float32, tolerance
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
-from hydit.model.stages import BLOCK, EMBED, Outputs, Runner, Stage
+from hydit.model.stages import EMBED, MERGE, Outputs, Runner, Stage
 from hydit.pipeline import Pipeline
 from hydit.request import Request
-from hydit.weights.checkpoint import read_checkpoint
+from hydit.resident import Resident
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class _Comparing(Backend):
 
     def __init__(self, backend: Backend, dit: DiT, exact: DiT) -> None:
         super().__init__()
-        self._backend, self._exact = backend, exact
-        self._indexes = {id(block): index for index, block in enumerate(dit.blocks)}
+        self._backend, self._first = backend, dit.weights
+        self._known: dict[int, tuple[str, Weights]] = {id(dit.weights): ("the {} stage", exact.weights)}
+        for index, (block, same) in enumerate(zip(dit.blocks, exact.blocks, strict=True)):
+            self._known[id(block)] = f"block {index}", same
         self._runners: dict[tuple[int, int], Runner] = {}
         self._step = 0
         self.worst = (0.0, "")
@@ -49,14 +51,12 @@ class _Comparing(Backend):
         return run
 
     def _compare(self, stage: Stage, weights: Weights, inputs: Outputs, outputs: Outputs) -> None:
-        self._step += stage is EMBED
-        index = self._indexes.get(id(weights))
-        name = f"the {stage.name} stage" if index is None else f"block {index}" + "'s skip merge" * (stage is not BLOCK)
-        where = f"{name} at step {self._step}"
+        self._step += stage is EMBED and weights is self._first
+        name, exact = self._known.get(id(weights), ("a {} stage of the ControlNet", weights))
+        where = name.format(stage.name) + "'s skip merge" * (stage is MERGE) + f" at step {self._step}"
         for port, tensor in zip(stage.inputs + stage.outputs, inputs + outputs, strict=True):
             if not tensor.isfinite().all():
                 raise _Fault(f"{where} overflows: {port} has a NaN or an infinity")
-        exact = self._exact.weights if index is None else self._exact.blocks[index]
         error = error_from_float32(stage, stage.select(exact), inputs, outputs)
         if error > (limit := tolerance(stage.select(weights))):
             raise _Fault(f"{where} goes wrong: it is {error:.1e} from float32, and the limit is {limit:.0e}")
@@ -65,9 +65,11 @@ class _Comparing(Backend):
 
 @torch.no_grad()
 def first_fault(pipeline: Pipeline, request: Request) -> Finding:
-    dit, job = pipeline.denoiser.dit, pipeline.resolve(request)
-    exact = read_checkpoint(pipeline.files.dit, pipeline.files.load_key).load(dit.device, torch.float32)
-    comparing = _Comparing(pipeline.backend, dit, exact)
+    adapters, job = pipeline.adapters, pipeline.resolve(request)
+    adapters.use(job)
+    adapters.merge(adapters.reader.find(job), exact := Resident(pipeline.files, pipeline.device, torch.float32, None))
+    dit = adapters.dit
+    comparing = _Comparing(pipeline.backend, dit, exact.dit)
     try:
         with torch.cuda.device(dit.device if dit.device.type == "cuda" else -1):
             pipeline.sample(job, pipeline.guide(job, Denoiser(dit, comparing)))

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from hydit.errors import InputError
-from hydit.model.architecture import Architecture
+from hydit.model.architecture import Architecture, Shapes
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.rotary import reorder_heads
@@ -29,26 +29,39 @@ class Checkpoint(NamedTuple):
     beta_end: float | None = None
     """What a training checkpoint was trained with."""
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> DiT:
+    def on(self, device: torch.device, dtype: torch.dtype) -> Weights:
         moved = ((name, tensor.to(device, dtype)) for name, tensor in self.weights.items())
-        return DiT(self.arch, {name: reorder_heads(name, tensor, self.arch).contiguous() for name, tensor in moved})
+        return {name: reorder_heads(name, tensor, self.arch).contiguous() for name, tensor in moved}
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> DiT:
+        return DiT(self.arch, self.on(device, dtype))
 
 
 def read_checkpoint(path: Path, load_key: str | None = None) -> Checkpoint:
     """`load_key` chooses between the `ema` and `module` states of a training checkpoint."""
-    content: dict[str, Any] = {}
-    for file in shards(path):
-        content |= _read_file(file)
-    state = content
+    content = _read_shards(path)
+    checkpoint = from_state(_tensors(content, path, load_key), str(path))
+    return checkpoint._replace(beta_end=getattr(content.get("args"), "beta_end", None))
+
+
+def read_state(path: Path) -> Weights:
+    """The tensors of any network."""
+    return _tensors(_read_shards(path), path, None)
+
+
+def _read_shards(path: Path) -> dict[str, Any]:
+    return {key: value for file in shards(path) for key, value in read_file(file).items()}
+
+
+def _tensors(content: dict[str, Any], path: Path, load_key: str | None) -> Weights:
     if nested := [key for key in ("ema", "module", "state_dict") if isinstance(content.get(key), dict)]:
         if load_key and load_key not in nested:
             raise InputError(f"{path} has no {load_key!r} state, only {' and '.join(nested)}; change --load-key")
-        state = content[load_key or nested[0]]
-    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
-    return from_state(tensors, str(path))._replace(beta_end=getattr(content.get("args"), "beta_end", None))
+        content = content[load_key or nested[0]]
+    return {name: tensor for name, tensor in content.items() if isinstance(tensor, torch.Tensor)}
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -71,23 +84,32 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")
 
 
-def from_state(state: Weights, source: str) -> Checkpoint:
-    """Accept either naming, and insist on exactly the tensors that the architecture has."""
+def upstream_names(state: Weights) -> tuple[Weights, Shapes]:
+    """The tensors of a state in either naming, and their shapes, which cost no reading."""
     for wrapper in _WRAPPERS:
         state = {name.replace(wrapper, ""): tensor for name, tensor in state.items()}
+    outline: Weights = {name: tensor.to("meta") for name, tensor in state.items()}
     if has_diffusers_names(state):
-        state = from_diffusers(state)
-    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    try:
-        arch = Architecture.from_shapes(shapes)
-    except KeyError as error:
-        raise InputError(f"{source} is not a HunyuanDiT: it has no tensor {error}; give a whole DiT") from error
-    expected = arch.shapes()
+        state, outline = from_diffusers(state), from_diffusers(outline)
+    return state, {name: tuple(tensor.shape) for name, tensor in outline.items()}
+
+
+def require_shapes(shapes: Shapes, expected: Shapes, failure: str) -> None:
     faults = {
         "lacks": expected.keys() - shapes.keys(),
         "has the unknown": shapes.keys() - expected.keys(),
         "has the wrong shape for": {name for name in expected.keys() & shapes.keys() if expected[name] != shapes[name]},
     }
     if found := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
-        raise InputError(f"{source} is not a whole HunyuanDiT {arch.version}: it {'; it '.join(found)}")
-    return Checkpoint(arch, {name: state[name] for name in expected})
+        raise InputError(f"{failure}: it {'; it '.join(found)}")
+
+
+def from_state(state: Weights, source: str) -> Checkpoint:
+    """Accept either naming, and insist on exactly the tensors that the architecture has."""
+    weights, shapes = upstream_names(state)
+    try:
+        arch = Architecture.from_shapes(shapes)
+    except KeyError as error:
+        raise InputError(f"{source} is not a HunyuanDiT: it has no tensor {error}; give a whole DiT") from error
+    require_shapes(shapes, arch.shapes(), f"{source} is not a whole HunyuanDiT {arch.version}")
+    return Checkpoint(arch, weights)

@@ -1,17 +1,17 @@
-"""Fetching a model from the Hugging Face hub into a plain folder."""
+"""Fetching models and adapters from the Hugging Face hub into a plain folder."""
 
 import logging
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from hydit.errors import HyditError, InputError
+from hydit.errors import HyditError, InputError, first_line
 from hydit.weights.card import Card
+from hydit.weights.catalogue import ADAPTERS, OWNER
 from hydit.weights.layout import DIFFUSERS, UPSTREAM
 
 log = logging.getLogger(__name__)
 
-OWNER = "Tencent-Hunyuan"
-DEFAULT_REPOSITORY = f"{OWNER}/HunyuanDiT-v1.2-Diffusers-Distilled"
 LICENCE = (
     "HunyuanDiT's weights are under the Tencent Hunyuan Community License, which does not apply in the European "
     f"Union and restricts some uses. Read it before you use them: https://huggingface.co/{OWNER}/HunyuanDiT"
@@ -22,34 +22,53 @@ def folder_for(repository: str, parent: Path) -> Path:
     return parent / repository.removeprefix(f"{OWNER}/").replace("/", "--")
 
 
+class _Repository:
+    def __init__(self, repository: str, name: str) -> None:
+        """`name` is what the user called it."""
+        from huggingface_hub import HfApi
+
+        self.id = repository
+        self._remedy = f"Check the name, the network and HF_ENDPOINT, then run: hydit download {name}"
+        try:
+            info = HfApi().model_info(repository, files_metadata=True, timeout=30)
+        except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
+            raise InputError(f"cannot list {repository} on the hub ({first_line(error)}). {self._remedy}") from error
+        self.sizes, self._revision = {file.rfilename: file.size or 0 for file in info.siblings or []}, info.sha
+
+    def fetch(self, wanted: Iterable[str], folder: Path, card: Card | None = None) -> None:
+        """Run again, it carries on from where it stopped."""
+        from huggingface_hub import snapshot_download
+
+        names = [name for name in wanted if not (folder / name).is_file()]
+        size = sum(self.sizes[name] for name in names) / 1e9
+        log.info("Downloading %s to %s: %d files, %.2f GB.\n%s", self.id, folder, len(names), size, LICENCE)
+        folder.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(folder).free / 1e9):
+            raise InputError(f"the download needs {size:.1f} GB and {folder} has {free:.1f} GB free; make room")
+        if card:
+            card.write(folder)
+        try:
+            if names:
+                snapshot_download(self.id, revision=self._revision, local_dir=folder, allow_patterns=names)
+        except Exception as error:
+            raise HyditError(f"the download stopped ({first_line(error)}). {self._remedy}") from error
+
+
 def download(repository: str, folder: Path, load_key: str | None = None, with_dit: bool = True) -> None:
-    """Fetch the files that hydit reads and `folder` lacks. Run again, it carries on from where it stopped."""
-    from huggingface_hub import HfApi, snapshot_download
-
-    remedy = f"Check the name, the network and HF_ENDPOINT, then run: hydit download {repository}"
-    try:
-        info = HfApi().model_info(repository, files_metadata=True, timeout=30)
-    except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
-        raise InputError(f"cannot list {repository} on the hub ({_first_line(error)}). {remedy}") from error
-
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    layout = UPSTREAM if any(name.startswith("t2i/") for name in sizes) else DIFFUSERS
-    if absent := [choices[0] for choices in layout.needs(load_key, with_dit) if sizes.keys().isdisjoint(choices)]:
+    """Fetch the files of a model that hydit reads and `folder` lacks."""
+    source = _Repository(repository, repository)
+    listing = source.sizes.keys()
+    layout = UPSTREAM if any(name.startswith("t2i/") for name in listing) else DIFFUSERS
+    if absent := [choices[0] for choices in layout.needs(load_key, with_dit) if listing.isdisjoint(choices)]:
         raise InputError(f"{repository} is not a whole HunyuanDiT: it lacks {', '.join(absent)}")
-    names = [name for name in layout.pick(sizes, load_key, with_dit) if not (folder / name).is_file()]
-    size = sum(sizes[name] for name in names)
-    log.info("Downloading %s to %s: %d files, %.2f GB.\n%s", repository, folder, len(names), size / 1e9, LICENCE)
-
-    folder.mkdir(parents=True, exist_ok=True)
-    if size > (free := shutil.disk_usage(folder).free):
-        raise InputError(f"the download needs {size / 1e9:.1f} GB and {folder} has {free / 1e9:.1f} GB free; make room")
-    Card(repository=repository).write(folder)
-    try:
-        if names:
-            snapshot_download(repository, revision=info.sha, local_dir=folder, allow_patterns=names)
-    except Exception as error:
-        raise HyditError(f"the download stopped ({_first_line(error)}). {remedy}") from error
+    source.fetch(layout.pick(listing, load_key, with_dit), folder, Card(repository=repository))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def download_adapter(name: str, folder: Path) -> None:
+    repository, files, _ = ADAPTERS[name]
+    if all((folder / file).is_file() for file in files):
+        return
+    source = _Repository(repository, name)
+    if absent := [file for file in files if file not in source.sizes]:
+        raise HyditError(f"{repository} no longer holds {', '.join(absent)}; fetch its files by hand into {folder}")
+    source.fetch(files, folder)

@@ -1,5 +1,6 @@
 """Translation between upstream's tensor names, which hydit uses, and diffusers'."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from hydit.model.architecture import LATENT_CHANNELS, PATCH, Architecture
 from hydit.model.layers import Weights
 
-_FINAL_MODULATION = "final_layer.adaLN_modulation.1"
+FINAL_MODULATION = "final_layer.adaLN_modulation.1"
 
 # A fused layer of upstream's is the listed layers of diffusers', stacked by rows.
 _MODEL: dict[str, tuple[str, ...]] = {
@@ -22,8 +23,9 @@ _MODEL: dict[str, tuple[str, ...]] = {
     **{f"pooler.{name}_proj": (f"time_extra_emb.pooler.{name}_proj",) for name in "qkvc"},
     "mlp_t5.0": ("text_embedder.linear_1",),
     "mlp_t5.2": ("text_embedder.linear_2",),
-    _FINAL_MODULATION: ("norm_out.linear",),
+    FINAL_MODULATION: ("norm_out.linear",),
     "final_layer.linear": ("proj_out",),
+    "before_proj": ("input_block",),
 }
 _BLOCK = {
     "norm1": ("norm1.norm",),
@@ -44,11 +46,12 @@ _BLOCK = {
 _FUSED_COPIES = (".to_qkv.", ".to_kv.")
 
 
-def _pairs(names: Weights) -> dict[str, tuple[str, ...]]:
-    """Upstream's name to diffusers' names, for every tensor that a DiT with these blocks could have."""
+def diffusers_names(names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Upstream's name to diffusers' names, for every tensor that a DiT or ControlNet with these blocks could have."""
     layers = dict(_MODEL)
     for block in {".".join(name.split(".")[:2]) for name in names if name.startswith("blocks.")}:
         layers |= {f"{block}.{ours}": tuple(f"{block}.{part}" for part in parts) for ours, parts in _BLOCK.items()}
+        layers[block.replace("blocks", "after_proj_list")] = (f"controlnet_{block}",)
     return {
         f"{ours}.{kind}": tuple(f"{part}.{kind}" for part in parts)
         for ours, parts in layers.items()
@@ -58,26 +61,42 @@ def _pairs(names: Weights) -> dict[str, tuple[str, ...]]:
 
 def _reorder(name: str, tensor: Tensor) -> Tensor:
     """Upstream's final modulation is [shift, scale], and diffusers' is [scale, shift]."""
-    return tensor.roll(len(tensor) // 2, dims=0) if name.startswith(_FINAL_MODULATION) else tensor
+    return tensor.roll(len(tensor) // 2, dims=0) if name.startswith(FINAL_MODULATION) else tensor
 
 
 def has_diffusers_names(state: Weights) -> bool:
     return "pos_embed.proj.weight" in state
 
 
-def from_diffusers(state: Weights) -> dict[str, Tensor]:
+class _Stacked(Mapping[str, Tensor]):
+    """Joins a fused layer's parts when it is asked for, so that the joined layers are never all in host memory."""
+
+    def __init__(self, parts: dict[str, list[Tensor]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensors = self._parts[name]
+        return _reorder(name, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
+def from_diffusers(state: Weights) -> Weights:
     """Tensors with no counterpart keep their names, so that the caller can report them."""
     rest = {name: tensor for name, tensor in state.items() if not any(copy in name for copy in _FUSED_COPIES)}
     converted = {}
-    for name, parts in _pairs(state).items():
+    for name, parts in diffusers_names(state).items():
         if all(part in rest for part in parts):
-            tensors = [rest.pop(part) for part in parts]
-            converted[name] = _reorder(name, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
-    return rest | converted
+            converted[name] = [rest.pop(part) for part in parts]
+    return _Stacked({name: [tensor] for name, tensor in rest.items()} | converted)
 
 
 def to_diffusers(state: Weights) -> dict[str, Tensor]:
-    pairs = _pairs(state)
+    pairs = diffusers_names(state)
     converted: dict[str, Tensor] = {}
     for name, tensor in state.items():
         parts = pairs.get(name, (name,))

@@ -24,7 +24,7 @@ def _with_indexes(*names: str) -> Choices:
 
 
 _ENCODER = _with_indexes("model.safetensors", "pytorch_model.bin")
-_DIFFUSERS = _with_indexes("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+DIFFUSERS_WEIGHTS = _with_indexes("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 
 
 def _upstream_dits(load_key: str | None) -> Choices:
@@ -45,12 +45,12 @@ class Layout:
     optional: tuple[str, ...]
 
     def dit_choices(self, load_key: str | None) -> Choices:
-        return _within(self.dit, *(_DIFFUSERS if self is DIFFUSERS else _upstream_dits(load_key)))
+        return _within(self.dit, *(DIFFUSERS_WEIGHTS if self is DIFFUSERS else _upstream_dits(load_key)))
 
     def needs(self, load_key: str | None, with_dit: bool) -> Iterator[Choices]:
         if with_dit:
             yield self.dit_choices(load_key)
-        for folder, weights in ((self.bert, _ENCODER), (self.t5, _ENCODER), (self.vae, _DIFFUSERS)):
+        for folder, weights in ((self.bert, _ENCODER), (self.t5, _ENCODER), (self.vae, DIFFUSERS_WEIGHTS)):
             yield _within(folder, "config.json")
             yield _within(folder, *weights)
         yield _within(self.bert_tokenizer, "vocab.txt", "tokenizer.json")
@@ -118,7 +118,7 @@ def find_dit(path: Path, load_key: str | None = None) -> Path:
     if not path.is_dir():
         raise InputError(f"there is no DiT at {path}; give a .pt or .safetensors file, or a folder that holds one")
     training = tuple(sorted(file.name for file in path.glob("*_model_states.pt")))
-    choices = _upstream_dits(load_key) + training + _DIFFUSERS
+    choices = _upstream_dits(load_key) + training + DIFFUSERS_WEIGHTS
     if found := first_file(path, choices + DIFFUSERS.dit_choices(load_key) + UPSTREAM.dit_choices(load_key)):
         return found
-    raise InputError(f"{path} holds no {choices[0]}, *_model_states.pt or {_DIFFUSERS[0]}; name the file itself")
+    raise InputError(f"{path} holds no {choices[0]}, *_model_states.pt or {DIFFUSERS_WEIGHTS[0]}; name the file itself")

@@ -8,7 +8,8 @@ from pathlib import Path
 from hydit.errors import InputError, require_choice
 from hydit.request import Defaults
 from hydit.weights.card import Card
-from hydit.weights.download import DEFAULT_REPOSITORY, OWNER, download, folder_for
+from hydit.weights.catalogue import DEFAULT_REPOSITORY, MODELS, OWNER
+from hydit.weights.download import download, folder_for
 from hydit.weights.layout import DIFFUSERS, LOAD_KEYS, Layout, find_dit, first_file, layout_of
 
 DEFAULT_ROOT = Path("ckpts")
@@ -50,6 +51,8 @@ def _folder_and_repository(model_root: str | Path) -> tuple[Path, str | None]:
         return root.parent, None
     if root.resolve() == DEFAULT_ROOT.resolve():
         return folder_for(DEFAULT_REPOSITORY, root), DEFAULT_REPOSITORY
+    if repository := MODELS.get(str(model_root)):
+        return folder_for(repository, DEFAULT_ROOT), repository
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model_root)) and not root.parent.exists():
         return folder_for(str(model_root), DEFAULT_ROOT), str(model_root)
     raise InputError(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hydit.errors import InputError
+from hydit.errors import InputError, first_line
 from hydit.weights.checkpoint import some
 
 
@@ -25,7 +25,7 @@ def reading(folder: Path) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Each file format has errors of its own.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"cannot load {folder} ({cause}); remove the damaged file and download it again") from error
     finally:
         transformers_logging.set_tqdm_hook(hook)

@@ -16,11 +16,11 @@ from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.probes import require_correct, require_decodes
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
-from hydit.model.stages import BLOCK, MERGE, Outputs, Runner, Stage
+from hydit.model.stages import BLOCK, BLOCK_WITH_PICTURE, MERGE, Outputs, Runner, Stage
 from hydit.request import MIN_SIDE, Size
 from hydit.vae import Decoder, Vae
 
-_FUSED: dict[Stage, Callable[..., Outputs]] = {BLOCK: block, MERGE: merge}
+_FUSED: dict[Stage, Callable[..., Outputs]] = {BLOCK: block, BLOCK_WITH_PICTURE: block, MERGE: merge}
 
 
 def run_fused(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:

@@ -55,7 +55,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v)
 
 
-def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor) -> Outputs:
+def block(
+    w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *picture: Tensor
+) -> Outputs:
     heads = text_k.shape[2:]
     branch = _Branch(x, w, "norm1", "attn1.Wqkv", "attn1.out_proj", shift=linear(c, w, "default_modulation.1"))
     q, k, v = branch.open().unflatten(-1, (3, *heads)).unbind(2)
@@ -65,7 +67,11 @@ def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, text_k: Te
 
     branch = _Branch(x, w, "norm3", "attn2.q_proj", "attn2.out_proj")
     q = norm_heads_(branch.open().unflatten(-1, heads), w, "attn2.q_norm", cos, sin)
-    x = branch.close(attend_to_text(q, text_k, text_v, branch.outlet) if suits(q) else _attend(q, text_k, text_v))
+    if picture:
+        mixed = _attend(q, text_k, text_v) + _attend(q, *picture)
+    else:
+        mixed = attend_to_text(q, text_k, text_v, branch.outlet) if suits(q) else _attend(q, text_k, text_v)
+    x = branch.close(mixed)
 
     branch = _Branch(x, w, "norm2", "mlp.fc1", "mlp.fc2")
     return (branch.close(branch.open_with_gelu()),)

@@ -18,24 +18,24 @@ from hydit.devices import DTYPES
 from hydit.errors import InputError
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
-from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK
+from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Stage
 
 log = logging.getLogger(__name__)
 
 TURING = (7, 5)
-BLOCK_STAGES = {
-    "engine": (BLOCK,),
-    "split": (BEFORE_ATTENTION, AFTER_ATTENTION),
-    "auto": (BLOCK, BEFORE_ATTENTION, AFTER_ATTENTION),
-}
+
+
+def _parts(stage: Stage, attention: str) -> tuple[Stage, ...]:
+    if stage not in SECOND_HALVES:
+        return (stage,)
+    halves = (BEFORE_ATTENTION, SECOND_HALVES[stage])
+    return {"engine": (stage,), "split": halves, "auto": (stage, *halves)}[attention]
 
 
 def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
     """One for each engine that a step of `dit` may call."""
     found = (
-        Signature.of(part, dit.arch, weights)
-        for stage, weights in dit.calls()
-        for part in (BLOCK_STAGES[attention] if stage is BLOCK else (stage,))
+        Signature.of(part, dit.arch, weights) for stage, weights in dit.calls() for part in _parts(stage, attention)
     )
     return list(dict.fromkeys(found))
 

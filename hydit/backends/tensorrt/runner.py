@@ -10,7 +10,7 @@ from hydit.backends.tensorrt.engine import Context
 from hydit.backends.tensorrt.signature import Signature
 from hydit.model.architecture import Architecture
 from hydit.model.layers import Weights
-from hydit.model.stages import AFTER_ATTENTION, BEFORE_ATTENTION, BLOCK, Outputs, Stage
+from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Outputs, Stage
 
 IN_ENGINE = "engine"
 
@@ -24,8 +24,8 @@ class EngineRunner:
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-        if stage is BLOCK and self.attention != IN_ENGINE:
-            x, c, cos, sin, *text = inputs
+        if stage in SECOND_HALVES and self.attention != IN_ENGINE:
+            x, c, cos, sin, *context = inputs
             mixed = attend_with(self.attention, *self(BEFORE_ATTENTION, weights, x, c, cos, sin))
-            return self(AFTER_ATTENTION, weights, x, mixed, cos, sin, *text)
+            return self(SECOND_HALVES[stage], weights, x, mixed, cos, sin, *context)
         return self.contexts[Signature.of(stage, self.arch, weights)](weights, inputs, self.scratch)

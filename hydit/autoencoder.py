@@ -1,0 +1,56 @@
+"""The whole VAE, for what the plain decoder does not do: encoding pictures, previews, and working in tiles."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from hydit.vae import SCALE, Decoder, Vae, to_bytes
+from hydit.weights.pretrained import load_pretrained
+
+TILE = 512
+"""Pixels a side. Memory follows the tile and not the picture, at the cost of a slightly different result."""
+
+
+class Autoencoder:
+    """Reads its weights at first use. The encoder runs in float32, and the decoder is that of `vae`."""
+
+    def __init__(self, folder: Path, vae: Vae, device: torch.device, tiled: bool) -> None:
+        self._folder, self._vae, self._device, self._tiled = folder, vae, device, tiled
+
+    @cached_property
+    def _model(self) -> Any:
+        from diffusers import AutoencoderKL
+
+        model = load_pretrained(AutoencoderKL, self._folder, dtype=torch.float32)
+        model.post_quant_conv, model.decoder = self._vae.layers
+        model.tile_sample_min_size, model.tile_latent_min_size, model.use_tiling = TILE, TILE // SCALE, self._tiled
+        return model.to(self._device)
+
+    @torch.no_grad()
+    def encode(self, image: Image.Image, noise: Tensor | None = None) -> Tensor:
+        """Scaled latents: the mean, or a sample for each row of `noise`."""
+        pixels = torch.from_numpy(np.array(image)).to(self._device).permute(2, 0, 1)[None] / 127.5 - 1
+        spread = self._model.encode(pixels).latent_dist
+        return (spread.mean if noise is None else spread.mean + spread.std * noise) * self._vae.config.scaling_factor
+
+    def tiled_decoder(self) -> Decoder:
+        return lambda latents: to_bytes(self._model.decode(latents).sample)
+
+    @cached_property
+    def _colours(self) -> Tensor:
+        """The affine map from a latent to its colour that best fits some patches of plain colour."""
+        patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+        latents = self.encode(Image.fromarray(patches).resize((256, 256), Image.Resampling.NEAREST))[0].cpu()
+        centres = F.pad(latents[:, 2::4, 2::4].flatten(1).T, (0, 1), value=1)
+        return torch.linalg.lstsq(centres, torch.from_numpy(patches).flatten(0, 1).float()).solution
+
+    def preview(self, latents: Tensor) -> Image.Image:
+        """A rough picture of the first sample, an eighth of the size, at no cost to the GPU."""
+        colours = F.pad(latents[0].cpu().permute(1, 2, 0), (0, 1), value=1) @ self._colours
+        return Image.fromarray(colours.nan_to_num().clamp(0, 255).byte().numpy())
