@@ -53,9 +53,7 @@ def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
-        )
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         dtype = "auto" if device.type == "cuda" else "float32"
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # The hub, the tokenizer and the template each have errors of their own.

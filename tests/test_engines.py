@@ -19,7 +19,7 @@ from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.model.architecture import Architecture
-from hydit.model.dit import DiT
+from hydit.model.dit import ControlNet, DiT
 from hydit.model.eight_bit import FP8, INT8
 from hydit.model.stages import BLOCK
 from hydit.quantization.convert import convert_outline
@@ -55,6 +55,18 @@ def test_the_full_size_block_builds_in_other_precisions(precision):
 def test_every_release_shares_one_set_of_engines():
     new, old = (signatures(DiT.outline(Architecture(style=style), torch.float16)) for style in (False, True))
     assert new == old
+
+
+def test_a_controlnet_needs_no_engine_of_its_own_and_the_ip_adapters_builds():
+    plain = DiT.outline(arch := Architecture(), torch.float16)
+    shapes = arch.controlnet_shapes().items()
+    controlnet = ControlNet(
+        arch, {name: torch.empty(shape, dtype=plain.dtype, device="meta") for name, shape in shapes}
+    )
+    assert signatures(DiT(arch, plain.weights, controlnet)) == signatures(plain)
+    with_picture = signatures(DiT(arch, plain.weights, ip_adapter=plain), "split")
+    (added,) = set(with_picture) - set(signatures(plain, "split"))
+    assert 1e5 < len(Builder(Path(), GPU).build(added, RANGES)) < 20e6
 
 
 def test_a_sound_engine_is_not_built_again(builder):

@@ -39,7 +39,9 @@ def session(signature):
     return run
 
 
-@pytest.mark.parametrize("signature", [*signatures(OUTLINE), EIGHT_BIT, WITH_PICTURE], ids=lambda signature: signature.stage.name)
+@pytest.mark.parametrize(
+    "signature", [*signatures(OUTLINE), EIGHT_BIT, WITH_PICTURE], ids=lambda signature: signature.stage.name
+)
 def test_each_stage_at_several_shapes(signature):
     run, stage = session(signature), signature.stage
     for shape in ((1, 1), (2, 256), (5, 77)):

@@ -10,7 +10,7 @@ from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FP8, INT8
 from hydit.model.rotary import rotary_tables
-from hydit.model.stages import BLOCK, MERGE
+from hydit.model.stages import BLOCK, BLOCK_WITH_PICTURE, MERGE
 from hydit.quantization.convert import convert_outline
 from hydit.vae import Vae
 from hydit.weights.locate import DEMO_ROOT
@@ -109,7 +109,7 @@ def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma
         pytest.param(FP8, ["blocks.3.attention"], 3e-2, marks=[lacks_fp8, pytest.mark.gpu]),
     ],
 )
-@pytest.mark.parametrize("stage", [BLOCK, MERGE], ids=lambda stage: stage.name)
+@pytest.mark.parametrize("stage", [BLOCK, BLOCK_WITH_PICTURE, MERGE], ids=lambda stage: stage.name)
 def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance):
     arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
     outline = DiT.outline(arch, torch.float16)
