@@ -38,6 +38,9 @@ class Finding(NamedTuple):
     level: str
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.level:6}{self.subject:13}{self.text}".replace("\n", "\n" + " " * 19)
+
 
 def examine(find_model: Callable[[], ModelFiles], engine_dir: Path) -> Iterator[Finding]:
     checks: dict[str, Callable[[], Verdict]] = {

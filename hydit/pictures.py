@@ -42,10 +42,14 @@ class Picture:
         """Write `N.png`, counting on from the largest number in `folder`. Safe beside other writers."""
         folder = Path(folder)
         with staged(folder, self.png()) as part:
-            matches = (re.fullmatch(r"([0-9]{1,18})\.png", path.name, re.IGNORECASE) for path in folder.iterdir())
-            first = 1 + max((int(match[1]) for match in matches if match), default=-1)
+            first = 1 + max(numbered(folder), default=-1)
             paths = (folder / f"{number}.png" for number in itertools.count(first))
             return next(path for path in paths if _claim(part, path))
+
+
+def numbered(folder: Path) -> dict[int, Path]:
+    matches = (re.fullmatch(r"([0-9]{1,18})\.png", path.name, re.IGNORECASE) for path in folder.glob("*"))
+    return {int(match[1]): folder / match[0] for match in matches if match}
 
 
 class Saver:

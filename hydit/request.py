@@ -80,6 +80,10 @@ def token_count(size: Size) -> int:
     return size[0] * size[1] // PIXELS_PER_TOKEN**2
 
 
+def settled_seed(seed: int) -> int:
+    return secrets.randbelow(2**31) if seed == -1 else seed
+
+
 def _require_text(what: str, text: object) -> None:
     if not isinstance(text, str):
         raise InputError(f"{what} is {text!r}; give a string")
@@ -196,7 +200,7 @@ class Request:
             steps=self.steps or defaults.steps,
             guidance=defaults.guidance if self.guidance is None else self.guidance,
             sampler=self.sampler or defaults.sampler,
-            seed=secrets.randbelow(2**31) if self.seed == -1 else self.seed,
+            seed=settled_seed(self.seed),
             images=self.images,
             size_cond=self.size_cond,
             cache_interval=self.cache_interval or preset.cache_interval,

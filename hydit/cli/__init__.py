@@ -6,11 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from hydit import __version__
-from hydit.cli import bench, build, calibrate, doctor, download, engines, sample, verify
+from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, sample, verify
 from hydit.errors import HyditError, InputError
 
 COMMANDS = {
     "sample": sample,
+    "batch": batch,
+    "app": app,
     "download": download,
     "build": build,
     "engines": engines,
@@ -25,7 +27,8 @@ class _Console(logging.Handler):
     """Messages go to standard error, and leave standard output to results."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+        prefix = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        print(prefix + self.format(record), file=sys.stderr)
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -15,6 +15,6 @@ def run(options: argparse.Namespace) -> int:
 
     faults = 0
     for finding in examine(lambda: shared.model_files(options, fetch=False), options.engine_dir):
-        print(f"{finding.level:6}{finding.subject:13}{finding.text}".replace("\n", "\n" + " " * 19), flush=True)
+        print(finding, flush=True)
         faults += finding.level == FAULT
     return int(faults > 0)

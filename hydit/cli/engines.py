@@ -34,7 +34,7 @@ def _select(store: "Store", options: argparse.Namespace) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from hydit.backends.tensorrt.recipes import status
+    from hydit.backends.tensorrt.recipes import status, summary
     from hydit.backends.tensorrt.store import Store
 
     store = Store(options.engine_dir)
@@ -47,11 +47,5 @@ def run(options: argparse.Namespace) -> None:
             print(f"Removed {name}")
         elif options.action == "inspect":
             print(json.dumps({"name": name, "status": status(store, name), **asdict(store.manifest(name))}, indent=1))
-        elif store.damage(name):
-            print(f"{name:36} {status(store, name)}")
         else:
-            manifest = store.manifest(name)
-            recipe = manifest.recipe
-            print(
-                f"{name:36} {manifest.size / 1e6:4.1f} MB  {recipe.library}  {recipe.profiles}  {status(store, name)}"
-            )
+            print(summary(store, name))

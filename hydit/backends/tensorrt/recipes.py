@@ -38,3 +38,11 @@ def status(store: Store, name: str) -> str:
         if (recipe.library, recipe.platform) != (library.title, library.platform):
             return f"stale: {recipe.library} on {recipe.platform} built it"
     return READY
+
+
+def summary(store: Store, name: str) -> str:
+    if store.damage(name):
+        return f"{name:36} {status(store, name)}"
+    manifest = store.manifest(name)
+    recipe = manifest.recipe
+    return f"{name:36} {manifest.size / 1e6:4.1f} MB  {recipe.library}  {recipe.profiles}  {status(store, name)}"

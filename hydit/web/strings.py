@@ -1,0 +1,115 @@
+"""Every word of the page, in each language."""
+
+from collections.abc import Iterable
+
+LANGUAGES = ("en", "zh")
+
+STRINGS = {
+    "title": ("hydit: HunyuanDiT, fast", "hydit：快速运行混元 DiT"),
+    "generate": ("Generate", "生成"),
+    "compare": ("Compare", "对比"),
+    "history": ("History", "历史"),
+    "system": ("System", "系统"),
+    "stop": ("Stop", "停止"),
+    "prompt": ("Prompt", "提示词"),
+    "prompt_hint": ("Describe the picture, in English or Chinese", "用中文或英文描述画面"),
+    "examples": ("Examples", "示例"),
+    "negative": ("Negative prompt", "反向提示词"),
+    "size": ("Size (height x width)", "尺寸（高 x 宽）"),
+    "free_size": ("Other", "自定义"),
+    "picture_size": ("As the input picture", "跟随输入图片"),
+    "height": ("Height", "高度"),
+    "width": ("Width", "宽度"),
+    "steps": ("Steps", "步数"),
+    "guidance": ("Guidance", "引导强度"),
+    "sampler": ("Sampler", "采样器"),
+    "images": ("Pictures", "图片数量"),
+    "seed": ("Seed (-1 is random)", "种子（-1 为随机）"),
+    "random_seed": ("Random", "随机"),
+    "reuse_seed": ("Reuse", "复用"),
+    "preset": ("Speed", "速度"),
+    "exact": ("exact", "精确"),
+    "fast": ("fast", "快速"),
+    "turbo": ("turbo", "极速"),
+    "backend": ("Backend", "后端"),
+    "short_cuts": ("Short cuts", "加速选项"),
+    "cache_interval": ("Cache interval (0 follows the speed)", "缓存间隔（0 为跟随速度设置）"),
+    "own_interval": ("Guide only between these timesteps", "仅在以下时间步之间引导"),
+    "low": ("From", "起"),
+    "high": ("To", "止"),
+    "checkpoint": ("Checkpoint", "模型"),
+    "loras": ("LoRAs", "LoRA 模型"),
+    "lora": ("LoRA {number}", "第 {number} 个 LoRA"),
+    "lora_hint": ("Files in ckpts/t2i/lora appear here.", "这里列出 ckpts/t2i/lora 中的文件。"),
+    "none": ("None", "无"),
+    "strength": ("Strength", "强度"),
+    "controlnet": ("ControlNet", "ControlNet 控制"),
+    "control_image": ("Picture to follow", "控制图"),
+    "control_type": ("Type", "类型"),
+    "canny": ("edges", "边缘"),
+    "depth": ("depth map", "深度图"),
+    "pose": ("pose map", "姿态图"),
+    "image_to_image": ("Image to image", "图生图"),
+    "image": ("Picture to start from", "起始图片"),
+    "inpainting": ("Inpainting", "局部重绘"),
+    "canvas": ("Paint over what should change", "涂抹需要重绘的区域"),
+    "reference": ("Reference image", "参考图"),
+    "fit": ("Fit input pictures by", "输入图片的适配方式"),
+    "resize": ("resizing", "拉伸"),
+    "crop": ("cropping", "裁剪"),
+    "pad": ("padding", "填充"),
+    "results": ("Pictures made", "生成结果"),
+    "preview": ("Preview", "预览"),
+    "restore": ("Drop one of hydit's PNGs to restore its settings", "拖入 hydit 生成的 PNG 以恢复参数"),
+    "restored": ("Settings restored.", "参数已恢复。"),
+    "not_restored": (
+        "Not available here, so the picture will differ: {what}",
+        "以下内容在此不可用，结果会有不同：{what}",
+    ),
+    "input_pictures": ("the input pictures", "输入图片"),
+    "not_ours": (
+        "This file holds no settings that hydit can read. Editors and chat apps often remove them.",
+        "此文件中没有 hydit 可读取的参数。图片编辑器和聊天软件常会删除它们。",
+    ),
+    "queued": ("Waiting, with {ahead} ahead in the queue", "排队中，前面还有 {ahead} 个请求"),
+    "preparing": ("Preparing. {activity}", "准备中。{activity}"),
+    "step": ("Step {done} of {total}", "第 {done} 步，共 {total} 步"),
+    "done": ("Done.", "完成。"),
+    "stopped": ("Stopped.", "已停止。"),
+    "failed": ("That did not work: {cause}", "未能完成：{cause}"),
+    "queue_full": ("The queue is full. Try again shortly.", "队列已满，请稍后再试。"),
+    "two_starts": (
+        "Both image to image and inpainting have a picture. Remove one.",
+        "图生图和局部重绘中都有图片，请移除其中一张。",
+    ),
+    "nothing_painted": ("Paint over the part that should change.", "请先涂抹需要重绘的区域。"),
+    "caption": ("seed {seed} · {backend} · {preset} · {seconds}", "种子 {seed} · {backend} · {preset} · {seconds}"),
+    "seconds": ("{seconds:.2f} s", "{seconds:.2f} 秒"),
+    "compare_hint": (
+        "One seed, two ways. The other settings are those of the Generate tab.",
+        "同一个种子，两种方式。其余参数取自“生成”页。",
+    ),
+    "left": ("Left", "左侧"),
+    "right": ("Right", "右侧"),
+    "verdict": ("PSNR {psnr:.1f} dB", "峰值信噪比 {psnr:.1f} dB"),
+    "identical": ("The pictures are identical.", "两张图片完全相同。"),
+    "newer": ("Newer", "较新"),
+    "older": ("Older", "较早"),
+    "page": ("Page {page} of {pages}", "第 {page} 页，共 {pages} 页"),
+    "use_settings": ("Use these settings", "使用这些参数"),
+    "examine": ("Run the checks", "运行检查"),
+    "doctor": ("Checks (hydit doctor)", "检查结果（hydit doctor）"),
+    "engines": ("Engines (hydit engines)", "引擎（hydit engines）"),
+    "no_engines": ("None has been built.", "尚未构建任何引擎。"),
+}
+
+
+class Words:
+    def __init__(self, language: str) -> None:
+        self._column = LANGUAGES.index(language)
+
+    def __call__(self, key: str, **values: object) -> str:
+        return STRINGS[key][self._column].format(**values)
+
+    def choices(self, keys: Iterable[str]) -> list[tuple[str, str]]:
+        return [(self(key), key) for key in keys]

@@ -1,0 +1,35 @@
+"""The System tab: what `hydit doctor` and `hydit engines` report."""
+
+from collections.abc import AsyncIterator
+from html import escape
+
+import gradio as gr
+
+from hydit.health import Finding
+from hydit.web.status import QUIETLY, Status, Updates
+from hydit.web.strings import Words
+from hydit.web.studio import Studio
+
+
+class SystemTab:
+    def __init__(self, studio: Studio, say: Words, tab: gr.Tab) -> None:
+        self._studio, self._say = studio, say
+        gr.Markdown(f"### {say('doctor')}")
+        start = gr.Button(say("examine"), variant="primary", elem_id="examine")
+        self._status = Status(studio.queue, say, "system-status")
+        self._findings = gr.HTML(elem_id="findings", padding=False)
+        gr.Markdown(f"### {say('engines')}")
+        engines = gr.HTML(elem_id="engines", padding=False)
+        tab.select(self._engines, outputs=engines, **QUIETLY)
+        start.click(self._examine, outputs={self._status.html, self._findings}, **QUIETLY)
+
+    def _engines(self) -> str:
+        return "<pre>{}</pre>".format(escape("\n".join(self._studio.engines()) or self._say("no_engines")))
+
+    async def _examine(self, visitor: gr.Request) -> AsyncIterator[Updates]:
+        async for updates in self._status.follow(visitor, self._studio.examine, self._show):
+            yield updates
+
+    def _show(self, findings: list[Finding]) -> Updates:
+        rows = ("".join(f"<td>{escape(cell)}</td>" for cell in finding) for finding in findings)
+        return {self._findings: "<table>{}</table>".format("".join(f"<tr>{row}</tr>" for row in rows))}
