@@ -1,13 +1,17 @@
 # Each target sets up what it needs: in the active Python environment, or else in .venv.
 ACTIVE = . trt/activate.sh &&
+TOOLS = tests/requirements.txt hydit/web/requirements.txt hydit/batch/requirements.txt
+BEST_MODE = $$(python -c 'import torch; print("trt" if torch.cuda.is_available() else "torch")')
 
 .PHONY: demo test lint
 
 demo: trt/activate.sh
-	$(ACTIVE) python sample_t2i.py --demo
+	$(ACTIVE) python sample_t2i.py --demo --infer-mode $(BEST_MODE)
 
+# Two processes of one thread each. GPU tests measure time and memory, so they run afterwards and alone.
 test: build/test-tools
-	$(ACTIVE) python -m pytest
+	$(ACTIVE) OMP_NUM_THREADS=1 python -m pytest -m "not gpu" -n 2 --dist loadfile
+	$(ACTIVE) python -m pytest -m gpu
 
 lint: build/test-tools
 	$(ACTIVE) ruff check . && ruff format --check . && mypy
@@ -15,6 +19,6 @@ lint: build/test-tools
 trt/activate.sh: requirements.txt trt/requirements.txt
 	sh trt/install.sh $(INSTALL_FLAGS)
 
-build/test-tools: trt/activate.sh tests/requirements.txt
-	$(ACTIVE) python -m pip install --quiet -r tests/requirements.txt
+build/test-tools: trt/activate.sh $(TOOLS)
+	$(ACTIVE) python -m pip install --quiet $(addprefix -r ,$(TOOLS))
 	mkdir -p build && touch $@

@@ -44,11 +44,14 @@ class Autoencoder:
 
     @cached_property
     def _colours(self) -> Tensor:
-        """The affine map from a latent to its colour that best fits some patches of plain colour."""
-        patches = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
-        latents = self.encode(Image.fromarray(patches).resize((256, 256), Image.Resampling.NEAREST))[0].cpu()
-        centres = F.pad(latents[:, 2::4, 2::4].flatten(1).T, (0, 1), value=1)
-        return torch.linalg.lstsq(centres, torch.from_numpy(patches).flatten(0, 1).float()).solution
+        """The affine map from a latent to its mean colour that best fits some textured patches."""
+        draw = torch.Generator().manual_seed(0)
+        patches = F.interpolate(torch.rand(1, 3, 4, 4, generator=draw), size=256)
+        texture = F.interpolate(torch.randn(1, 1, 40, 40, generator=draw), size=256, mode="bicubic")
+        pixels = (255 * (patches + texture / 10)).clamp(0, 255)[0]
+        latents = self.encode(Image.fromarray(pixels.permute(1, 2, 0).byte().numpy()))[0].cpu()
+        known = F.pad(latents.flatten(1).T, (0, 1), value=1)
+        return torch.linalg.lstsq(known, F.avg_pool2d(pixels, SCALE).flatten(1).T).solution
 
     def preview(self, latents: Tensor) -> Image.Image:
         """A rough picture of the first sample, an eighth of the size, at no cost to the GPU."""

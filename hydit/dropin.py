@@ -13,6 +13,7 @@ from hydit.backends.choose import choose_backend, require_runnable
 from hydit.backends.denoiser import Denoiser
 from hydit.devices import DTYPES, resolve_device, resolve_precision
 from hydit.errors import InputError
+from hydit.files import user_path
 from hydit.model.architecture import PATCH
 from hydit.model.conditioning import Text, condition
 from hydit.model.dit import Conditioning, DiT
@@ -122,7 +123,7 @@ def load_transformer(
     dtype = dtype or DTYPES[resolve_precision(chosen, target)]
     if dtype not in DTYPES.values():
         raise InputError(f"dtype is {dtype}; give torch.float16, torch.bfloat16 or torch.float32")
-    return Transformer(read_checkpoint(find_dit(Path(path).expanduser())).load(target, dtype), chosen)
+    return Transformer(read_checkpoint(find_dit(user_path(path))).load(target, dtype), chosen)
 
 
 def accelerate(pipe: Any, mode: str = "trt", **settings: Any) -> Any:

@@ -5,7 +5,7 @@ import logging
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,3 +90,15 @@ def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
         record = read_record(path, version) if path.is_file() else {}
         yield record
         write_record(path, version, record)
+
+
+def user_path(text: str | Path) -> Path:
+    """With ~ expanded. Refuses a name that the system cannot even look up."""
+    try:
+        path = Path(text).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{str(text)[:80]!r} cannot be used as a path ({cause}); mend it") from error
+    return path

@@ -1,4 +1,4 @@
-"""Named trades of fidelity for speed. docs/performance.md has the curve that they were chosen from."""
+"""Named trades of fidelity for speed. docs/performance.md has their errors."""
 
 from dataclasses import dataclass
 

@@ -1,14 +1,17 @@
 import os
 import shutil
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CPU, TINY, as_upstream
+from adapter_files import save_lora
+from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
-from hydit.weights.assemble import save_random_model
+from hydit.weights.assemble import Blueprint, save_random_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
@@ -38,6 +41,15 @@ def upstream_root(tiny_root, tmp_path_factory):
     return as_upstream(tiny_root, tmp_path_factory.mktemp("models") / "upstream")
 
 
+@pytest.fixture(scope="session")
+def full_root(tmp_path_factory):
+    """Random weights of the real size, for GPU tests."""
+    root = tmp_path_factory.mktemp("models") / "full"
+    save_random_model(root, Blueprint(), torch.device("cuda"))
+    yield root
+    shutil.rmtree(root)
+
+
 @pytest.fixture
 def tiny_copy(tiny_root, tmp_path):
     return Path(shutil.copytree(tiny_root, tmp_path / "copy"))
@@ -57,3 +69,31 @@ def demo():
 def engine_dir(tmp_path_factory):
     """Set HYDIT_TEST_ENGINES to keep engines between runs, or to share them between workers."""
     return Path(os.environ.get("HYDIT_TEST_ENGINES") or tmp_path_factory.mktemp("engines"))
+
+
+@pytest.fixture
+def start_site(tmp_path, monkeypatch):
+    """Starts a server of the demo model, with the LoRAs `one` and `two`."""
+    from hydit.web.listener import address, listen
+    from hydit.web.server import Server
+    from hydit.web.studio import Studio
+
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
+    running = []
+
+    def start(language="en", credentials=None, queue_size=16, **settings):
+        pipeline = Pipeline(demo=True, **(settings or {"device": "cpu"}))
+        for seed, name in enumerate(("one", "two")):
+            save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.arch, seed)
+        studio, listener = Studio(pipeline, tmp_path / "results", queue_size), listen("127.0.0.1", 0, protected=False)
+        server = Server(studio, language, credentials)
+        running.append((studio, server, thread := threading.Thread(target=server.run, args=([listener],))))
+        thread.start()
+        until(lambda: server.started)
+        return SimpleNamespace(url=address(listener), studio=studio, results=studio.results)
+
+    yield start
+    for studio, server, thread in running:
+        studio.queue.stop_all()
+        server.should_exit = True
+        thread.join()

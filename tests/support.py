@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -112,3 +113,18 @@ def plant_outliers(path):
                 weights[name][offset + channels] *= 100
     save_file(weights, path)
     return path
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.01)
+    return value
+
+
+def hold(studio):
+    """Occupies the queue's worker until the event that is returned is set."""
+    release = threading.Event()
+    studio.queue.submit(lambda ticket: release.wait(60))
+    return release

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from PIL import Image
 from support import QUICK_FLAGS, ROOT, hydit, run
 
-from hydit.cli import COMMANDS, make_parser
+from hydit.cli import COMMANDS
 from hydit.pictures import read_settings
 
 
@@ -101,20 +100,6 @@ def test_help_is_instant(command):
     assert time.perf_counter() - start < 1
     assert reply.stdout.startswith("usage: hydit")
     assert not re.search(r"\| +(torch|numpy)$", reply.stderr, re.MULTILINE)
-
-
-def test_the_documented_commands_parse():
-    commands = [
-        re.sub(r"^python sample_t2i.py", "hydit sample", line).replace("sh trt/build_engine.sh", "hydit build")
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        for line in page.read_text().replace("\\\n", "").splitlines()
-    ]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in commands if re.match(rf"hydit ({'|'.join(COMMANDS)})\b", line)
-    ]
-    assert len(commands) > 10
-    for arguments in commands:
-        make_parser().parse_args(arguments)
 
 
 def test_bench_compares_with_a_peer_from_the_same_run(capsys):

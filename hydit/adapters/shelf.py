@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hydit.adapters.lora import PEFT_WEIGHTS
 from hydit.errors import InputError
+from hydit.files import user_path
 from hydit.inputs import Control, Reference
 from hydit.weights.catalogue import ADAPTERS, CONTROLNETS, IP_ADAPTER, LORAS, controlnet_entry
 from hydit.weights.layout import DIFFUSERS_WEIGHTS, UPSTREAM, first_file, layout_of
@@ -29,7 +30,7 @@ class Shelf:
         return found
 
     def lora(self, name: str) -> Path:
-        path, known = Path(name).expanduser(), self.loras()
+        path, known = user_path(name), self.loras()
         by_name = known.get(name.removesuffix(".safetensors"))
         if file := path if path.is_file() else first_file(path, PEFT_WEIGHTS) or by_name:
             return file
@@ -43,7 +44,7 @@ class Shelf:
     def controlnet(self, control: Control, style: bool) -> Path:
         """`style` is that of the DiT's architecture."""
         if control.model:
-            path = Path(control.model).expanduser()
+            path = user_path(control.model)
             if file := path if path.is_file() else first_file(path, DIFFUSERS_WEIGHTS):
                 return file
             raise InputError(
@@ -60,7 +61,7 @@ class Shelf:
         """The adapter and its image encoder. Upstream's code and its README put the encoder in different places."""
         names = ADAPTERS["ip-adapter"].files
         if reference.model:
-            adapter, encoder = (first_file(Path(reference.model).expanduser(), (name,)) for name in names)
+            adapter, encoder = (first_file(user_path(reference.model), (name,)) for name in names)
         else:
             folders = (IP_ADAPTER, UPSTREAM.dit, f"{UPSTREAM.dit}/clip_img_encoder", "t2i/clip_img_encoder")
             adapter, encoder = (self._first(*(f"{folder}/{name}" for folder in folders)) for name in names)

@@ -11,7 +11,7 @@ from hydit.backends.base import Backend
 from hydit.backends.graphs import side_stream, time_ms
 from hydit.backends.measurements import remembered
 from hydit.backends.probes import random_arguments
-from hydit.backends.tensorrt.library import installed_flavors
+from hydit.backends.tensorrt.library import HOW_TO_INSTALL, installed_flavors
 from hydit.devices import describe
 from hydit.errors import EngineError, InputError
 from hydit.model.dit import DiT
@@ -27,7 +27,7 @@ def _obstacle(mode: str, device: torch.device) -> str | None:
         cause = "the device is the CPU" if torch.cuda.is_available() else "PyTorch sees none (`hydit doctor` says why)"
         return f"needs an NVIDIA GPU, and {cause}. --infer-mode torch runs on the CPU"
     if mode == "trt" and not installed_flavors():
-        return "needs TensorRT, which is not installed. Run: sh trt/install.sh"
+        return f"needs TensorRT, which is not installed. {HOW_TO_INSTALL}"
     if mode == "fa" and not find_spec("triton"):
         return "needs Triton, which is not installed. PyTorch's CUDA builds for Linux bring it"
     return None

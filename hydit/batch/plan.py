@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from hydit.batch.columns import NOTE, PATHS, row_flags
 from hydit.batch.table import Cells, read_table
 from hydit.errors import InputError
+from hydit.files import user_path
 from hydit.inputs import Lora
 from hydit.request import Request
 
@@ -105,10 +106,10 @@ class Plan:
     def _request(self, flags: dict[str, Any]) -> Request:
         """Paths in a file start from the file's folder. A LoRA that is not there may be one in ckpts."""
         folder = self._path.parent
-        placed: dict[str, Any] = {name: folder / Path(flags[name]).expanduser() for name in PATHS if name in flags}
+        placed: dict[str, Any] = {name: folder / user_path(flags[name]) for name in PATHS if name in flags}
         if "lora" in flags:
-            loras = map(Lora.of, flags["lora"])
-            placed["lora"] = [(folder / name if (folder / name).exists() else name, weight) for name, weight in loras]
+            loras = [(user_path(name), strength) for name, strength in map(Lora.of, flags["lora"])]
+            placed["lora"] = [(folder / path if (folder / path).exists() else path, weight) for path, weight in loras]
         return self._make_request(flags | placed)
 
     def __iter__(self) -> Iterator[Row]:

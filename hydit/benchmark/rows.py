@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from hydit.errors import InputError, require_choice
 from hydit.presets import PRESETS
@@ -11,13 +12,15 @@ from hydit.settings import ATTENTIONS, PRECISIONS
 OURS = ("trt", "fa", "torch", "cpu")
 PEERS = {"diffusers": "diffusers, eager", "compiled": "diffusers, compiled"}
 _FIELDS = {"precision": PRECISIONS, "preset": tuple(PRESETS), "attention": ATTENTIONS}
+_OPTIONS: dict[str, tuple[str, Any]] = {word: (field, word) for field, words in _FIELDS.items() for word in words}
+_OPTIONS["low-vram"] = "low_vram", True
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
     kind: str
-    settings: dict[str, str]
+    settings: dict[str, Any]
 
     @classmethod
     def parse(cls, text: str) -> "Row":
@@ -25,10 +28,9 @@ class Row:
         require_choice("a row", kind, (*OURS, *PEERS))
         if kind in PEERS and words:
             raise InputError(f"the row {text} has options, which only hydit's rows take; use {kind}")
-        fields = {word: field for field, choices in _FIELDS.items() for word in choices}
         for word in words:
-            require_choice(f"an option of {text}", word, fields)
-        return cls(PEERS.get(kind, text), kind, {fields[word]: word for word in words})
+            require_choice(f"an option of {text}", word, _OPTIONS)
+        return cls(PEERS.get(kind, text), kind, dict(_OPTIONS[word] for word in words))
 
 
 def parse_case(text: str, steps: int) -> Request:

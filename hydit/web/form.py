@@ -37,9 +37,10 @@ def _choice(label: str, choices: Any, value: str) -> gr.Dropdown:
     return gr.Dropdown(list(choices), value=value, label=label, min_width=140, filterable=False)
 
 
-def _upload(label: str) -> gr.Image:
+def _upload(label: str, name: str) -> gr.Image:
     """The file as it came, so that the page reads pictures as the command line does."""
-    return gr.Image(label=label, type="filepath", image_mode=None, sources=["upload", "clipboard"], height=220)
+    sources = ["upload", "clipboard"]
+    return gr.Image(label=label, type="filepath", image_mode=None, sources=sources, height=220, elem_id=name)
 
 
 class Form:
@@ -120,12 +121,12 @@ class Form:
     def _lay_out_pictures(self) -> None:
         say = self._say
         with gr.Accordion(say("controlnet"), open=False):
-            self.control = _upload(say("control_image"))
+            self.control = _upload(say("control_image"), "control")
             with gr.Row():
                 self.control_type = _choice(say("control_type"), say.choices(CONTROL_TYPES), CONTROL_TYPES[0])
                 self.control_weight = _slider(say("strength"), 0, 2, 1, 0.05)
         with gr.Accordion(say("image_to_image"), open=False):
-            self.image = _upload(say("image"))
+            self.image = _upload(say("image"), "image")
             self.strength = _slider(say("strength"), 0.01, 1, USUAL_STRENGTH, 0.01)
             self.fit = _choice(say("fit"), say.choices(FITS), "crop")
         with gr.Accordion(say("inpainting"), open=False):
@@ -141,7 +142,7 @@ class Form:
             )
             self.canvas_strength = _slider(say("strength"), 0.01, 1, 1, 0.01)
         with gr.Accordion(say("reference"), open=False):
-            self.reference = _upload(say("reference"))
+            self.reference = _upload(say("reference"), "reference")
             self.reference_scale = _slider(say("strength"), 0, 2, 1, 0.05)
         uploads = [self.control.upload, self.image.upload, self.canvas.upload]
         gr.on(uploads, lambda: PICTURE_SIZE, outputs=self.size, **QUIETLY)

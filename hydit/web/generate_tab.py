@@ -34,7 +34,7 @@ class GenerateTab:
                     interactive=False,
                     elem_id="gallery",
                 )
-                dropped = gr.File(label=say("restore"), height=130, elem_id="restore")
+                dropped = gr.File(label=say("restore"), height=170, elem_id="restore")
             with gr.Column(elem_id="settings"):
                 examples = [[prompt] for prompt in studio.files.defaults.prompts[:6]]
                 gr.Examples(examples, form.prompt, label=say("examples"), api_visibility="private")

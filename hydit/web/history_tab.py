@@ -19,7 +19,7 @@ class HistoryTab:
         self._results, self._say = results, say
         self._gallery = gr.Gallery(
             show_label=False,
-            columns=[2, 3, 4, 6],
+            height="65vh",
             object_fit="contain",
             buttons=["download", "fullscreen"],
             interactive=False,

@@ -1,6 +1,5 @@
 """The page: its tabs, what passes between them, and its look."""
 
-import json
 from html import escape
 
 import gradio as gr
@@ -21,11 +20,6 @@ def theme() -> gr.Theme:
     """With the system's fonts, so that the page loads nothing from other hosts."""
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     return gr.themes.Default(primary_hue="indigo", neutral_hue="slate", **fonts)
-
-
-def head(language: str) -> str:
-    """Gradio's own words follow the browser's language, and here they should follow the page's."""
-    return f"<script>Object.defineProperty(navigator, 'language', {{value: {json.dumps(language)}}})</script>"
 
 
 def build_page(studio: Studio, language: str) -> gr.Blocks:

@@ -14,7 +14,8 @@ from fastapi import FastAPI
 from hydit.web.api import routes
 from hydit.web.auth import Credentials, Guard
 from hydit.web.listener import address
-from hydit.web.page import build_page, head, theme
+from hydit.web.locale import Locale
+from hydit.web.page import build_page, theme
 from hydit.web.replies import Refusal
 from hydit.web.studio import Studio
 
@@ -27,6 +28,7 @@ def application(studio: Studio, language: str, credentials: Credentials | None) 
     app = FastAPI(openapi_url=None)
     app.include_router(routes(studio))
     app.exception_handler(Refusal)(lambda _, refusal: refusal.response())
+    app.add_middleware(Locale, language=language)
     if credentials:
         app.add_middleware(Guard, credentials=credentials)
     return gr.mount_gradio_app(
@@ -37,7 +39,6 @@ def application(studio: Studio, language: str, credentials: Credentials | None) 
         max_file_size=MAX_UPLOAD,
         theme=theme(),
         css_paths=Path(__file__).with_name("page.css"),
-        head=head(language),
         footer_links=[],
         run_history=False,
         enable_monitoring=False,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hydit.errors import InputError, require_choice
+from hydit.files import user_path
 from hydit.request import Defaults
 from hydit.weights.card import Card
 from hydit.weights.catalogue import DEFAULT_REPOSITORY, MODELS, OWNER
@@ -44,7 +45,7 @@ class ModelFiles:
 
 def _folder_and_repository(model_root: str | Path) -> tuple[Path, str | None]:
     """The repository is None for a folder of the user's, which is never downloaded into unasked."""
-    root = Path(model_root).expanduser()
+    root = user_path(model_root)
     if layout_of(root):
         return root, None
     if root.name == "t2i" and layout_of(root.parent):
@@ -70,7 +71,7 @@ def locate(
     """Makes a connection only if `fetch` is set and a hub model is not yet whole on disk."""
     if load_key is not None:
         require_choice("--load-key", load_key, LOAD_KEYS)
-    dit = find_dit(Path(dit_weight).expanduser(), load_key) if dit_weight else None
+    dit = find_dit(user_path(dit_weight), load_key) if dit_weight else None
     root, repository = _folder_and_repository(model_root)
     layout = layout_of(root)
     if repository and fetch and (layout is None or layout.missing(root, load_key, with_dit=not dit)):

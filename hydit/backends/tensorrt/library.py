@@ -18,6 +18,7 @@ MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 OLDEST = {"tensorrt": (10, 8), "rtx": (1, 5)}
 SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
+HOW_TO_INSTALL = "Run `sh trt/install.sh` in a checkout, or: pip install polygraphy onnxscript tensorrt-rtx-cu13"
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ class Library:
 def load_library() -> Library:
     """With both flavours installed, Polygraphy's own variable decides; trt/activate.sh sets it."""
     if not (flavors := installed_flavors()):
-        raise InputError("TensorRT and Polygraphy are not installed. Run: sh trt/install.sh")
+        raise InputError(f"TensorRT and Polygraphy are not installed. {HOW_TO_INSTALL}")
     wanted = "tensorrt" if os.environ.setdefault(SWITCH, str(int(flavors == ["rtx"]))) == "0" else "rtx"
     if wanted not in flavors:
         raise InputError(f"{SWITCH} selects {TITLES[wanted]}, which is not installed; unset it")

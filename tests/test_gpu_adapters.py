@@ -1,0 +1,66 @@
+"""Adapters at full size on a real GPU."""
+
+import time
+
+import pytest
+import torch
+from adapter_files import photo, save_controlnet, save_ip_adapter, save_lora
+from PIL import Image
+
+from hydit import Control, Pipeline, Reference, Request
+from hydit.backends.probes import relative_error
+from hydit.backends.tensorrt.store import Store
+
+pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
+TOLERANCE = 1e-2
+
+
+@pytest.fixture(scope="module")
+def full(full_root, engine_dir):
+    return Pipeline(full_root, mode="trt", engine_dir=engine_dir)
+
+
+@pytest.fixture(scope="module")
+def features(full, tmp_path_factory):
+    folder, picture = tmp_path_factory.mktemp("adapters"), photo(1024, 1024)
+    return {
+        "lora": {"loras": [save_lora(folder / "lora", full.arch, rank=64)]},
+        "controlnet": {"control": Control(picture, "depth", model=save_controlnet(folder / "depth.pt", full.arch))},
+        "ip-adapter": {"reference": Reference(picture, 4, model=save_ip_adapter(folder / "ip", full.arch))},
+        "inpainting": {"image": picture, "mask": Image.linear_gradient("L").point(lambda value: 255 * (value > 127))},
+    }
+
+
+def step_seconds(pipeline, **options):
+    return min(pipeline("a cat", steps=20, **options).seconds["sample"] for _ in range(2)) / 20
+
+
+@pytest.mark.parametrize("mode", ["trt", "fa"])
+@pytest.mark.parametrize("feature", ["lora", "controlnet", "ip-adapter", "inpainting"])
+def test_one_step_agrees_with_eager(feature, mode, full, features):
+    def step(backend, options):
+        full.switch(mode=backend)
+        return full("a cat", steps=1, guidance=1, sampler="euler", **options).latents
+
+    eager = step("torch", features[feature])
+    assert relative_error(step("torch", {}), eager) > 10 * TOLERANCE
+    assert relative_error(step(mode, features[feature]), eager) < TOLERANCE
+
+
+def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, engine_dir, tmp_path):
+    full.switch(mode="trt")
+    plain, names, base = step_seconds(full), Store(engine_dir).names(), full("a cat", steps=2).latents
+    start = time.perf_counter()
+    full.adapters.use(full.resolve(Request("a cat", **features["lora"])))
+    torch.cuda.synchronize()
+    assert time.perf_counter() - start < 1
+    assert step_seconds(full, **features["lora"]) == pytest.approx(plain, rel=0.03)
+    (other := tmp_path / "other.safetensors").symlink_to(full.files.dit)
+    full.load(dit_weight=other)
+    assert torch.equal(full("a cat", steps=2).latents, base)
+    assert Store(engine_dir).names() == names
+
+
+def test_the_cost_of_a_controlnet(full, features):
+    full.switch(mode="trt")
+    assert step_seconds(full, **features["controlnet"]) <= 1.55 * step_seconds(full)
