@@ -1,4 +1,4 @@
-"""The whole VAE, for what the plain decoder does not do: encoding pictures, previews, and working in tiles."""
+"""The whole VAE, for what the plain decoder does not do: encoding pictures, and working in tiles."""
 
 from functools import cached_property
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -41,19 +40,3 @@ class Autoencoder:
 
     def tiled_decoder(self) -> Decoder:
         return lambda latents: to_bytes(self._model.decode(latents).sample)
-
-    @cached_property
-    def _colours(self) -> Tensor:
-        """The affine map from a latent to its mean colour that best fits some textured patches."""
-        draw = torch.Generator().manual_seed(0)
-        patches = F.interpolate(torch.rand(1, 3, 4, 4, generator=draw), size=256)
-        texture = F.interpolate(torch.randn(1, 1, 40, 40, generator=draw), size=256, mode="bicubic")
-        pixels = (255 * (patches + texture / 10)).clamp(0, 255)[0]
-        latents = self.encode(Image.fromarray(pixels.permute(1, 2, 0).byte().numpy()))[0].cpu()
-        known = F.pad(latents.flatten(1).T, (0, 1), value=1)
-        return torch.linalg.lstsq(known, F.avg_pool2d(pixels, SCALE).flatten(1).T).solution
-
-    def preview(self, latents: Tensor) -> Image.Image:
-        """A rough picture of the first sample, an eighth of the size, at no cost to the GPU."""
-        colours = F.pad(latents[0].cpu().permute(1, 2, 0), (0, 1), value=1) @ self._colours
-        return Image.fromarray(colours.nan_to_num().clamp(0, 255).byte().numpy())

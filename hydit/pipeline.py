@@ -3,13 +3,12 @@
 import gc
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from hydit import __version__
@@ -41,6 +40,7 @@ from hydit.sampling.context import latent_shape, make_conditioning
 from hydit.sampling.loop import Guide, denoise
 from hydit.sampling.noise import seeded_noise
 from hydit.sampling.plan import StepKind, plan_steps
+from hydit.sampling.preview import Preview, Previewer
 from hydit.sampling.schedule import Sampler, model_schedule
 from hydit.sampling.watch import Progress
 from hydit.settings import Settings
@@ -51,9 +51,6 @@ from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 
 log = logging.getLogger(__name__)
-
-Preview = Callable[[Image.Image], None]
-"""Shown a rough picture after each step, which makes the host wait for that step. An exception stops the run."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +185,7 @@ class Pipeline:
     ) -> Tensor:
         """The job's final latents."""
         noise = seeded_noise([single.seed for single in job.singles()], guide.shape[1:], self.device)
-        peek = (lambda latents: preview(self.autoencoder.preview(latents))) if preview else None
+        peek = Previewer(self.vae, preview) if preview else None
         return denoise(guide, *self._steps(job), noise, progress, make_canvas(job, self.autoencoder), peek)
 
     def _steps(self, job: Job) -> tuple[Sampler, list[StepKind]]:

@@ -167,8 +167,16 @@ def test_input_pictures(start_site, visit, tmp_path):
     page.reload()
     number(page, "Steps").fill("2")
     page.get_by_role("button", name="Inpainting").click()
-    page.set_input_files("#canvas input[type=file]", file)
-    expect(page.get_by_label("Size (height x width)")).to_have_value("As the input picture")
+
+    def taken():
+        """The editor drops a file that comes before its canvas is set up, and gives no sign of being ready."""
+        page.set_input_files("#canvas input[type=file]", [])
+        page.set_input_files("#canvas input[type=file]", file)
+        page.wait_for_timeout(3000)
+        return page.get_by_label("Size (height x width)").input_value() == "As the input picture"
+
+    page.wait_for_selector("#canvas canvas", state="attached")
+    until(taken)
     page.locator("#canvas").get_by_label("Brush").first.click()
     page.locator("#canvas canvas").first.scroll_into_view_if_needed()
     box = page.locator("#canvas canvas").first.bounding_box()

@@ -136,3 +136,11 @@ def test_running_out_of_memory_fails_one_request_with_advice(pipeline):
     with pytest.raises(HyditError, match=r"out of memory for 1 of 256x256.*fewer or smaller"):
         pipeline.generate(Request("a cat", **QUICK), exhaust)
     assert pipeline("a cat", **QUICK).latents.isfinite().all()
+
+
+def test_previews_are_small_and_change_nothing(demo):
+    previews, request = [], {"size": (256, 512), "steps": 4, "seed": 1}
+    watched = demo.generate(Request("a red circle on a blue background", **request), preview=previews.append)
+    assert torch.equal(watched.latents, demo("a red circle on a blue background", **request).latents)
+    assert {preview.size for preview in previews} == {(256, 128)}
+    assert pixels(previews[-1]).mean(axis=(0, 1)).argmax() == 2

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 
 import gradio as gr
-from PIL import Image
 
 from hydit.web.form import Form, Values
 from hydit.web.queue import Ticket
@@ -59,10 +58,8 @@ class GenerateTab:
             yield updates
 
     def _preview(self, ticket: Ticket) -> Updates:
-        if (small := ticket.preview) is None:
-            return {}
-        image = small.resize((small.width * 2, small.height * 2), Image.Resampling.BICUBIC)
-        return {self._gallery: gr.update(value=[(image, self._say("preview"))], selected_index=0)}
+        image, ticket.preview = ticket.preview, None  # Each is sent once.
+        return {self._gallery: gr.update(value=[(image, self._say("preview"))], selected_index=0)} if image else {}
 
     def _show(self, made: list[Made]) -> Updates:
         pictures = [(str(one.path), caption(one.settings, self._say)) for one in made]

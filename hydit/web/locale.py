@@ -8,7 +8,7 @@ class Locale:
     """Edits the first response, since a script in Gradio's `head` argument runs after the language is chosen."""
 
     def __init__(self, app: ASGIApp, language: str) -> None:
-        self._app, self._language = app, language
+        self._app, self._language = app, {"zh": "zh-CN"}.get(language, language)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (scope.get("method"), scope.get("path")) != ("GET", "/"):

@@ -63,7 +63,6 @@ class Ticket(logging.Handler, Generic[Value]):
 
     def show(self, preview: Image.Image) -> None:
         self.preview = preview
-        self.check()
 
     def check(self) -> None:
         if self._stopped:
