@@ -2,7 +2,6 @@
 
 import base64
 import io
-import signal
 import socket
 import subprocess
 import sys
@@ -174,8 +173,8 @@ def test_the_script_serves_200_requests_in_flat_memory_and_stops_cleanly(tiny_ro
             assert resident_after(range(50, 250)) - warm < 20e6  # Keeping each picture would take 50 MB.
             client.close()
         finally:
-            server.send_signal(signal.SIGINT)
-        assert server.wait(30) == 130
+            server.terminate()
+        assert server.wait(30) == 0
     assert "Traceback" not in Path("log").read_text()
 
 

@@ -55,8 +55,9 @@ class Server(uvicorn.Server):
         self._queue = studio.queue
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own would raise the signal again afterwards, and so leave the cache behind."""
         self._queue.stop_all()
-        super().handle_exit(sig, frame)
+        self.should_exit = True
 
 
 def serve(studio: Studio, listener: socket.socket, language: str, credentials: Credentials | None) -> None:
