@@ -29,6 +29,7 @@ def rows(name, text):
     ("name", "text"),
     [
         ("p.csv", CLEAN),
+        ("p.csv", CLEAN.replace("7,2.5,256x384", "７,２．５,256，384")),
         ("P.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("p.csv", CLEAN.replace("\n", "\r").rstrip()),
         ("p.csv", "\n,,,,\n" + CLEAN.replace("\n", ",,\n \n,,,,,,\n")),
@@ -64,7 +65,7 @@ def test_whatever_a_csv_writer_writes_comes_back():
     ("name", "data", "cause"),
     [
         ("p.csv", CLEAN.encode("utf-16"), "line 1: the encoding is not UTF-8"),
-        ("p.csv", CLEAN.encode("gbk"), "line 3: the encoding is not UTF-8"),
+        ("p.csv", CLEAN.encode("gbk"), "p.csv, line 3: the encoding is not UTF-8"),
         ("p.txt", "a cat".encode("utf-16-le"), "not UTF-8"),
         ("p.txt", b"x" * 200_000, "past the limit of 100,000"),
         ("p.txt", b"\n \n", "holds no prompts"),

@@ -1,6 +1,7 @@
 """A row's cells as values of the flags that its columns are named after."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -68,7 +69,7 @@ def column_name(heading: str) -> str:
     if (name := _SYNONYMS.get(name, name)) not in _PARSERS:
         near = get_close_matches(name, [*_PARSERS, *_SYNONYMS], 1)
         remedy = f"write {near[0]}" if near else f"choose from {', '.join(_PARSERS)}"
-        raise InputError(f"{heading[:40]!r} is no option; {remedy}, or start it with {NOTE} to keep it as a note")
+        raise InputError(f"{heading[:40]!r} is no option; start it with {NOTE} to keep it as a note, or {remedy}")
     return name
 
 
@@ -81,7 +82,8 @@ def _parse(name: str, value: object) -> Any:
     if isinstance(value, bool | list | dict):
         raise InputError(f"{name} is {str(value)[:40]}; give {_FORMS.get(parser, 'text')}")
     try:
-        return parser(str(value).strip())
+        # A Chinese keyboard types full-width digits and commas.
+        return parser((unicodedata.normalize("NFKC", str(value)) if parser in _FORMS else str(value)).strip())
     except ValueError as error:
         raise InputError(f"{name} is {str(value)[:40]!r}; give {_FORMS[parser]}") from error
 

@@ -78,20 +78,22 @@ def _separated(lines: Iterator[str]) -> Iterator[Entry]:
     rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True, skipinitialspace=True)
     number = first
     try:
-        headings = next(rows)
-        if "prompt" not in (heading.strip().lower() for heading in headings):
-            raise InputError(
-                f"the header, {header.strip()[:80]!r}, has no column named prompt; add a row that names it"
-            )
-        names, number = _names(headings), first + rows.line_num
+        names, number = _header(next(rows), first), first + rows.line_num
         for row in rows:
             if "".join(row).strip(f" {_SEPARATORS}" if len(names) == 1 else None):
                 yield number, _cells(names, row, separator)
             number = first + rows.line_num
-    except InputError as error:
-        raise InputError(f"line {number}: {error}") from error
     except csv.Error as error:
         raise InputError(f'line {number}: a quote is out of place ({error}); inside quotes, write one as ""') from error
+
+
+def _header(headings: list[str], line: int) -> list[str]:
+    try:
+        if "prompt" not in (heading.strip().lower() for heading in headings):
+            raise InputError(f"{', '.join(headings)[:80]!r} has no column named prompt; make the first row a header")
+        return _names(headings)
+    except InputError as error:
+        raise InputError(f"line {line}: {error}") from error
 
 
 def _cells(names: list[str], row: list[str], separator: str) -> Cells | InputError:
