@@ -2,14 +2,19 @@
 
 import json
 import sys
+import time
+from dataclasses import replace
+from subprocess import PIPE
 
+import psutil
 import pytest
 import torch
 from adapter_files import save_lora
-from support import QUICK, TINY, pixels, run
+from support import CPU, QUICK, TINY, pixels, run
 
 from hydit import Pipeline
 from hydit.verification.metrics import psnr
+from hydit.weights.assemble import save_random_model
 
 
 def test_streamed_encoders_give_the_same_latents(tiny_root, pipeline, tmp_path):
@@ -28,6 +33,28 @@ def test_tiles_change_a_large_picture_little(demo):
     assert torch.equal(tiled.latents, whole.latents)
     assert [one.pictures[0].settings["tiled_vae"] for one in (tiled, whole)] == [True, False]
     assert 25 < psnr(tiled.pictures[0].image, whole.pictures[0].image) < 99
+
+
+def test_loading_holds_one_copy_of_the_weights(tmp_path):
+    """Files are mapped, which the system can drop at will. What counts is the process's own memory."""
+    arch = replace(TINY.arch, depth=12, width=768, head_size=64, mlp_width=3072, t5_width=1024)
+    save_random_model(tmp_path / "model", replace(TINY, arch=arch, encoder_layers=8, t5_vocabulary=50_000), CPU)
+    weights = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    script = """import hydit.pipeline
+hydit.Pipeline(demo=True, device="cpu")
+print(flush=True)
+input()
+hydit.Pipeline("model", device="cpu", precision="bf16", low_vram=True)"""
+    with psutil.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE, bufsize=0) as process:
+        process.stdout.readline()
+        samples = [process.memory_info()]
+        process.stdin.write(b"\n")
+        while process.poll() is None:
+            samples.append(process.memory_info())
+            time.sleep(0.005)
+    own = [sample.rss - sample.shared for sample in samples]
+    assert process.returncode == 0
+    assert 0.8 * weights < max(own) - own[0] < 1.3 * weights
 
 
 @pytest.mark.gpu

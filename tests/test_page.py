@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from support import ROOT, hold, pixels, until
 
 from hydit.inputs import CONTROL_TYPES, FITS
-from hydit.pictures import read_settings
+from hydit.pictures import Picture, read_settings
 from hydit.presets import PRESETS
 from hydit.web.strings import LANGUAGES, STRINGS
 
@@ -125,6 +125,9 @@ def test_settings_come_back_from_a_png_and_from_an_earlier_servers_history(start
     page = visit(site)
     page.set_input_files("#restore input[type=file]", tmp_path / "plain.png")
     expect(page.locator("#status")).to_contain_text("holds no settings")
+    elsewhere = read_settings(original) | {"backend": "trt", "precision": "fp8", "model": "<b>theirs</b>"}
+    page.set_input_files("#restore input[type=file]", Picture(photo(), elsewhere).save(tmp_path / "elsewhere"))
+    expect(page.locator("#status")).to_contain_text("will differ: trt, <b>theirs</b>, fp8")
     page.set_input_files("#restore input[type=file]", original)
     expect(page.locator("#status")).to_have_text("Settings restored.")
     again = generate(page, site)

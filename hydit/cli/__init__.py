@@ -26,7 +26,13 @@ COMMANDS = {
 class _Console(logging.Handler):
     """Messages go to standard error, and leave standard output to results."""
 
+    _last_warning = ""
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            if record.getMessage() == self._last_warning:  # A batch would repeat it for every row.
+                return
+            self._last_warning = record.getMessage()
         prefix = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
         print(prefix + self.format(record), file=sys.stderr)
 

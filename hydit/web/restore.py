@@ -1,10 +1,12 @@
 """From a PNG's settings back to the form's values."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from hydit.devices import resolve_precision
 from hydit.errors import InputError, require_choice, require_range
 from hydit.inputs import FITS, Control, Lora, Reference
 from hydit.pictures import read_settings
@@ -60,6 +62,8 @@ class Restorer:
             values[form.checkpoint] = checkpoint
         else:
             lacking.append(str(settings["model"]))
+        here = resolve_precision(replace(studio.settings, preset=settings["preset"]), studio.pipeline.device)
+        lacking += [str(settings["precision"])] * (settings["precision"] != here)
         loras, known = list[tuple[str, float]](), studio.loras()
         for name, strength in map(Lora.of, request.loras):
             if len(loras) < LORA_ROWS and (found := name if name in known else Path(name).stem) in known:

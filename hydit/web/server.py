@@ -51,12 +51,13 @@ class Server(uvicorn.Server):
     def __init__(self, studio: Studio, language: str, credentials: Credentials | None) -> None:
         app = application(studio, language, credentials)
         # An open page holds a connection for as long as it lives, so a shutdown cannot wait for it.
-        super().__init__(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        super().__init__(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
         self._queue = studio.queue
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own would raise the signal again afterwards, and so leave the cache behind."""
         self._queue.stop_all()
+        logging.getLogger("uvicorn.error").disabled = True  # It would report each connection that is cut.
         self.should_exit = True
 
 
