@@ -189,6 +189,8 @@ def test_input_pictures(start_site, visit, tmp_path):
     page.mouse.up()
     changed = (pixels(Image.open(generate(page, site))) != pixels(original)).any(axis=2)
     assert 0.002 < changed.mean() < 0.3
+    page.locator("#canvas").get_by_label("Clear").first.click()
+    assert read_settings(generate(page, site))["pictures_used"] == {}
 
 
 def test_in_chinese_on_a_dark_phone(start_site, visit):
