@@ -11,6 +11,7 @@ from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
+from hydit.web.studio import Studio
 from hydit.weights.assemble import Blueprint, save_random_model
 
 if not torch.cuda.is_available():
@@ -72,20 +73,28 @@ def engine_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def start_site(tmp_path, monkeypatch):
-    """Starts a server of the demo model, with the LoRAs `one` and `two`."""
+def make_studio(tmp_path):
+    """Makes a queue in front of the demo model, with the LoRAs `one` and `two`."""
+
+    def make(queue_size=16, **settings):
+        pipeline = Pipeline(demo=True, **(settings or {"device": "cpu"}))
+        for seed, name in enumerate(("one", "two")):
+            save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.arch, seed)
+        return Studio(pipeline, tmp_path / "results", queue_size)
+
+    return make
+
+
+@pytest.fixture
+def start_site(make_studio, tmp_path, monkeypatch):
     from hydit.web.listener import address, listen
     from hydit.web.server import Server
-    from hydit.web.studio import Studio
 
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
     running = []
 
-    def start(language="en", credentials=None, queue_size=16, **settings):
-        pipeline = Pipeline(demo=True, **(settings or {"device": "cpu"}))
-        for seed, name in enumerate(("one", "two")):
-            save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.arch, seed)
-        studio, listener = Studio(pipeline, tmp_path / "results", queue_size), listen("127.0.0.1", 0, protected=False)
+    def start(language="en", credentials=None, **settings):
+        studio, listener = make_studio(**settings), listen("127.0.0.1", 0, protected=False)
         server = Server(studio, language, credentials)
         running.append((studio, server, thread := threading.Thread(target=server.run, args=([listener],))))
         thread.start()

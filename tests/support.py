@@ -1,5 +1,7 @@
 """Tiny models and helpers that several test modules share."""
 
+import base64
+import io
 import json
 import shutil
 import subprocess
@@ -9,9 +11,11 @@ from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hydit.cli import main
@@ -34,6 +38,7 @@ TINY = Blueprint(
     vae_layers=1,
     vae_groups=4,
 )
+PROMPT = "a red circle on a blue background"
 QUICK = {"size": (256, 256), "steps": 2}
 QUICK_FLAGS = ("--image-size", 256, "--infer-steps", 2, "--device", "cpu")
 
@@ -93,6 +98,14 @@ def serving(handler):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def post(url, timeout=60, **body):
+    return httpx.post(f"{url}/v1/images/generations", json={"prompt": PROMPT, "steps": 1, **body}, timeout=timeout)
+
+
+def decoded(text):
+    return pixels(Image.open(io.BytesIO(base64.b64decode(text))))
 
 
 def plant_outliers(path):

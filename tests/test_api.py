@@ -1,11 +1,9 @@
 """The HTTP side of the server, through the real clients."""
 
-import base64
 import io
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -16,28 +14,14 @@ import torch
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from PIL import Image
-from safetensors.torch import save_file
-from support import ROOT, hold, hydit, pixels, until
+from support import PROMPT, ROOT, decoded, hold, hydit, pixels, post, until
 
-from hydit import Pipeline
-from hydit.pictures import read_settings
 from hydit.web.auth import Credentials
 from hydit.web.listener import listen
-from hydit.weights.checkpoint import read_checkpoint
-
-PROMPT = "a red circle on a blue background"
-
-
-def post(url, timeout=60, **body):
-    return httpx.post(f"{url}/v1/images/generations", json={"prompt": PROMPT, "steps": 1, **body}, timeout=timeout)
 
 
 def gradio(url, **options):
     return Client(url, analytics_enabled=False, verbose=False, download_files=Path("downloads").absolute(), **options)
-
-
-def decoded(text):
-    return pixels(Image.open(io.BytesIO(base64.b64decode(text))))
 
 
 def test_both_clients_get_the_pipelines_picture_behind_a_password(start_site, demo):
@@ -127,30 +111,6 @@ def test_running_out_of_memory_fails_one_request(start_site, monkeypatch):
         reply = post(site.url)
     assert (reply.status_code, "use --low-vram" in reply.json()["error"]["message"]) == (500, True)
     assert post(site.url).status_code == 200
-
-
-@pytest.mark.parametrize("mode", ["torch", pytest.param("trt", marks=[pytest.mark.gpu, pytest.mark.tensorrt])])
-def test_eight_clients_get_what_each_would_alone(mode, start_site, engine_dir):
-    settings = {"mode": mode, "engine_dir": engine_dir, "device": "cpu" if mode == "torch" else "cuda"}
-    site = start_site(**settings)
-    weights = dict(read_checkpoint(site.studio.files.dit).weights)
-    (other := Path("ckpts/t2i/checkpoints/other.safetensors")).parent.mkdir()
-    save_file({name: tensor * 0.9 for name, tensor in weights.items()}, other)
-    loras = [[], ["one"], ["two:0.5"], ["one:0.3", "two"]]
-    orders = [{"size": (256, 256 + 32 * (i % 3)), "seed": i, "loras": loras[i % 4], "steps": 3} for i in range(8)]
-    choices = [{"preset": "fast"}, {"checkpoint": other.name}, *[{}] * 6]
-
-    def ask(order, choice):
-        reply = post(site.url, 600, **order | choice | {"size": "{1}x{0}".format(*order["size"])})
-        return decoded(reply.json()["data"][0]["b64_json"])
-
-    with ThreadPoolExecutor(8) as clients:
-        together = list(clients.map(ask, orders, choices))
-    for order, own, picture in zip(
-        orders, [{"preset": "fast"}, {"dit_weight": other}, *[{}] * 6], together, strict=True
-    ):
-        assert (pixels(Pipeline(demo=True, **settings, **own)(PROMPT, **order).pictures[0].image) == picture).all()
-    assert all(read_settings(path)["seconds"] > 0 for path in site.results.glob("*.png"))
 
 
 def test_the_script_serves_200_requests_in_flat_memory_and_stops_cleanly(tiny_root):

@@ -27,6 +27,7 @@ def features(full, tmp_path_factory):
         "lora": {"loras": [save_lora(folder / "lora", full.arch, rank=64)]},
         "controlnet": {"control": Control(picture, "depth", model=save_controlnet(folder / "depth.pt", full.arch))},
         "ip-adapter": {"reference": Reference(picture, 4, model=save_ip_adapter(folder / "ip", full.arch))},
+        "image": {"image": picture, "strength": 0.6},
         "inpainting": {"image": picture, "mask": Image.linear_gradient("L").point(lambda value: 255 * (value > 127))},
     }
 
@@ -36,25 +37,32 @@ def step_seconds(pipeline, **options):
 
 
 @pytest.mark.parametrize("mode", ["trt", "fa"])
-@pytest.mark.parametrize("feature", ["lora", "controlnet", "ip-adapter", "inpainting"])
+@pytest.mark.parametrize("feature", ["lora", "controlnet", "ip-adapter", "image", "inpainting"])
 def test_one_step_agrees_with_eager(feature, mode, full, features):
     def step(backend, options):
         full.switch(mode=backend)
         return full("a cat", steps=1, guidance=1, sampler="euler", **options).latents
 
     eager = step("torch", features[feature])
-    assert relative_error(step("torch", {}), eager) > 10 * TOLERANCE
-    assert relative_error(step(mode, features[feature]), eager) < TOLERANCE
+    effect, error = (relative_error(step(*way), eager) for way in (("torch", {}), (mode, features[feature])))
+    print(f"{mode} {feature}: it moves the latents by {effect:.1e}, and is {error:.1e} from eager")
+    assert effect > 10 * TOLERANCE
+    assert error < TOLERANCE
 
 
 def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, engine_dir, tmp_path):
     full.switch(mode="trt")
     plain, names, base = step_seconds(full), Store(engine_dir).names(), full("a cat", steps=2).latents
-    start = time.perf_counter()
-    full.adapters.use(full.resolve(Request("a cat", **features["lora"])))
-    torch.cuda.synchronize()
-    assert time.perf_counter() - start < 1
-    assert step_seconds(full, **features["lora"]) == pytest.approx(plain, rel=0.03)
+    swaps = []
+    for options in (features["lora"], {}, features["lora"]):
+        start = time.perf_counter()
+        full.adapters.use(full.resolve(Request("a cat", **options)))
+        torch.cuda.synchronize()
+        swaps.append(round(time.perf_counter() - start, 2))
+    adapted = step_seconds(full, **features["lora"])
+    print(f"in, out and in take {swaps} s; a step takes {adapted / plain:.3f} of a plain one")
+    assert max(swaps) < 1
+    assert adapted == pytest.approx(plain, rel=0.03)
     (other := tmp_path / "other.safetensors").symlink_to(full.files.dit)
     full.load(dit_weight=other)
     assert torch.equal(full("a cat", steps=2).latents, base)
@@ -63,4 +71,6 @@ def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, engine_dir
 
 def test_the_cost_of_a_controlnet(full, features):
     full.switch(mode="trt")
-    assert step_seconds(full, **features["controlnet"]) <= 1.55 * step_seconds(full)
+    ratio = step_seconds(full, **features["controlnet"]) / step_seconds(full)
+    print(f"a ControlNet step takes {ratio:.2f} plain ones")
+    assert ratio <= 1.55
