@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngInfo, putchunk
 
 from hydit.errors import InputError
 from hydit.files import staged
@@ -21,6 +22,7 @@ from hydit.files import staged
 FORMAT = 1
 KEY = "hydit"
 NOTICE = "Machine generated with HunyuanDiT."
+HEADER_BYTES = 33  # A PNG's signature and its IHDR chunk, which must come first.
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,19 @@ class Picture:
     """Its `request` entry holds the arguments of a `Request` for this picture alone."""
 
     def png(self) -> bytes:
+        """OpenCV encodes in a third of Pillow's best time, for a slightly larger file, but writes no text."""
+        import cv2
+
         info = PngInfo()
         info.add_itxt(KEY, json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False))
         info.add_text("Comment", NOTICE)
-        buffer = io.BytesIO()
-        # Run-length matching takes a third to a half of the default's time, and the file is no larger.
-        self.image.save(buffer, "PNG", pnginfo=info, compress_type=zlib.Z_RLE)
-        return buffer.getvalue()
+        if profile := self.image.info.get("icc_profile"):  # That of an inpainted photo.
+            info.add(b"iCCP", b"profile\0\0" + zlib.compress(profile))
+        _, encoded = cv2.imencode(".png", cv2.cvtColor(np.asarray(self.image.convert("RGB")), cv2.COLOR_RGB2BGR))
+        text = io.BytesIO()
+        for kind, data, _ in info.chunks:
+            putchunk(text, kind, data)
+        return b"".join((encoded[:HEADER_BYTES].data, text.getvalue(), encoded[HEADER_BYTES:].data))
 
     def save(self, folder: str | Path) -> Path:
         """Write `N.png`, counting on from the largest number in `folder`. Safe beside other writers."""

@@ -27,7 +27,7 @@ def features(full, tmp_path_factory):
         "lora": {"loras": [save_lora(folder / "lora", full.arch, rank=64)]},
         "controlnet": {"control": Control(picture, "depth", model=save_controlnet(folder / "depth.pt", full.arch))},
         "ip-adapter": {"reference": Reference(picture, 4, model=save_ip_adapter(folder / "ip", full.arch))},
-        "image": {"image": picture, "strength": 0.6},
+        "image": {"image": picture, "strength": 0.5, "steps": 2, "sampler": "dpmms"},
         "inpainting": {"image": picture, "mask": Image.linear_gradient("L").point(lambda value: 255 * (value > 127))},
     }
 
@@ -41,10 +41,11 @@ def step_seconds(pipeline, **options):
 def test_one_step_agrees_with_eager(feature, mode, full, features):
     def step(backend, options):
         full.switch(mode=backend)
-        return full("a cat", steps=1, guidance=1, sampler="euler", **options).latents
+        return full("a cat", **{"steps": 1, "guidance": 1, "sampler": "euler"} | options).latents
 
     eager = step("torch", features[feature])
-    effect, error = (relative_error(step(*way), eager) for way in (("torch", {}), (mode, features[feature])))
+    without = {name: value for name, value in features[feature].items() if name in ("steps", "sampler")}
+    effect, error = (relative_error(step(*way), eager) for way in (("torch", without), (mode, features[feature])))
     print(f"{mode} {feature}: it moves the latents by {effect:.1e}, and is {error:.1e} from eager")
     assert effect > 10 * TOLERANCE
     assert error < TOLERANCE

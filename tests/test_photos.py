@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from adapter_files import photo
-from PIL import Image, ImageDraw
+from PIL import Image, ImageCms, ImageDraw
 from support import QUICK, hydit, pixels
 
 from demo.captions import COLOURS, Scene, english
@@ -127,6 +127,23 @@ def test_strength_sets_the_steps_and_the_noise(sampler, demo):
 
 def test_full_strength_is_text_to_image(pipeline):
     assert torch.equal(pipeline("a", image=CLEAN, strength=1, **QUICK).latents, pipeline("a", **QUICK).latents)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_strength_that_rounds_to_every_step_still_uses_the_picture(sampler, pipeline):
+    options = {**QUICK, "sampler": sampler}
+    assert not torch.equal(
+        pipeline("a", image=CLEAN, strength=0.8, **options).latents, pipeline("a", **options).latents
+    )
+
+
+def test_an_inpainted_photo_is_saved_with_its_pixels_and_colour_profile(pipeline):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    CLEAN.save("photo.png", icc_profile=profile)
+    (made,) = pipeline("a", image="photo.png", mask=Image.new("L", CLEAN.size, 99), steps=1).pictures
+    with Image.open(made.save("out")) as saved:
+        assert (pixels(saved) == pixels(made.image)).all()
+        assert saved.info["icc_profile"] == profile
 
 
 def centre(image):

@@ -60,7 +60,7 @@ class Sampler:
             self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
         self.scheduler.set_timesteps(steps)
         self.timesteps: Tensor = self.scheduler.timesteps[-max(1, round(steps * strength)) :]
-        self.is_whole = len(self.timesteps) == steps
+        self.is_whole = strength == 1  # Just under 1 every step runs too, but from the noised picture.
 
     @property
     def stochastic(self) -> bool:
