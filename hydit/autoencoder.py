@@ -29,13 +29,13 @@ class Autoencoder:
         model = load_pretrained(AutoencoderKL, self._folder, dtype=torch.float32)
         model.post_quant_conv, model.decoder = self._vae.layers
         model.tile_sample_min_size, model.tile_latent_min_size, model.use_tiling = TILE, TILE // SCALE, self._tiled
-        return model.to(self._device)
+        return model
 
     @torch.no_grad()
     def encode(self, image: Image.Image, noise: Tensor | None = None) -> Tensor:
         """Scaled latents: the mean, or a sample for each row of `noise`."""
         pixels = torch.from_numpy(np.array(image)).to(self._device).permute(2, 0, 1)[None] / 127.5 - 1
-        spread = self._model.encode(pixels).latent_dist
+        spread = self._model.to(self._device).encode(pixels).latent_dist
         return (spread.mean if noise is None else spread.mean + spread.std * noise) * self._vae.config.scaling_factor
 
     def tiled_decoder(self) -> Decoder:

@@ -3,8 +3,10 @@
 import gc
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from hydit.devices import (
 )
 from hydit.errors import HyditError, InputError
 from hydit.files import stamp
+from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.model.eight_bit import BY_NAME
 from hydit.pictures import Picture
 from hydit.presets import PRESETS
@@ -129,7 +132,7 @@ class Pipeline:
             if self._is_stale("dit", weights, "adapters", "denoiser"):
                 self.encoders.change({}, {})
                 scales = stored_scales(self, BY_NAME[precision]) if precision in BY_NAME else None
-                resident = Resident(files, self.device, dtype, scales)
+                resident = Resident(files, self.device, dtype, scales, PROMPT_MATRICES if self.low_vram else ())
                 self.adapters = ActiveAdapters(AdapterReader(files, self.arch), resident, self.encoders, self.low_vram)
                 self._loaded["dit"] = weights
                 torch.cuda.empty_cache()
@@ -157,7 +160,7 @@ class Pipeline:
         last = getattr(self, "denoiser", None)
         if last is None or (last.dit, last.backend) != (self.adapters.dit, self.backend):
             synchronize(self.device)
-            self.denoiser = Denoiser(self.adapters.dit, self.backend)
+            self.denoiser = Denoiser(self.adapters.dit, self.backend, graphs=not self.low_vram)
 
     def resolve(self, request: Request) -> Job:
         return request.resolve(self.defaults, PRESETS[self.settings.preset])
@@ -193,7 +196,7 @@ class Pipeline:
         return sampler, plan_steps(job, sampler.timesteps.tolist())
 
     def _run(self, job: Job, progress: Progress | None, preview: Preview | None) -> Result:
-        phase, (_, plan) = Stopwatch(self.device), self._steps(job)
+        phase, (_, plan) = partial(self._phase, watch := Stopwatch(self.device)), self._steps(job)
         tiled = self.low_vram and job.size[0] * job.size[1] > TILE**2
         with phase("prepare"):  # Before the DiT's graphs take their memory, since checking a decoder needs the most.
             self.adapters.use(job)
@@ -207,10 +210,18 @@ class Pipeline:
                 self.backend.record_use(batch, job.size)
         with phase("sample"):
             latents = self.sample(job, guide, progress, preview)
+            del guide  # The decoder can use its memory.
         with phase("decode"):
             images = [paste_back(job, image) for image in self.vae.images(latents, decoder)]
         pictures = [Picture(image, self._record(one, tiled)) for image, one in zip(images, job.singles(), strict=True)]
-        return Result(pictures, latents, phase.seconds)
+        return Result(pictures, latents, watch.seconds)
+
+    @contextmanager
+    def _phase(self, watch: Stopwatch, name: str) -> Iterator[None]:
+        with watch(name):
+            yield
+            if self.low_vram:  # The DiT runs on a stream of its own, and PyTorch keeps spare memory for each stream.
+                torch.cuda.empty_cache()
 
     def _record(self, job: Job, tiled: bool) -> dict[str, Any]:
         return {

@@ -13,23 +13,48 @@ from hydit.model.dit import DiT, by_block
 from hydit.model.eight_bit import BY_NAME
 from hydit.model.layers import Weights
 from hydit.model.rotary import reorder_heads
-from hydit.quantization.convert import convert_block
+from hydit.quantization.convert import convert_block, convert_outline
 from hydit.quantization.scales import Scales
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.locate import ModelFiles
 
 Updates = Mapping[str, Sequence[Update]]
 
+ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
+
+
+def _allocate(outline: Weights, device: torch.device) -> dict[str, Tensor]:
+    """Empty tensors cut from one allocation. One at a time, PyTorch would round away a tenth."""
+    spaces = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in outline.values()]
+    pieces = torch.empty(sum(spaces), dtype=torch.uint8, device=device).split(spaces)
+    return {
+        name: piece[: like.nbytes].view(like.dtype).view(like.shape)
+        for (name, like), piece in zip(outline.items(), pieces, strict=True)
+    }
+
 
 class Resident:
     """Every change starts again from the file, so none leaves a trace, and no spare copy takes memory."""
 
-    def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype, scales: Scales | None) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        device: torch.device,
+        dtype: torch.dtype,
+        scales: Scales | None,
+        on_host: tuple[str, ...] = (),
+    ) -> None:
+        """Matrices whose names end in one of `on_host` stay there."""
         self._files, self._device, self._dtype, self._scales = files, device, dtype, scales
         self._stamp, self._changed = stamp(files.dit), set[str]()
         checkpoint = read_checkpoint(files.dit, files.load_key)
-        self._arch = checkpoint.arch
-        self.dit = DiT(self._arch, dict(self._tensors(checkpoint.weights.keys(), checkpoint.weights, {}, {})))
+        self._arch, outline = checkpoint.arch, DiT.outline(checkpoint.arch, dtype)
+        if scales:
+            outline = convert_outline(outline, scales.sensitive, BY_NAME[scales.precision])
+        rest = dict(outline.weights)
+        hosted = {name: torch.empty_like(rest.pop(name), device="cpu") for name in list(rest) if name.endswith(on_host)}
+        self.dit = DiT(self._arch, _allocate(rest, device) | hosted)
+        self._write(checkpoint.weights.keys(), checkpoint.weights, {}, {})
 
     @cached_property
     def _base(self) -> Weights:
@@ -43,9 +68,12 @@ class Resident:
             return
         if stamp(self._files.dit) != self._stamp:
             raise InputError(f"{self._files.dit} has changed since it was loaded; load it again")
-        for name, tensor in self._tensors(self._changed, self._base, replacements, updates):
-            self.dit.weights[name].copy_(tensor)
+        self._write(self._changed, self._base, replacements, updates)
         self._changed = wanted
+
+    def _write(self, names: Collection[str], base: Weights, replacements: Weights, updates: Updates) -> None:
+        for name, tensor in self._tensors(names, base, replacements, updates):
+            self.dit.weights[name].copy_(tensor)
 
     def _tensors(
         self, names: Collection[str], base: Weights, replacements: Weights, updates: Updates
@@ -56,7 +84,7 @@ class Resident:
             tensor = replacements[name] if name in replacements else base[name]
             if name in updates:
                 tensor = merged(tensor.to(self._device), updates[name])
-            return reorder_heads(name, tensor.to(self._device, self._dtype, copy=True), self._arch).contiguous()
+            return reorder_heads(name, tensor.to(self._device, self._dtype), self._arch).contiguous()
 
         scales = self._scales
         yield from ((name, place(name)) for name in names if not (scales and name.startswith("blocks.")))

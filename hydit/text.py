@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,22 @@ def encoder_shapes(files: ModelFiles) -> list[Shapes]:
     return shapes
 
 
+def _stream(module: torch.nn.Module, device: torch.device) -> None:
+    """Copy the module's own parameters to the device for each of its calls, and drop them after it."""
+    hosted = dict(module.named_parameters(recurse=False))
+
+    def send(target: torch.device | str, *_: object) -> None:
+        for name, tensor in hosted.items():
+            setattr(module, name, torch.nn.Parameter(tensor.to(target), requires_grad=False))
+
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(device))
+    if hosted:  # accelerate's hooks do the same, but empty PyTorch's cache after every tensor.
+        module.register_forward_pre_hook(partial(send, device))
+        module.register_forward_hook(partial(send, "meta"), always_call=True)
+        send("meta")
+
+
 class _Encoder:
     """mT5's embedding table is 1 GB, of which a prompt reads 256 rows, so the tables stay on the host."""
 
@@ -76,11 +92,10 @@ class _Encoder:
         self._originals: dict[str, Tensor] = {}
 
     def place(self, device: torch.device, streamed: bool) -> None:
-        from accelerate import cpu_offload
-
         self._device, self._weights = device, (self.model if streamed else self.model.to(device)).state_dict()
-        if streamed:  # Each layer is copied from `_weights` for its call, and dropped after it.
-            cpu_offload(self.model, device, state_dict=self._weights)
+        if streamed:
+            for module in self.model.modules():
+                _stream(module, device)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         rows, mask = self._table(ids).to(self._device), mask.to(self._device)

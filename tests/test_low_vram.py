@@ -13,6 +13,7 @@ from adapter_files import save_lora
 from support import CPU, QUICK, TINY, pixels, run
 
 from hydit import Pipeline
+from hydit.model.architecture import Architecture
 from hydit.verification.metrics import psnr
 from hydit.weights.assemble import save_random_model
 
@@ -55,6 +56,27 @@ hydit.Pipeline("model", device="cpu", precision="bf16", low_vram=True)"""
     own = [sample.rss - sample.shared for sample in samples]
     assert process.returncode == 0
     assert 0.8 * weights < max(own) - own[0] < 1.3 * weights
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
+def test_the_latents_are_unchanged_at_full_size(mode, full_root, engine_dir, tmp_path):
+    loras = [save_lora(tmp_path / "style", Architecture())]
+
+    def latents(low_vram):
+        pipeline = Pipeline(full_root, mode=mode, engine_dir=engine_dir, low_vram=low_vram)
+        return [
+            pipeline("a cat", steps=4, **options).latents for options in ({}, {"loras": loras, "cache_interval": 2})
+        ]
+
+    assert all(map(torch.equal, latents(True), latents(False)))
+
+
+@pytest.mark.gpu
+def test_calibrating_from_the_host_finds_the_same_scales(tmp_path):
+    settings = {"demo": True, "mode": "torch", "precision": "int8"}
+    small, plain = (Pipeline(**settings, low_vram=low, engine_dir=tmp_path / str(low)) for low in (True, False))
+    assert torch.equal(small("a red star", steps=2).latents, plain("a red star", steps=2).latents)
 
 
 @pytest.mark.gpu

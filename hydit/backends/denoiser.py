@@ -40,14 +40,17 @@ class _Shape:
 
 
 class Denoiser:
-    def __init__(self, dit: DiT, backend: Backend) -> None:
-        self.dit, self.backend = dit, backend
+    def __init__(self, dit: DiT, backend: Backend, graphs: bool = True) -> None:
+        """Without `graphs` no activations stay between steps, and Python launches every kernel."""
+        self.dit, self.backend, self._graphs = dit, backend, graphs
         self._shapes: dict[tuple[int, ...], _Shape] = {}
 
     def is_ready(self, shape: tuple[int, ...], cached: bool) -> bool:
         if not self.backend.graphs:
             return True
-        return shape in self._shapes and any(kind[0] == cached for kind in self._shapes[shape].graphs)
+        if shape not in self._shapes:
+            return False
+        return not self._graphs or any(kind[0] == cached for kind in self._shapes[shape].graphs)
 
     @torch.no_grad()
     def __call__(
@@ -76,4 +79,7 @@ class Denoiser:
                 with side_stream():
                     shape = _Shape(self.dit, self.backend.runner(self.dit, batch, tokens))
             self._shapes[latents.shape] = shape
-            return shape(latents, timestep, conditioning, rotary, tuple(residuals), deep)
+            if self._graphs:
+                return shape(latents, timestep, conditioning, rotary, tuple(residuals), deep)
+            with side_stream():
+                return self.dit.step(shape.run, latents, timestep, conditioning, rotary, residuals, deep)

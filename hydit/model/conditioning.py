@@ -10,6 +10,9 @@ from hydit.model.architecture import PICTURE_TOKENS, POOLER_HEADS
 from hydit.model.dit import Conditioning, ControlNet, Network, patches_of
 from hydit.model.layers import Weights, attend, linear, norm, perceptron, sinusoid
 
+PROMPT_MATRICES = ("attn2.kv_proj.weight", "mlp_t5.0.weight", "mlp_t5.2.weight")
+"""How the names end of the large weights that no step reads: 0.3 GB in all."""
+
 
 class Text(NamedTuple):
     """The encoders' last hidden states, and masks that are false at padding."""

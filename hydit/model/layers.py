@@ -16,7 +16,8 @@ Weights = Mapping[str, Tensor]
 
 
 def linear(x: Tensor, w: Weights, name: str) -> Tensor:
-    weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
+    """A matrix that --low-vram keeps on the host visits the device for this call."""
+    weight, bias = w[f"{name}.weight"].to(x.device), w[f"{name}.bias"]
     if (form := FORMATS.get(weight.dtype)) is None:
         return F.linear(x, weight, bias)
     if f"{name}.input_scale" in w:

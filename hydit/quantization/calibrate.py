@@ -18,12 +18,14 @@ from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import relative_error
 from hydit.devices import working_dtype
 from hydit.model.architecture import LATENT_CHANNELS, PATCH
+from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.model.dit import Conditioning, DiT, Step
 from hydit.model.eight_bit import Format
 from hydit.model.stages import run_eagerly
 from hydit.quantization.convert import PARTS, block_peaks, convert_part
 from hydit.quantization.scales import Scales, default_path, fingerprint
 from hydit.request import Request
+from hydit.resident import Resident
 from hydit.weights.checkpoint import read_checkpoint
 
 if TYPE_CHECKING:
@@ -43,8 +45,8 @@ class _Peaks(TorchFunctionMode):
 
     def __init__(self, dit: DiT) -> None:
         super().__init__()
-        self._names = {
-            id(block[f"{layer}.weight"]): f"blocks.{index}.{layer}"
+        self._names = {  # By the bias, which is always on the device.
+            id(block[f"{layer}.bias"]): f"blocks.{index}.{layer}"
             for index, block in enumerate(dit.blocks)
             for layers in PARTS.values()
             for layer in layers
@@ -52,7 +54,7 @@ class _Peaks(TorchFunctionMode):
         self.peaks: dict[str, Tensor] = {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and (name := self._names.get(id(args[1]))):
+        if func is F.linear and (name := self._names.get(id(args[-1]))):
             peak = args[0].abs().flatten(0, -2).amax(dim=0).float()
             self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
         return func(*args, **(kwargs or {}))
@@ -96,10 +98,11 @@ def _part_errors(dit: DiT, samples: list[_Sample], peaks: dict[str, Tensor], for
 
     expected, errors = predict(dit), {}
     for index in tqdm(range(dit.arch.depth), "Finding sensitive layers", unit="block", leave=False):
+        block = {name: tensor.to(dit.device) for name, tensor in dit.blocks[index].items()}
         for part in PARTS:
             trial = copy.copy(dit)
             trial.blocks = list(dit.blocks)
-            trial.blocks[index] = convert_part(dit.blocks[index], part, block_peaks(peaks, index), form)
+            trial.blocks[index] = convert_part(block, part, block_peaks(peaks, index), form)
             errors[f"blocks.{index}.{part}"] = min(relative_error(predict(trial), expected), 1e9)
     return errors
 
@@ -124,14 +127,19 @@ def calibrate(pipeline: "Pipeline", dit: DiT, form: Format, prompts: Sequence[st
     return Scales(weights, form.name, list(prompts), errors, sensitive, peaks)
 
 
+def _unconverted_dit(pipeline: "Pipeline") -> DiT:
+    """With --low-vram its large matrices stay on the host, so that it fits where 8 bits do."""
+    large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layers in PARTS.values() for layer in layers))
+    dtype = working_dtype("auto", pipeline.device)
+    return Resident(pipeline.files, pipeline.device, dtype, None, large if pipeline.low_vram else ()).dit
+
+
 def stored_scales(pipeline: "Pipeline", form: Format) -> Scales:
     """Those of the pipeline's settings, made first if there are none. It needs the pipeline's encoders alone."""
-    settings, checkpoint = pipeline.settings, read_checkpoint(pipeline.files.dit, pipeline.files.load_key)
-    weights = fingerprint(checkpoint)
+    settings, weights = pipeline.settings, fingerprint(read_checkpoint(pipeline.files.dit, pipeline.files.load_key))
     path = Path(settings.scales or default_path(settings.engine_dir, weights, form.name))
     if not (settings.scales or path.exists()):
         log.info("Calibrating %s for these weights, once. The scales go to %s", form.name, path)
-        dtype = working_dtype(form.name, pipeline.device)
-        calibrate(pipeline, checkpoint.load(pipeline.device, dtype), form, pipeline.defaults.prompts).write(path)
+        calibrate(pipeline, _unconverted_dit(pipeline), form, pipeline.defaults.prompts).write(path)
         torch.cuda.empty_cache()
     return Scales.read(path, weights, form.name)

@@ -70,8 +70,10 @@ def convert_block(
 def convert_outline(outline: DiT, sensitive: Collection[str], form: Format) -> DiT:
     """The shapes and types that converting each block would give."""
     peaks = {name.removesuffix(".weight"): tensor[0].float() for name, tensor in outline.weights.items()}
-    weights = dict(outline.weights)
+    weights, kinds = dict(outline.weights), {}
     for index, block in enumerate(outline.blocks):
-        converted = convert_block(block, index, peaks, sensitive, form)
-        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted.items()}
+        kind = (len(block), *(f"blocks.{index}.{part}" in sensitive for part in PARTS))
+        if kind not in kinds:  # Arithmetic on outlines is slow, and most blocks are alike.
+            kinds[kind] = convert_block(block, index, peaks, sensitive, form)
+        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in kinds[kind].items()}
     return DiT(outline.arch, weights)
