@@ -1,5 +1,7 @@
 """Reads shape, colour and background off a picture's pixels. It knows nothing of the model."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from PIL import Image
@@ -18,14 +20,18 @@ def _moments(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return points.mean(dim=0), torch.tensor(len(points)).sqrt()
 
 
+@cache
+def _unit_moments() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    rows, columns = torch.meshgrid(*[torch.arange(-150, 151) / 100] * 2, indexing="ij")
+    return [_moments(unit) for unit in outlines(columns, rows) < 0]
+
+
 def _overlaps(mask: torch.Tensor) -> list[float]:
     """With each ideal shape, given the same area and centre of mass."""
     centre, extent = _moments(mask)
     rows, columns = torch.meshgrid(*(torch.arange(n, dtype=torch.float32) for n in mask.shape), indexing="ij")
-    unit_rows, unit_columns = torch.meshgrid(*[torch.arange(-150, 151) / 100] * 2, indexing="ij")
     overlaps = []
-    for index, unit in enumerate(outlines(unit_columns, unit_rows) < 0):
-        unit_centre, unit_extent = _moments(unit)
+    for index, (unit_centre, unit_extent) in enumerate(_unit_moments()):
         radius = 100 * extent / unit_extent
         y, x = centre - (unit_centre - 150) / 100 * radius
         ideal = outlines((columns - x) / radius, (rows - y) / radius)[index] < 0

@@ -9,67 +9,62 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from demo.evaluate import LANGUAGES, draw_held_out, percent_right
+from demo.evaluate import draw_held_out
 from hydit import Pipeline
-from hydit.presets import PRESETS
+from hydit.presets import PRESETS, Preset
 from hydit.settings import DEFAULT_ENGINE_DIR
 from hydit.verification.metrics import psnr
 
 STEPS = 50
-PRECISIONS = ("fp16", "fp8")
-SHORT_CUTS = ((1, 0), (1, 500), (2, 0), (3, 600), (5, 700))
-"""Cache intervals, each with the timestep below which guidance stops. The first is no short cut."""
+PRECISIONS = {False: "fp16", True: "fp8"}
+SHORT_CUTS = ((1, (0, 1000)), (1, (500, 1000)), (2, (200, 900)), (3, (0, 1000)), (3, (200, 900)), (5, (600, 900)))
+"""Cache intervals, each with a guidance interval. The first is no short cut."""
+POINTS = [Preset(eight_bit, *cut) for eight_bit in PRECISIONS for cut in SHORT_CUTS]
 
 
-def _options(interval: int, low: int) -> dict[str, Any]:
-    return {"steps": STEPS, "cache_interval": interval, "guidance_interval": (low, 1000)}
+def _options(interval: int, guided: tuple[int, int]) -> dict[str, Any]:
+    return {"steps": STEPS, "cache_interval": interval, "guidance_interval": guided}
 
 
-def errors(settings: dict[str, Any]) -> list[tuple[float, float]]:
-    """Median PSNR from the first setting, and the checker's score."""
+def errors(settings: dict[str, Any]) -> list[float]:
+    """The median PSNR of each point from the first, over 128 pictures."""
     runs = []
-    for precision in PRECISIONS:
+    for precision in PRECISIONS.values():
         pipeline = Pipeline(demo=True, precision=precision, **settings)
-        for cut in SHORT_CUTS:
-            runs.append([pair for name in LANGUAGES for pair in draw_held_out(pipeline, name, 4, **_options(*cut))])
-    medians = (statistics.median(psnr(a[1], b[1]) for a, b in zip(runs[0], run, strict=True)) for run in runs)
-    return list(zip(medians, map(percent_right, runs), strict=True))
+        runs += [[image for _, image in draw_held_out(pipeline, "English", 4, **_options(*cut))] for cut in SHORT_CUTS]
+    return [statistics.median(map(psnr, runs[0], run)) for run in runs]
 
 
 def speeds(model: Path, settings: dict[str, Any]) -> list[float]:
-    """Of sampling, as ratios to the first setting."""
+    """Of sampling, as ratios to the first point."""
     seconds = []
-    for precision in PRECISIONS:
+    for precision in PRECISIONS.values():
         pipeline = Pipeline(model, precision=precision, **settings)
         seconds += [pipeline("", **_options(*cut)).seconds["sample"] for cut in SHORT_CUTS]
     return [seconds[0] / value for value in seconds]
 
 
-def plot(rows: list[tuple[str, int, int, float, float, float]], path: Path) -> None:
+def _label(point: Preset) -> str:
+    names = "".join(f"{name}: " for name, preset in PRESETS.items() if preset == point)
+    return "{}{}, {}-{}".format(names, point.cache_interval, *point.guidance_interval)
+
+
+def plot(speed_ups: list[float], decibels: list[float], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    presets = {(one.eight_bit, one.cache_interval, one.guidance_interval[0]): name for name, one in PRESETS.items()}
     axes = Figure((7, 4), layout="tight").add_subplot(xlabel="Speed-up over exact", ylabel="Median PSNR from exact, dB")
-    for precision in PRECISIONS:
-        points = [row for row in rows[1:] if row[0] == precision]
-        axes.scatter([row[3] for row in points], [row[4] for row in points], label=precision)
-        for _, interval, low, speed, decibels, _ in points:
-            name = presets.get((precision == "fp8", interval, low))
-            label = f"{name + ': ' if name else ''}{interval}, {low}"
-            axes.annotate(label, (speed, decibels), (5, 4), textcoords="offset points", weight="bold" if name else None)
-    axes.legend(title="Labels: cache interval, lowest guided timestep")
-    axes.margins(0.1)
+    places = dict(list(zip(POINTS, zip(speed_ups, decibels, strict=True), strict=True))[1:])
+    for eight_bit, precision in PRECISIONS.items():
+        own = [place for point, place in places.items() if point.eight_bit == eight_bit]
+        axes.scatter(*zip(*own, strict=True), label=precision, marker="os"[eight_bit])
+    for point, place in places.items():
+        weight = "bold" if point in PRESETS.values() else None
+        offset = (4, 5 if point.eight_bit else -12)
+        axes.annotate(_label(point), place, offset, textcoords="offset points", weight=weight, size=8)
+    axes.legend(title="Labels: cache interval, guidance interval")
+    axes.margins(0.12)
     axes.grid(alpha=0.3)
     axes.figure.savefig(path, dpi=100)
-
-
-def report(scores: list[tuple[float, float]], speed_ups: list[float], path: Path) -> None:
-    names = [(precision, *cut) for precision in PRECISIONS for cut in SHORT_CUTS]
-    rows = [(*name, speed, *score) for name, speed, score in zip(names, speed_ups, scores, strict=True)]
-    print("| Precision | Cache interval | Guided from | Speed-up | PSNR, dB | Right, % |\n|---|--:|--:|--:|--:|--:|")
-    for row in rows:
-        print("| {} | {} | {} | {:.2f} | {:.1f} | {:.1f} |".format(*row))
-    plot(rows, path)
 
 
 def main() -> None:
@@ -80,7 +75,10 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/curve.png"))
     options = parser.parse_args()
     settings = {"mode": options.infer_mode, "engine_dir": options.engine_dir}
-    report(errors(settings), speeds(options.timed_model, settings), options.plot)
+    decibels, speed_ups = errors(settings), speeds(options.timed_model, settings)
+    for point, speed_up, error in zip(POINTS, speed_ups, decibels, strict=True):
+        print(f"{PRECISIONS[point.eight_bit]:5}{_label(point):>20} {speed_up:5.2f} times {error:5.1f} dB")
+    plot(speed_ups, decibels, options.plot)
 
 
 if __name__ == "__main__":

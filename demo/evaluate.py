@@ -10,6 +10,7 @@ from demo.captions import Scene, chinese, combinations, english
 from demo.checker import read_scene
 from hydit import Pipeline
 from hydit.presets import PRESETS
+from hydit.request import MAX_IMAGES
 from hydit.settings import MODES, PRECISIONS
 
 LANGUAGES: dict[str, Callable[[Scene], str]] = {"English": english, "Chinese": chinese}
@@ -18,13 +19,13 @@ LANGUAGES: dict[str, Callable[[Scene], str]] = {"English": english, "Chinese": c
 def draw_held_out(pipeline: Pipeline, language: str, images: int, **options: Any) -> list[tuple[Scene, Image.Image]]:
     """`images` pictures of every held-out scene, each with a seed of its own."""
     first = 1000 * list(LANGUAGES).index(language)
-    return [
-        (scene, picture.image)
-        for index, scene in enumerate(combinations(held_out=True))
-        for picture in pipeline(
-            LANGUAGES[language](scene), seed=first + images * index, images=images, **options
-        ).pictures
-    ]
+    drawn = []
+    for index, scene in enumerate(combinations(held_out=True)):
+        for done in range(0, images, MAX_IMAGES):
+            seed, count = first + images * index + done, min(MAX_IMAGES, images - done)
+            result = pipeline(LANGUAGES[language](scene), seed=seed, images=count, **options)
+            drawn += [(scene, picture.image) for picture in result.pictures]
+    return drawn
 
 
 def percent_right(drawn: list[tuple[Scene, Image.Image]]) -> float:
@@ -37,11 +38,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=PRECISIONS)
     parser.add_argument("--preset", choices=PRESETS, default="exact")
     parser.add_argument("--infer-steps", type=int)
+    parser.add_argument("--images", type=int, default=4, help="of each of the 32 scenes, in each language")
     options = parser.parse_args()
     pipeline = Pipeline(demo=True, mode=options.infer_mode, precision=options.precision, preset=options.preset)
     print(pipeline)
     for language in LANGUAGES:
-        drawn = draw_held_out(pipeline, language, images=4, steps=options.infer_steps)
+        drawn = draw_held_out(pipeline, language, options.images, steps=options.infer_steps)
         print(f"{language}: {percent_right(drawn):.1f}% of {len(drawn)} pictures are right", flush=True)
 
 

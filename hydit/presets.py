@@ -18,5 +18,5 @@ class Preset:
 PRESETS = {
     "exact": Preset(),
     "fast": Preset(guidance_interval=(500, 1000)),
-    "turbo": Preset(eight_bit=True, cache_interval=3, guidance_interval=(600, 1000)),
+    "turbo": Preset(eight_bit=True, cache_interval=3, guidance_interval=(200, 900)),
 }

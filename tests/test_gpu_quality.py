@@ -11,6 +11,7 @@ import torch
 from support import ROOT, hydit, plant_outliers, run
 from torch.profiler import ProfilerActivity, profile
 
+from demo.evaluate import LANGUAGES, draw_held_out, percent_right
 from hydit import Pipeline
 from hydit.backends.graphs import side_stream
 from hydit.backends.probes import random_arguments
@@ -58,6 +59,29 @@ def test_eight_bits_with_and_without_outliers(mode, precision, distance, engine_
     print(f"{mode} {precision}: {plain:.1f} dB, and {planted:.1f} dB with outliers")
     assert plain >= 30
     assert planted >= plain - 6.02  # Twice the error.
+
+
+@both_modes
+def test_presets_stay_near_exact(mode, engine_dir):
+    settings = {"mode": mode, "engine_dir": engine_dir, "attention": "split", "vae": "torch"}
+    exact, *others = (pictures(**settings, preset=preset) for preset in ("exact", "fast", "turbo"))
+    fast, turbo = (statistics.median(map(psnr, exact, other)) for other in others)
+    print(f"{mode}: fast is {fast:.1f} dB from exact, and turbo {turbo:.1f} dB")
+    assert fast >= 30
+    assert turbo >= 25
+
+
+@both_modes
+def test_turbo_draws_what_was_asked(mode, engine_dir):
+    """A few hundred pictures would not tell 2 points from chance."""
+
+    def score(preset):
+        pipeline = Pipeline(demo=True, mode=mode, preset=preset, engine_dir=engine_dir, attention="split", vae="torch")
+        return percent_right([pair for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16)])
+
+    exact, turbo = score("exact"), score("turbo")
+    print(f"{mode}: of 1024 pictures, exact has {exact:.1f}% right and turbo {turbo:.1f}%")
+    assert turbo >= exact - 2
 
 
 @both_modes

@@ -7,10 +7,12 @@ from support import TINY
 
 from hydit import Pipeline, Request
 from hydit.backends.probes import relative_error
+from hydit.benchmark.run import FIRST_STEPS
 from hydit.model.stages import BLOCK, run_eagerly
 from hydit.presets import PRESETS
 from hydit.request import Defaults
 from hydit.sampling.plan import StepKind, plan_steps
+from hydit.sampling.schedule import Sampler
 
 TIMESTEPS = range(961, 0, -40)
 
@@ -25,6 +27,15 @@ def test_plans():
     assert plan(guidance=1, guidance_interval=(0, 500)) == "S" * 25
     assert plan(cache_interval=3) == "GGGGGGGggGggGggGggGggGgGG"
     assert plan(cache_interval=3, guidance_interval=(481, 641)) == "SSSSSSSsGggGgsSssSssSssSS"
+
+
+def test_the_benchmarks_first_run_meets_every_kind_of_step(pipeline):
+    def kinds(preset, steps):
+        job = Request("", steps=steps).resolve(Defaults(), preset)
+        return set(plan_steps(job, Sampler(job.sampler, pipeline.schedule, steps).timesteps.tolist()))
+
+    for preset in PRESETS.values():
+        assert kinds(preset, FIRST_STEPS) == kinds(preset, 50)
 
 
 def test_a_cached_step_always_has_its_rows():

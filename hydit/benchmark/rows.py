@@ -13,7 +13,7 @@ OURS = ("trt", "fa", "torch", "cpu")
 PEERS = {"diffusers": "diffusers, eager", "compiled": "diffusers, compiled"}
 _FIELDS = {"precision": PRECISIONS, "preset": tuple(PRESETS), "attention": ATTENTIONS}
 _OPTIONS: dict[str, tuple[str, Any]] = {word: (field, word) for field, words in _FIELDS.items() for word in words}
-_OPTIONS["low-vram"] = "low_vram", True
+_OPTIONS |= {"low-vram": ("low_vram", True), "untuned": ("untuned", True)}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from hydit.weights.locate import ModelFiles
 
 log = logging.getLogger(__name__)
 
-FIRST_STEPS = 10  # Enough to meet every kind of step that a preset has.
+FIRST_STEPS = 12  # Enough to meet every kind of step that a preset has.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Benchmark:
         settings: dict[str, Any] = (
             vars(self.settings) | row.settings | {"mode": "torch" if row.kind == "cpu" else row.kind}
         )
+        if settings.pop("untuned", False):  # A folder of its own has the default profiles.
+            settings["engine_dir"] = Path(self.settings.engine_dir) / "untuned"
         model: dict[str, Any] = {
             "dit_weight": None if self.files.own_dit else self.files.dit,
             "load_key": self.files.load_key,
