@@ -198,16 +198,17 @@ class Pipeline:
     def _run(self, job: Job, progress: Progress | None, preview: Preview | None) -> Result:
         phase, (_, plan) = partial(self._phase, watch := Stopwatch(self.device)), self._steps(job)
         tiled = self.low_vram and job.size[0] * job.size[1] > TILE**2
-        with phase("prepare"):  # Before the DiT's graphs take their memory, since checking a decoder needs the most.
+        with phase("prepare"):  # Checks need the most memory, so they come before the prompt and the graphs take any.
             self.adapters.use(job)
             self._bind()
             decoder = self.autoencoder.tiled_decoder() if tiled else self.backend.decoder(self.vae, job.size)
+            for batch in {job.images * kind.branches for kind in plan}:
+                self.denoiser.admit((batch, *latent_shape(job)[1:]))
+                self.backend.record_use(batch, job.size)
         with phase("text"):
             guide = self.guide(job)
         with phase("prepare"):
             guide.prepare(plan)
-            for batch in set(map(guide.batch, plan)):
-                self.backend.record_use(batch, job.size)
         with phase("sample"):
             latents = self.sample(job, guide, progress, preview)
             del guide  # The decoder can use its memory.

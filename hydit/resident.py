@@ -13,24 +13,13 @@ from hydit.model.dit import DiT, by_block
 from hydit.model.eight_bit import BY_NAME
 from hydit.model.layers import Weights
 from hydit.model.rotary import reorder_heads
+from hydit.packing import allocate_like
 from hydit.quantization.convert import convert_block, convert_outline
 from hydit.quantization.scales import Scales
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.locate import ModelFiles
 
 Updates = Mapping[str, Sequence[Update]]
-
-ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
-
-
-def _allocate(outline: Weights, device: torch.device) -> dict[str, Tensor]:
-    """Empty tensors cut from one allocation. One at a time, PyTorch would round away a tenth."""
-    spaces = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in outline.values()]
-    pieces = torch.empty(sum(spaces), dtype=torch.uint8, device=device).split(spaces)
-    return {
-        name: piece[: like.nbytes].view(like.dtype).view(like.shape)
-        for (name, like), piece in zip(outline.items(), pieces, strict=True)
-    }
 
 
 class Resident:
@@ -53,7 +42,7 @@ class Resident:
             outline = convert_outline(outline, scales.sensitive, BY_NAME[scales.precision])
         rest = dict(outline.weights)
         hosted = {name: torch.empty_like(rest.pop(name), device="cpu") for name in list(rest) if name.endswith(on_host)}
-        self.dit = DiT(self._arch, _allocate(rest, device) | hosted)
+        self.dit = DiT(self._arch, dict(allocate_like(rest, device)) | hosted)
         self._write(checkpoint.weights.keys(), checkpoint.weights, {}, {})
 
     @cached_property

@@ -13,6 +13,7 @@ from hydit.adapters.lora import Update, merged
 from hydit.errors import InputError, NonFiniteError
 from hydit.model.architecture import Architecture, Shapes
 from hydit.model.conditioning import Text
+from hydit.packing import allocate_like
 from hydit.weights.locate import ModelFiles
 from hydit.weights.pretrained import load_pretrained, reading
 
@@ -66,13 +67,21 @@ def encoder_shapes(files: ModelFiles) -> list[Shapes]:
     return shapes
 
 
+def _mapped(kind: Any, folder: Path, **options: Any) -> Any:
+    """In the type of its file, whatever its config says, so that its weights are mapped and not copied."""
+    with reading(folder):
+        config = kind.config_class.from_pretrained(folder, local_files_only=True)
+    config.dtype = None
+    return load_pretrained(kind, folder, config=config, dtype="auto", **options)
+
+
 def _stream(module: torch.nn.Module, device: torch.device) -> None:
     """Copy the module's own parameters to the device for each of its calls, and drop them after it."""
     hosted = dict(module.named_parameters(recurse=False))
 
     def send(target: torch.device | str, *_: object) -> None:
         for name, tensor in hosted.items():
-            setattr(module, name, torch.nn.Parameter(tensor.to(target), requires_grad=False))
+            setattr(module, name, torch.nn.Parameter(tensor.to(target, non_blocking=True), requires_grad=False))
 
     for name, buffer in module.named_buffers(recurse=False):
         setattr(module, name, buffer.to(device))
@@ -85,20 +94,24 @@ def _stream(module: torch.nn.Module, device: torch.device) -> None:
 class _Encoder:
     """mT5's embedding table is 1 GB, of which a prompt reads 256 rows, so the tables stay on the host."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model, self._table = model, model.get_input_embeddings()
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, streamed: bool) -> None:
+        """All weights get `dtype`, as upstream's do. transformers would keep 1 GB of mT5 in float32."""
+        self.model, self._table, self._device, self._dtype = model, model.get_input_embeddings(), device, dtype
         model.set_input_embeddings(None)
-        model.to(dtype)  # All of it, as upstream does. transformers would keep 1 GB of mT5 in float32.
         self._originals: dict[str, Tensor] = {}
-
-    def place(self, device: torch.device, streamed: bool) -> None:
-        self._device, self._weights = device, (self.model if streamed else self.model.to(device)).state_dict()
-        if streamed:
-            for module in self.model.modules():
-                _stream(module, device)
+        self._weights = dict(model.named_parameters())
+        outline = {name: weight.to("meta", dtype) for name, weight in self._weights.items()}
+        home, pinned = (torch.device("cpu"), device.type == "cuda") if streamed else (device, False)
+        for name, place in allocate_like(outline, home, pinned):
+            self._weights[name].data = place.copy_(self._weights[name])
+        if not streamed:
+            self.model.to(device)  # Its buffers.
+            return
+        for module in self.model.modules():
+            _stream(module, device)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        rows, mask = self._table(ids).to(self._device), mask.to(self._device)
+        rows, mask = self._table(ids).to(self._device, self._dtype), mask.to(self._device)
         return self.model(inputs_embeds=rows, attention_mask=mask).last_hidden_state, mask
 
     def change(self, updates: Mapping[str, Sequence[Update]]) -> bool:
@@ -122,20 +135,15 @@ class TextEncoders:
         self.arch = arch
         self._bert_ids = bert_tokenizer(root / layout.bert_tokenizer)
         self._t5_ids = t5_tokenizer(root / layout.t5_tokenizer)
-        bert = load_pretrained(BertModel, root / layout.bert, dtype=dtype, add_pooling_layer=False)
-        t5 = load_pretrained(T5EncoderModel, root / layout.t5, dtype=dtype)
+        bert = _mapped(BertModel, root / layout.bert, add_pooling_layer=False)
+        t5 = _mapped(T5EncoderModel, root / layout.t5)
         widths = bert.config.hidden_size, t5.config.d_model
         if widths != (arch.bert_width, arch.t5_width):
             raise InputError(
                 f"the encoders in {root} are {widths[0]} and {widths[1]} wide, and {files.dit} needs "
                 f"{arch.bert_width} and {arch.t5_width}; give the --model-root that this DiT belongs to"
             )
-        self.bert, self.t5 = _Encoder(bert, dtype), _Encoder(t5, dtype)
-        if not streamed:
-            # One allocation, freed at once, for PyTorch to cut the weights from. Piecemeal, it rounds away 0.3 GB.
-            torch.empty(bert.num_parameters() + t5.num_parameters(), dtype=dtype, device=device)
-        self.bert.place(device, streamed)
-        self.t5.place(device, streamed)
+        self.bert, self.t5 = (_Encoder(model, device, dtype, streamed) for model in (bert, t5))
         self._cached = lru_cache(CACHED_PROMPTS)(self._encode)
 
     def change(self, bert: Mapping[str, Sequence[Update]], t5: Mapping[str, Sequence[Update]]) -> None:

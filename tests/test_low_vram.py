@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from adapter_files import save_lora
-from support import CPU, QUICK, TINY, pixels, run
+from support import CPU, QUICK, TINY, hydit, pixels, run
 
 from hydit import Pipeline
 from hydit.model.architecture import Architecture
@@ -81,15 +81,27 @@ def test_calibrating_from_the_host_finds_the_same_scales(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.tensorrt
-def test_peak_memory_and_time_at_full_size(full_root, engine_dir):
-    def bench(row):
-        """In a process of its own, so that no other row's memory counts."""
-        flags = ("--model-root", full_root, "--engine-dir", engine_dir, "--rows", row, "--json")
-        reply = run(sys.executable, "-m", "hydit", "bench", *flags)
-        assert reply.returncode == 0, reply.stderr
-        return json.loads(reply.stdout)["rows"][0]
+@pytest.mark.parametrize(
+    ("row", "limit"), [("trt", 11), ("trt+low-vram", 6), ("trt+int8+low-vram", 4.5), ("trt+fp8+low-vram", 4.5)]
+)
+def test_peak_memory_at_full_size(row, limit, full_root, engine_dir):
+    """In a process of its own, so that no other test's memory counts."""
+    if "fp8" in row and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    flags = ("--model-root", full_root, "--engine-dir", engine_dir, "--rows", row, "--infer-steps", 3, "--json")
+    reply = run(sys.executable, "-m", "hydit", "bench", *flags)
+    assert reply.returncode == 0, reply.stderr
+    peak = json.loads(reply.stdout)["rows"][0]["peak_gb"]
+    print(f"{row}: {peak:.2f} GB")
+    assert peak <= limit
 
-    plain, small, smallest = map(bench, ("trt", "trt+low-vram", "trt+int8+low-vram"))
-    print(plain, small, smallest, sep="\n")
-    assert small["peak_gb"] <= 6 and smallest["peak_gb"] <= 4.5
-    assert small["warm_seconds"] <= 1.25 * plain["warm_seconds"]
+
+@pytest.mark.gpu
+@pytest.mark.tensorrt
+def test_the_cost_in_time_at_full_size(full_root, engine_dir, capsys):
+    flags = ("--model-root", full_root, "--engine-dir", engine_dir, "--repeats", 2, "--json")
+    assert hydit("bench", *flags, "--rows", "trt", "trt+low-vram") == 0
+    plain, small = (row["warm_seconds"] for row in json.loads(capsys.readouterr().out)["rows"])
+    with capsys.disabled():
+        print(f"{plain:.2f} s, and {small:.2f} s with --low-vram")
+    assert small <= 1.25 * plain

@@ -46,11 +46,21 @@ class Denoiser:
         self._shapes: dict[tuple[int, ...], _Shape] = {}
 
     def is_ready(self, shape: tuple[int, ...], cached: bool) -> bool:
-        if not self.backend.graphs:
+        if not (self.backend.graphs and self._graphs):
             return True
-        if shape not in self._shapes:
-            return False
-        return not self._graphs or any(kind[0] == cached for kind in self._shapes[shape].graphs)
+        return shape in self._shapes and any(kind[0] == cached for kind in self._shapes[shape].graphs)
+
+    def admit(self, shape: tuple[int, ...]) -> None:
+        """Load and check what latents of this shape need, in the place of the shape that was used longest ago."""
+        if not self.backend.graphs:
+            return
+        if (kept := self._shapes.pop(shape, None)) is None:
+            with torch.cuda.device(self.dit.device), side_stream():
+                if len(self._shapes) == KEPT_SHAPES:
+                    torch.cuda.synchronize()  # The evicted shape's last step may still be running.
+                    del self._shapes[next(iter(self._shapes))]
+                kept = _Shape(self.dit, self.backend.runner(self.dit, shape[0], shape[2] * shape[3] // PATCH**2))
+        self._shapes[shape] = kept
 
     @torch.no_grad()
     def __call__(
@@ -63,22 +73,14 @@ class Denoiser:
         deep: Tensor | None = None,
     ) -> Step:
         """See `DiT.step`. The first call with a shape does that shape's one-time work."""
-        batch, _, height, width = latents.shape
-        tokens = height * width // PATCH**2
         if not self.backend.graphs:
-            run = self.backend.runner(self.dit, batch, tokens)
+            run = self.backend.runner(self.dit, len(latents), latents[0, 0].numel() // PATCH**2)
             return self.dit.step(run, latents, timestep, conditioning, rotary, residuals, deep)
 
         # Buffers made in inference mode could not be refilled outside it.
         with torch.cuda.device(self.dit.device), torch.inference_mode(False), torch.no_grad():
-            shape = self._shapes.pop(latents.shape, None)
-            if shape is None:
-                if len(self._shapes) == KEPT_SHAPES:
-                    torch.cuda.synchronize()  # The evicted shape's last step may still be running.
-                    del self._shapes[next(iter(self._shapes))]
-                with side_stream():
-                    shape = _Shape(self.dit, self.backend.runner(self.dit, batch, tokens))
-            self._shapes[latents.shape] = shape
+            self.admit(latents.shape)
+            shape = self._shapes[latents.shape]
             if self._graphs:
                 return shape(latents, timestep, conditioning, rotary, tuple(residuals), deep)
             with side_stream():

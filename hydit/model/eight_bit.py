@@ -22,8 +22,8 @@ class Format:
     weight_step: float
 
     def encode(self, values: Tensor, step: float) -> Tensor:
-        scaled = (values.float() / step).clamp(-self.limit, self.limit)
-        return (scaled if self.dtype.is_floating_point else scaled.round()).to(self.dtype)
+        scaled = (values.float() / step).clamp_(-self.limit, self.limit)
+        return (scaled if self.dtype.is_floating_point else scaled.round_()).to(self.dtype)
 
 
 FP8 = Format("fp8", torch.float8_e4m3fn, 448, input_step=1.0, weight_step=2**-6)
@@ -40,7 +40,7 @@ def encode(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("hydit::decode", mutates_args=())
 def decode(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) * step
+    return x.to(dtype, copy=True).mul_(step)
 
 
 for _operator in (encode, decode):

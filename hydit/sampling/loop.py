@@ -26,7 +26,7 @@ class Guide:
         self._deep: Tensor | None = None
 
     def batch(self, kind: StepKind) -> int:
-        return self.shape[0] * (2 if kind.guided else 1)
+        return self.shape[0] * kind.branches
 
     def prepare(self, plan: Sequence[StepKind]) -> None:
         """Do the one-time work for these steps now, so that it is not counted as sampling."""

@@ -15,6 +15,10 @@ class StepKind(NamedTuple):
     cached: bool
     """Whether the deep blocks' result is taken from the last full step."""
 
+    @property
+    def branches(self) -> int:
+        return 2 if self.guided else 1
+
 
 def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
     low, high = job.guidance_interval

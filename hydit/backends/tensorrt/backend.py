@@ -12,7 +12,7 @@ from hydit.backends.base import Backend
 from hydit.backends.graphs import side_stream, time_ms, time_once_ms
 from hydit.backends.probes import random_arguments, random_latents, require_correct, require_decodes
 from hydit.backends.tensorrt import decoder
-from hydit.backends.tensorrt.build import Builder, signatures
+from hydit.backends.tensorrt.build import Builder, signatures, stage_signatures
 from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, Use, record_use
 from hydit.backends.tensorrt.runner import IN_ENGINE, EngineRunner
@@ -61,7 +61,7 @@ class TensorRTBackend(Backend):
                 holder, ranges, "self-attention", shape, partial(self._time_attention, dit, ranges, shape)
             )
             choice = min(times, key=times.__getitem__)
-        runner = self._bind(dit, "engine" if choice == IN_ENGINE else "split", ranges, shape)
+        runner = self._bind(dit, signatures(dit, "engine" if choice == IN_ENGINE else "split"), ranges, shape)
         runner.attention = choice
         where = "in the engine" if choice == IN_ENGINE else f"by {choice}, between engines"
         measured = "".join(f"; {way} {ms:.2f} ms a block" for way, ms in times.items())
@@ -124,8 +124,8 @@ class TensorRTBackend(Backend):
             self._engines[name] = Engine(self._builder.library, self._store, name, signature)
         return self._engines[name]
 
-    def _bind(self, dit: DiT, attention: str, ranges: Ranges, shape: Shape) -> EngineRunner:
-        engines = {signature: self._load(signature, ranges) for signature in signatures(dit, attention)}
+    def _bind(self, dit: DiT, wanted: list[Signature], ranges: Ranges, shape: Shape) -> EngineRunner:
+        engines = {signature: self._load(signature, ranges) for signature in wanted}
         contexts = {s: Context(engine, ranges.index(shape), ranges.sizes(shape)) for s, engine in engines.items()}
         runner = EngineRunner(dit.arch, contexts)
         for signature, engine in engines.items():
@@ -138,12 +138,14 @@ class TensorRTBackend(Backend):
                 require_correct(runner, signature.stage, dit.arch, signature.outline(), shape, subject, remedy)
                 engine.save_kernels()
                 self._checked.add((engine.name, shape))
+                torch.cuda.empty_cache()
         return runner
 
     def _time_attention(self, dit: DiT, ranges: Ranges, shape: Shape) -> dict[str, float]:
-        """Milliseconds for a whole block, each way."""
-        runner = self._bind(dit, self.settings.attention, ranges, shape)
-        weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[dit.arch.depth // 2], *shape, self.device)
+        """Milliseconds for a whole block, each way. No other engine is loaded for it, since each takes GPU memory."""
+        block = dit.blocks[dit.arch.depth // 2]
+        runner = self._bind(dit, stage_signatures(BLOCK, dit.arch, block, self.settings.attention), ranges, shape)
+        weights, inputs = random_arguments(BLOCK, dit.arch, block, *shape, self.device)
         kernels = time_kernels(*runner(BEFORE_ATTENTION, weights, *inputs[:4]))
         ways = sorted(kernels, key=kernels.__getitem__)[:1] + [IN_ENGINE] * (self.settings.attention == "auto")
         if not ways:

@@ -16,8 +16,10 @@ from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import Recipe, Store, digest
 from hydit.devices import DTYPES
 from hydit.errors import InputError
+from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
+from hydit.model.layers import Weights
 from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Stage
 
 log = logging.getLogger(__name__)
@@ -25,18 +27,17 @@ log = logging.getLogger(__name__)
 TURING = (7, 5)
 
 
-def _parts(stage: Stage, attention: str) -> tuple[Stage, ...]:
-    if stage not in SECOND_HALVES:
-        return (stage,)
-    halves = (BEFORE_ATTENTION, SECOND_HALVES[stage])
-    return {"engine": (stage,), "split": halves, "auto": (stage, *halves)}[attention]
+def stage_signatures(stage: Stage, arch: Architecture, weights: Weights, attention: str) -> list[Signature]:
+    parts = [stage]
+    if stage in SECOND_HALVES:
+        halves = [BEFORE_ATTENTION, SECOND_HALVES[stage]]
+        parts = {"engine": parts, "split": halves, "auto": parts + halves}[attention]
+    return [Signature.of(part, arch, weights) for part in parts]
 
 
 def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
     """One for each engine that a step of `dit` may call."""
-    found = (
-        Signature.of(part, dit.arch, weights) for stage, weights in dit.calls() for part in _parts(stage, attention)
-    )
+    found = (one for stage, weights in dit.calls() for one in stage_signatures(stage, dit.arch, weights, attention))
     return list(dict.fromkeys(found))
 
 
