@@ -32,9 +32,11 @@ eight_bits = pytest.mark.parametrize(
 )
 
 
-def pictures(**settings):
+def pictures(rounds=1, **settings):
+    """Four of each built-in prompt in each round."""
     pipeline = Pipeline(demo=True, **settings)
-    results = (pipeline(prompt, seed=4 * index, images=4) for index, prompt in enumerate(pipeline.defaults.prompts))
+    prompts = rounds * pipeline.defaults.prompts
+    results = (pipeline(prompt, seed=4 * index, images=4) for index, prompt in enumerate(prompts))
     return [picture.image for result in results for picture in result.pictures]
 
 
@@ -63,10 +65,11 @@ def test_eight_bits_with_and_without_outliers(mode, precision, distance, engine_
 
 @both_modes
 def test_presets_stay_near_exact(mode, engine_dir):
+    """Over 256 pictures, since turbo's range from under 20 dB to over 30."""
     settings = {"mode": mode, "engine_dir": engine_dir, "attention": "split", "vae": "torch"}
-    exact, *others = (pictures(**settings, preset=preset) for preset in ("exact", "fast", "turbo"))
+    exact, *others = (pictures(8, **settings, preset=preset) for preset in ("exact", "fast", "turbo"))
     fast, turbo = (statistics.median(map(psnr, exact, other)) for other in others)
-    print(f"{mode}: fast is {fast:.1f} dB from exact, and turbo {turbo:.1f} dB")
+    print(f"{mode}: fast is {fast:.1f} dB from exact, and turbo {turbo:.2f} dB")
     assert fast >= 30
     assert turbo >= 25
 
