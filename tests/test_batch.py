@@ -182,14 +182,16 @@ def test_on_ray_with_a_worker_killed(flags):
     assert [path.read_bytes() for path in pictures()] == [path.read_bytes() for path in pictures("alone")]
 
 
-def test_joining_a_cluster_that_is_too_small(flags):
-    """One process starts a cluster, and the command joins it by its address."""
-    Path("p.csv").write_text("prompt\na\n")
+def test_joining_a_cluster(flags):
+    """One process starts a cluster, and the command joins it by its address: with too many workers, then with one."""
+    Path("p.csv").write_text("prompt\na\nb\n")
     script = """import subprocess, sys
 from hydit.batch.cluster import cluster
 with cluster(None, 1):
     import ray
-    address = ray.get_runtime_context().gcs_address
-    sys.exit(subprocess.call([sys.executable, "-m", "hydit", *sys.argv[1:], "--ray-address", address]))"""
-    reply = run(sys.executable, "-c", script, *flags, "--workers", 4000, timeout=180)
-    assert (reply.returncode, "--workers is 4000, and the cluster has" in reply.stderr) == (2, True), reply.stderr
+    command = [sys.executable, "-m", "hydit", *sys.argv[1:], "--ray-address", ray.get_runtime_context().gcs_address]
+    print([subprocess.call([*command, "--workers", count]) for count in ("4000", "1")])"""
+    reply = run(sys.executable, "-c", script, *flags, timeout=180)
+    assert reply.stdout.endswith("[2, 0]\n"), reply.stderr
+    assert "--workers is 4000, and the cluster has" in reply.stderr
+    assert len(pictures()) == 2
