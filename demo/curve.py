@@ -62,7 +62,7 @@ def plot(speed_ups: list[float], decibels: list[float], path: Path) -> None:
         offset = (4, 5 if point.eight_bit else -12)
         axes.annotate(_label(point), place, offset, textcoords="offset points", weight=weight, size=8)
     axes.legend(title="Labels: cache interval, guidance interval")
-    axes.margins(0.12)
+    axes.margins(0.16, 0.1)
     axes.grid(alpha=0.3)
     axes.figure.savefig(path, dpi=100)
 
