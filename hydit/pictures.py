@@ -32,7 +32,7 @@ class Picture:
     """Its `request` entry holds the arguments of a `Request` for this picture alone."""
 
     def png(self) -> bytes:
-        """OpenCV encodes in a third of Pillow's best time, for a slightly larger file, but writes no text."""
+        """OpenCV encodes in under half of Pillow's best time, for a file up to a sixth larger, but writes no text."""
         import cv2
 
         info = PngInfo()
