@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hydit.adapters.lora import Update, merged
+from hydit.backends.graphs import Graph
 from hydit.errors import InputError, NonFiniteError
 from hydit.model.architecture import Architecture, Shapes
 from hydit.model.conditioning import Text
@@ -99,6 +100,8 @@ class _Encoder:
         self.model, self._table, self._device, self._dtype = model, model.get_input_embeddings(), device, dtype
         model.set_input_embeddings(None)
         self._originals: dict[str, Tensor] = {}
+        self._graphed = device.type == "cuda" and not streamed
+        self._graph: Graph | None = None
         self._weights = dict(model.named_parameters())
         outline = {name: weight.to("meta", dtype) for name, weight in self._weights.items()}
         home, pinned = (torch.device("cpu"), device.type == "cuda") if streamed else (device, False)
@@ -111,8 +114,19 @@ class _Encoder:
             _stream(module, device)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Python takes longer to launch the kernels than a GPU to run them, so a graph does it."""
         rows, mask = self._table(ids).to(self._device, self._dtype), mask.to(self._device)
-        return self.model(inputs_embeds=rows, attention_mask=mask).last_hidden_state, mask
+        if not self._graphed:
+            return self._forward(rows, mask)[0], mask
+        # Buffers made in inference mode could not be refilled outside it.
+        with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+            self._graph = self._graph or Graph(self._forward, (rows, mask))
+            return self._graph(rows, mask)[0], mask
+
+    def _forward(self, rows: Tensor, mask: Tensor) -> tuple[Tensor]:
+        """transformers takes a 4D mask as it is. A 2D one it reads on the host, to choose a kernel by its values."""
+        bias = rows.new_zeros(1, 1, mask.shape[1], mask.shape[1]).masked_fill_(~mask, torch.finfo(rows.dtype).min)
+        return (self.model(inputs_embeds=rows, attention_mask=bias).last_hidden_state,)
 
     def change(self, updates: Mapping[str, Sequence[Update]]) -> bool:
         """Returns whether any weight may differ from before."""

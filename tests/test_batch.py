@@ -18,7 +18,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import QUICK, QUICK_FLAGS, TINY, hydit, pixels, run, until
 
-from hydit import Request
+from hydit import Pipeline, Request
 from hydit.batch.ledger import open_ledger
 from hydit.batch.plan import Plan
 from hydit.batch.run import run_batch
@@ -55,20 +55,26 @@ def test_rows_are_grouped_and_each_is_the_picture_of_a_single_run(flags, pipelin
     Path("p.csv").write_text("\n".join(["prompt,size,lora,seed,#id", *rows]))
     assert hydit(*flags) == 0
     entries = record()
-    assert [entry["row"] for entry in entries] == [
-        3,
-        6,
-        1,
-        4,
-        2,
-        5,
-    ]
+    assert [entry["row"] for entry in entries] == [3, 6, 1, 4, 2, 5]
     assert [read_settings(path)["request"]["seed"] for path in pictures()] == [5, 42, 42, 42, 42, 43]
     for entry in entries:
         alone = pipeline(**entry["settings"]["request"]).pictures[0].image
         assert (pixels(Image.open(Path("results", entry["file"]))) == pixels(alone)).all()
         assert (entry["format"], entry["line"]) == (1, entry["row"] + 1)
         assert entry["notes"] == ({"id": "x"} if entry["row"] == 1 else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
+def test_on_the_gpu_too_each_row_is_the_picture_of_a_single_run(mode, engine_dir):
+    alone = Pipeline(demo=True, mode=mode, engine_dir=engine_dir)
+    save_lora(Path("style"), alone.arch)
+    Path("p.csv").write_text("prompt,size,lora\na red star,,\na blue circle,256x288,style\na green square,,style")
+    assert hydit("batch", "p.csv", "--demo", "--infer-mode", mode, "--engine-dir", engine_dir) == 0
+    assert [entry["settings"]["backend"] for entry in record()] == [mode] * 3
+    for entry in record():
+        single = alone(**entry["settings"]["request"]).pictures[0].image
+        assert (pixels(Image.open(Path("results", entry["file"]))) == pixels(single)).all()
 
 
 def test_keys_never_change():

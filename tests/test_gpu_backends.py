@@ -182,6 +182,20 @@ def test_the_loop_never_waits_and_still_names_a_nan(mode, tiny_root, engine_dir)
         run("ddpm")
 
 
+def test_the_encoders_graphs_serve_prompts_of_every_length(tiny_root, pipeline):
+    graphed, streamed = (Pipeline(tiny_root, mode="torch", low_vram=low).encoders for low in (False, True))
+    with torch.inference_mode():
+        graphed("a dog")
+    calls = []
+    for encoder in (graphed.bert, graphed.t5):
+        encoder.model.register_forward_hook(lambda *_: calls.append(1))
+    prompts = ("", "a cat", "a cat " * 200)
+    ours, exact = graphed(*prompts), pipeline.encoders(*prompts)
+    assert not calls
+    assert all(map(torch.equal, ours, streamed(*prompts)))
+    assert max(relative_error(ours.bert.cpu(), exact.bert), relative_error(ours.t5.cpu(), exact.t5)) < 5e-3
+
+
 @both_modes
 def test_accelerate_a_stock_pipeline(mode, tiny_root, engine_dir):
     from diffusers import HunyuanDiTPipeline

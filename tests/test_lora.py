@@ -98,19 +98,22 @@ def test_diffusers_names(recorded, scale, pipeline, tiny_root):
     assert_same_as(pipeline, Lora("lora.safetensors", -1.5), with_dit(tiny_root, by_hand(weights, pairs, -1.5 * scale)))
 
 
-@pytest.mark.parametrize("low_vram", [False, True])
+@pytest.mark.parametrize(
+    ("device", "low_vram"), [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize(
     ("folder", "prefix", "layers"),
     [("text_encoder", "te1", ("query", "value", "dense")), ("text_encoder_2", "te2", ".o")],
 )
-def test_text_encoder_layers(folder, prefix, layers, low_vram, tiny_root, tiny_copy):
+def test_text_encoder_layers(folder, prefix, layers, device, low_vram, tiny_root, tiny_copy):
     weights = load_file(tiny_root / folder / "model.safetensors")
     pairs = factors({name: tensor.shape for name, tensor in weights.items() if name.startswith("encoder")}, layers)
     save_file(keyed(pairs, *(key.replace("unet", prefix) for key in KOHYA[:2]), flat), "text.safetensors")
     save_file(by_hand(weights, pairs, 1), tiny_copy / folder / "model.safetensors")
-    fresh = Pipeline(tiny_root, device="cpu", low_vram=low_vram)
+    settings = {"device": device, "mode": "torch", "precision": "fp32"}
+    fresh = Pipeline(tiny_root, **settings, low_vram=low_vram)
     base = latents(fresh)  # Leaves the prompt in the cache.
-    assert_same_as(fresh, "text.safetensors", Pipeline(tiny_copy, device="cpu"))
+    assert_same_as(fresh, "text.safetensors", Pipeline(tiny_copy, **settings))
     assert torch.equal(latents(fresh), base)
 
 
