@@ -1,9 +1,10 @@
 """From the user's words to a PyTorch device and type."""
 
 import logging
+import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 SMALL_CARD = 14e9  # Bytes. A plain run takes 11 GB, which a 12 GB card that also drives a screen may not have.
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 OLDEST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
+
+_turns: dict[int, AbstractContextManager[bool]] = {}
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
@@ -55,12 +58,19 @@ def resolve_precision(settings: Settings, device: torch.device) -> str:
     return wanted or "fp16"
 
 
-def resolve_low_vram(settings: Settings, device: torch.device) -> bool:
+def needs_low_vram(settings: Settings, device: torch.device) -> bool:
     if settings.low_vram is not None or device.type != "cuda":
         return bool(settings.low_vram)
-    if small := (memory := torch.cuda.get_device_properties(device).total_memory) < SMALL_CARD:
+    return torch.cuda.get_device_properties(device).total_memory < SMALL_CARD
+
+
+def resolve_low_vram(settings: Settings, device: torch.device) -> bool:
+    """Like `needs_low_vram`, and says so when the card decides."""
+    low_vram = needs_low_vram(settings, device)
+    if low_vram and settings.low_vram is None:
+        memory = torch.cuda.get_device_properties(device).total_memory
         log.info("%s has %.0f GB, so --low-vram is on. --no-low-vram turns it off.", describe(device), memory / 2**30)
-    return small
+    return low_vram
 
 
 def working_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -75,6 +85,19 @@ def synchronize(device: torch.device) -> None:
 
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+@contextmanager
+def device_guard(device: torch.device) -> Iterator[None]:
+    """Make `device` the current one, where Triton, TensorRT and CUDA graphs launch whatever their tensors say.
+
+    Threads take turns on a GPU, because one's wait for the device would abort another's capture of a graph.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), _turns.setdefault(torch.cuda.current_device(), threading.RLock()):
+        yield
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hydit.backends.choose import choose_backend, require_runnable
 from hydit.backends.denoiser import Denoiser
-from hydit.devices import DTYPES, resolve_device, resolve_precision
+from hydit.backends.weight_check import WeightCheck
+from hydit.devices import DTYPES, device_guard, resolve_device, resolve_precision
 from hydit.errors import InputError
 from hydit.files import user_path
 from hydit.model.architecture import PATCH
@@ -20,6 +21,7 @@ from hydit.model.dit import Conditioning, DiT
 from hydit.request import Defaults
 from hydit.settings import Settings
 from hydit.weights.checkpoint import from_state, read_checkpoint
+from hydit.weights.fingerprint import fingerprint_of
 from hydit.weights.keys import diffusers_config
 from hydit.weights.layout import find_dit
 
@@ -56,7 +58,11 @@ class Transformer(ModelMixin, ConfigMixin):
     @property
     def denoiser(self) -> Denoiser:
         if self._denoiser is None:
-            self._denoiser = Denoiser(self.dit, choose_backend(self.settings, self.dit, Defaults.sizes[0]))
+            dit = self.dit
+            with device_guard(dit.device):
+                backend = choose_backend(self.settings, dit, Defaults.sizes[0])
+            check = WeightCheck(Path(self.settings.engine_dir), fingerprint_of(dit.weights))
+            self._denoiser = Denoiser(dit, backend, check=check)
         return self._denoiser
 
     def _condition(self, text: Text, sizes: Tensor | None) -> Conditioning:
@@ -105,8 +111,9 @@ class Transformer(ModelMixin, ConfigMixin):
 
 
 def _settings(mode: str, options: dict[str, Any]) -> Settings:
-    if others := options.keys() - {"engine_dir", "attention"}:
-        raise InputError(f"a drop-in transformer takes engine_dir and attention; for {min(others)}, use hydit.Pipeline")
+    if others := options.keys() - {"engine_dir", "attention", "profiles"}:
+        takes = "a drop-in transformer takes engine_dir, attention and profiles"
+        raise InputError(f"{takes}; for {min(others)}, use hydit.Pipeline")
     return Settings(mode=mode, **options)
 
 
@@ -117,7 +124,7 @@ def load_transformer(
     dtype: torch.dtype | None = None,
     **settings: Any,
 ) -> Transformer:
-    """A DiT file in either naming, or a folder that holds one. `settings` are `engine_dir` and `attention`."""
+    """A DiT file in either naming, or a folder that holds one. `settings` are engine_dir, attention and profiles."""
     chosen, target = _settings(mode, settings), resolve_device(device)
     require_runnable(mode, target)
     dtype = dtype or DTYPES[resolve_precision(chosen, target)]

@@ -1,5 +1,6 @@
 """The faults that hydit reports as a message, with no traceback."""
 
+import re
 import sys
 from collections.abc import Collection
 
@@ -21,8 +22,16 @@ class InputError(HyditError, ValueError):
     exit_status = 2
 
 
+class NewerFormatError(InputError):
+    """A later release wrote the file, so this one neither reads nor replaces it."""
+
+
 class EngineError(HyditError):
     """An engine could not be built, loaded or run, or an engine or kernel computes the wrong thing."""
+
+
+class BuildError(EngineError):
+    """TensorRT rejects a graph, and would do so again."""
 
 
 class NonFiniteError(HyditError):
@@ -32,6 +41,11 @@ class NonFiniteError(HyditError):
 def first_line(error: BaseException) -> str:
     """What another library's error says, short enough to quote."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """In the words of PyTorch, CUDA, cuDNN, cuBLAS or TensorRT. Such a failure says nothing of what a GPU supports."""
+    return bool(re.search("out ?of ?memory|alloc(ation)?_failed|bad_alloc", str(error), re.IGNORECASE))
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:

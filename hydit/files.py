@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydit.errors import InputError
+from hydit.errors import InputError, NewerFormatError
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_record(path: Path, version: int) -> dict[str, Any]:
     record = read_json(path)
-    if (found := record.pop("format", None)) != version:
-        raise InputError(f"{path} has format {found!r} and this hydit reads {version}; upgrade hydit or remove it")
+    found = record.pop("format", None)
+    if found != version:
+        is_newer = isinstance(found, int) and found > version
+        error = NewerFormatError if is_newer else InputError
+        raise error(f"{path} has format {found!r} and this hydit reads {version}; upgrade hydit or remove it")
     return record
+
+
+def read_observations(path: Path, version: int) -> dict[str, Any]:
+    """A record of what can be observed again, and so is never worth failing for."""
+    try:
+        return read_record(path, version)
+    except InputError:
+        return {}
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
@@ -76,7 +87,10 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 
 @contextmanager
 def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
-    """Read, change and write a record of observations, one process at a time. A read-only folder costs a warning."""
+    """Read, change and write a record of observations, one process at a time.
+
+    A damaged record starts afresh. One that is read-only or of a newer format stays as it is. Each costs a warning.
+    """
     from filelock import FileLock
 
     with ExitStack() as stack:
@@ -87,9 +101,24 @@ def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
             log.warning("Cannot update %s (%s), so the next run will not learn from this one.", path, error.strerror)
             yield {}
             return
-        record = read_record(path, version) if path.is_file() else {}
+        try:
+            record = read_record(path, version) if path.is_file() else {}
+        except NewerFormatError:
+            log.warning("A newer hydit wrote %s, so this one neither uses nor updates it.", path)
+            yield {}
+            return
+        except InputError:
+            log.warning("%s is damaged, and starts afresh.", path)
+            record = {}
         yield record
-        write_record(path, version, record)
+        try:
+            write_record(path, version, record)
+        except OSError as error:
+            log.warning("Cannot update %s (%s), so the next run will not learn from this one.", path, error.strerror)
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
 def user_path(text: str | Path) -> Path:

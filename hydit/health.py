@@ -4,22 +4,24 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from hydit import __version__
+from hydit.backends.failures import backend_failures, missing_toolchain
 from hydit.backends.graphs import side_stream
 from hydit.backends.tensorrt.backend import TensorRTBackend
 from hydit.backends.tensorrt.build import Builder, signatures
-from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.library import Library, load_library, version_tuple
 from hydit.backends.tensorrt.profiles import Profiles, Ranges
-from hydit.backends.tensorrt.recipes import READY, status
+from hydit.backends.tensorrt.recipes import NEWER, READY, status
 from hydit.backends.tensorrt.store import Store
 from hydit.devices import resolve_device
 from hydit.errors import EngineError, HyditError
-from hydit.install.choice import HOPPER, RTX_ON_HOPPER
+from hydit.install.choice import ADVISED, HOPPER, RTX_ON_HOPPER
 from hydit.install.host import OLDEST_DRIVER, find_gpu
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
@@ -48,6 +50,7 @@ def examine(find_model: Callable[[], ModelFiles], engine_dir: Path) -> Iterator[
         "PyTorch": _pytorch,
         "Packages": _packages,
         "TensorRT": _tensorrt,
+        "Triton": _triton,
         "Weights": lambda: _weights(find_model),
         "Engines": lambda: _engines(Store(engine_dir)),
     }
@@ -83,19 +86,53 @@ def _packages() -> Verdict:
 
 
 def _tensorrt() -> Verdict:
-    library, device, dit = load_library(), resolve_device(None), DiT.outline(_TINY, torch.float16)
+    library = load_library()
+    device = resolve_device(None)
+    dit = DiT.outline(_TINY, torch.float16)
     with tempfile.TemporaryDirectory() as folder:
         if device.type == "cpu":
-            Builder(Path(folder), None).build(signatures(dit)[-1], Ranges.for_dit(Profiles()))
-            return OK, f"{library.title} built a tiny engine; running one needs a GPU"
-        try:
-            with side_stream():
-                TensorRTBackend(Settings(engine_dir=folder, attention="engine"), device, (256, 256)).runner(dit, 2, 256)
-        except EngineError as error:
-            pinned = library.is_rtx and torch.cuda.get_device_capability(device) == HOPPER
-            remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"
-            raise EngineError(f"{error}\nRun sh trt/install.sh{remedy}") from error
-    return OK, f"{library.title} built and ran tiny engines, and they agree with PyTorch"
+            Builder(Path(folder), None).build(signatures(dit)[-1], Ranges.dynamic(Profiles()))
+            done = "built a tiny engine; running one needs a GPU"
+        else:
+            _run_tiny_engines(Settings(engine_dir=folder, attention="engine"), device, dit)
+            done = "built and ran tiny engines, and they agree with PyTorch"
+    if shortcoming := _shortcoming(library, device):
+        return NOTE, f"{library.title} {done}. {shortcoming}"
+    return OK, f"{library.title} {done}"
+
+
+def _run_tiny_engines(settings: Settings, device: torch.device, dit: DiT) -> None:
+    try:
+        with backend_failures("trt"), side_stream():
+            TensorRTBackend(settings, device, (256, 256)).runner(dit, 2, 256)
+    except EngineError as error:
+        pinned = load_library().is_rtx and torch.cuda.get_device_capability(device) == HOPPER
+        remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"
+        raise EngineError(f"{error}\nRun sh trt/install.sh{remedy}") from error
+
+
+def _shortcoming(library: Library, device: torch.device) -> str | None:
+    if library.version >= version_tuple(ADVISED[library.flavor]):
+        return None
+    cause = "It sums linear layers in fp16" if library.is_rtx else "It may reject some engines"
+    if library.is_rtx and device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER:
+        return f"{cause}; --infer-mode fa is closer to float32"
+    return f"{cause}; sh trt/install.sh installs {ADVISED[library.flavor]} or later"
+
+
+def _triton() -> Verdict:
+    if not find_spec("triton"):
+        return NOTE, "not installed, so --infer-mode fa does not run. PyTorch's CUDA builds for Linux bring it"
+    if not torch.cuda.is_available():
+        return NOTE, missing_toolchain() or "installed, with a C compiler and Python.h; running a kernel needs a GPU"
+    with backend_failures("fa"), side_stream():
+        from hydit.backends.fused.backend import FusedBackend
+
+        backend = FusedBackend()
+        backend.runner(DiT.outline(_TINY, torch.float16), 2, 256)
+    if missing := missing_toolchain():
+        return NOTE, f"the kernels that it has compiled before run. For others, {missing}"
+    return OK, f"{backend.library} compiled and ran the fused kernels, and they agree with PyTorch"
 
 
 def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
@@ -110,6 +147,6 @@ def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
 def _engines(store: Store) -> Verdict:
     if not (names := store.names()):
         return NOTE, f"none in {store.folder}. The first trt run builds them, or run: sh trt/build_engine.sh"
-    if unusable := [name for name in names if status(store, name) != READY]:
+    if unusable := [name for name in names if status(store, name) not in (READY, NEWER)]:
         return NOTE, f"{len(unusable)} of {len(names)} are stale or damaged. Run: hydit engines remove --stale"
     return OK, f"{len(names)} in {store.folder}"

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
@@ -18,10 +19,13 @@ from hydit.adapters.active import ActiveAdapters
 from hydit.adapters.reader import AdapterReader
 from hydit.autoencoder import TILE, Autoencoder
 from hydit.backends.base import Backend
-from hydit.backends.choose import choose_backend, require_runnable
+from hydit.backends.choose import choose_backend, require_runnable, start_building
 from hydit.backends.denoiser import Denoiser
+from hydit.backends.failures import backend_failures
+from hydit.backends.weight_check import WeightCheck
 from hydit.devices import (
     describe,
+    device_guard,
     enough_memory,
     resolve_device,
     resolve_low_vram,
@@ -49,7 +53,7 @@ from hydit.sampling.watch import Progress
 from hydit.settings import Settings
 from hydit.text import TextEncoders
 from hydit.timing import Stopwatch
-from hydit.vae import Vae
+from hydit.vae import Decoder, Vae
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 
@@ -85,7 +89,8 @@ class Pipeline:
         self._overrides, self._turn = schedule or {}, threading.Lock()
         self._loaded: dict[str, object] = {}
         self._backends: dict[object, Backend] = {}
-        self._set_up(locate(DEMO_ROOT if demo else model_root, dit_weight, load_key), chosen)
+        start = partial(start_building, chosen, self.device)
+        self._set_up(locate(DEMO_ROOT if demo else model_root, dit_weight, load_key, before_download=start), chosen)
 
     def __str__(self) -> str:
         model = f"{self.files.name} ({self.files.card.description or f'HunyuanDiT {self.arch.version}'})"
@@ -118,9 +123,11 @@ class Pipeline:
         require_runnable(settings.mode, self.device)
         self.schedule, self.arch = model_schedule(files, checkpoint, self._overrides), checkpoint.arch
         self.files, self.defaults, self.settings, self.precision = files, files.defaults, settings, precision
+        if not self._loaded:
+            start_building(settings, self.device, files, checkpoint)
         del checkpoint
         dtype, text = working_dtype(precision, self.device), replace(self.arch, style=False)
-        with enough_memory(self.device, f"the model in {precision}"):
+        with self._on_device(f"the model in {precision}"):
             if self._is_stale(
                 "encoders", key := (files.root, text, dtype), "encoders", "vae", "autoencoder", "adapters"
             ):
@@ -134,6 +141,7 @@ class Pipeline:
                 scales = stored_scales(self, BY_NAME[precision]) if precision in BY_NAME else None
                 resident = Resident(files, self.device, dtype, scales, PROMPT_MATRICES if self.low_vram else ())
                 self.adapters = ActiveAdapters(AdapterReader(files, self.arch), resident, self.encoders, self.low_vram)
+                self._fingerprint = resident.fingerprint
                 self._loaded["dit"] = weights
                 torch.cuda.empty_cache()
             # Presets differ in precision and in the steps that run, and neither makes another backend.
@@ -141,7 +149,13 @@ class Pipeline:
             if way not in self._backends:
                 self._backends[way] = choose_backend(settings, self.adapters.dit, self.defaults.sizes[0])
             self.backend = self._backends[way]
-        self._bind()
+            self._bind()
+
+    @contextmanager
+    def _on_device(self, purpose: str) -> Iterator[None]:
+        """Around all loading and generating."""
+        with device_guard(self.device), enough_memory(self.device, purpose):
+            yield
 
     def _is_stale(self, part: str, key: object, *holders: str) -> bool:
         """If so, the attributes that hold its memory are dropped, so that old and new are never both there."""
@@ -160,7 +174,8 @@ class Pipeline:
         last = getattr(self, "denoiser", None)
         if last is None or (last.dit, last.backend) != (self.adapters.dit, self.backend):
             synchronize(self.device)
-            self.denoiser = Denoiser(self.adapters.dit, self.backend, graphs=not self.low_vram)
+            check = WeightCheck(Path(self.settings.engine_dir), self._fingerprint)
+            self.denoiser = Denoiser(self.adapters.dit, self.backend, graphs=not self.low_vram, check=check)
 
     def resolve(self, request: Request) -> Job:
         return request.resolve(self.defaults, PRESETS[self.settings.preset])
@@ -175,13 +190,14 @@ class Pipeline:
                 log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
             if note := self.files.card.vocabulary_note(f"{job.prompt} {job.negative}"):
                 log.warning("%s", note)
-            with enough_memory(self.device, f"{job.images} of {job.size[0]}x{job.size[1]}"):
+            with self._on_device(f"{job.images} of {job.size[0]}x{job.size[1]}"):
                 return self._run(job, progress, preview)
 
     def guide(self, job: Job, denoiser: Denoiser | None = None) -> Guide:
         """Encode and project the job's prompts, and its pictures for the adapters in use."""
         denoiser = denoiser or self.denoiser
-        return Guide(denoiser, make_conditioning(self, denoiser.dit, job), job.guidance, latent_shape(job))
+        with device_guard(self.device):
+            return Guide(denoiser, make_conditioning(self, denoiser.dit, job), job.guidance, latent_shape(job))
 
     def sample(
         self, job: Job, guide: Guide, progress: Progress | None = None, preview: Preview | None = None
@@ -189,7 +205,8 @@ class Pipeline:
         """The job's final latents."""
         noise = seeded_noise([single.seed for single in job.singles()], guide.shape[1:], self.device)
         peek = Previewer(self.vae, preview) if preview else None
-        return denoise(guide, *self._steps(job), noise, progress, make_canvas(job, self.autoencoder), peek)
+        with device_guard(self.device):
+            return denoise(guide, *self._steps(job), noise, progress, make_canvas(job, self.autoencoder), peek)
 
     def _steps(self, job: Job) -> tuple[Sampler, list[StepKind]]:
         sampler = Sampler(job.sampler, self.schedule, job.steps, job.strength)
@@ -199,12 +216,7 @@ class Pipeline:
         phase, (_, plan) = partial(self._phase, watch := Stopwatch(self.device)), self._steps(job)
         tiled = self.low_vram and job.size[0] * job.size[1] > TILE**2
         with phase("prepare"):  # Checks need the most memory, so they come before the prompt and the graphs take any.
-            self.adapters.use(job)
-            self._bind()
-            decoder = self.autoencoder.tiled_decoder() if tiled else self.backend.decoder(self.vae, job.size)
-            for batch in {job.images * kind.branches for kind in plan}:
-                self.denoiser.admit((batch, *latent_shape(job)[1:]))
-                self.backend.record_use(batch, job.size)
+            decoder = self._prepare(job, plan, tiled)
         with phase("text"):
             guide = self.guide(job)
         with phase("prepare"):
@@ -212,10 +224,25 @@ class Pipeline:
         with phase("sample"):
             latents = self.sample(job, guide, progress, preview)
             del guide  # The decoder can use its memory.
-        with phase("decode"):
+        with phase("decode"), backend_failures(self.backend.name):
             images = [paste_back(job, image) for image in self.vae.images(latents, decoder)]
         pictures = [Picture(image, self._record(one, tiled)) for image, one in zip(images, job.singles(), strict=True)]
         return Result(pictures, latents, watch.seconds)
+
+    def _prepare(self, job: Job, plan: list[StepKind], tiled: bool) -> Decoder:
+        """Every build starts before any is waited for."""
+        self.adapters.use(job)
+        self._bind()
+        steps = Counter((job.images * kind.branches, *latent_shape(job)[1:]) for kind in plan)
+        with backend_failures(self.backend.name):
+            if not tiled:
+                self.backend.prefetch_decoder(self.vae, job.size)
+            for shape, count in steps.items():
+                self.denoiser.prefetch(shape, count)
+            for shape in steps:
+                self.denoiser.admit(shape)
+                self.backend.record_use(shape[0], job.size)
+            return self.autoencoder.tiled_decoder() if tiled else self.backend.decoder(self.vae, job.size)
 
     @contextmanager
     def _phase(self, watch: Stopwatch, name: str) -> Iterator[None]:
@@ -230,8 +257,8 @@ class Pipeline:
             "schedule": asdict(self.schedule),
             "model": self.files.name,
             "version": self.arch.version,
-            "backend": self.backend.name,
-            "library": self.backend.library,
+            "backend": self.denoiser.last_backend.name,
+            "library": self.denoiser.last_backend.library,
             "preset": self.settings.preset,
             "precision": self.precision,
             "tiled_vae": tiled,

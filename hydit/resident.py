@@ -17,6 +17,7 @@ from hydit.packing import allocate_like
 from hydit.quantization.convert import convert_block, convert_outline
 from hydit.quantization.scales import Scales
 from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.fingerprint import fingerprint_of
 from hydit.weights.locate import ModelFiles
 
 Updates = Mapping[str, Sequence[Update]]
@@ -44,6 +45,8 @@ class Resident:
         hosted = {name: torch.empty_like(rest.pop(name), device="cpu") for name in list(rest) if name.endswith(on_host)}
         self.dit = DiT(self._arch, dict(allocate_like(rest, device)) | hosted)
         self._write(checkpoint.weights.keys(), checkpoint.weights, {}, {})
+        self.fingerprint = fingerprint_of(self.dit.weights)
+        """Of the checkpoint, whatever changes later."""
 
     @cached_property
     def _base(self) -> Weights:

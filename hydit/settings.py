@@ -11,6 +11,7 @@ FLOAT_PRECISIONS, EIGHT_BIT_PRECISIONS = ("fp16", "bf16", "fp32"), ("fp8", "int8
 PRECISIONS = FLOAT_PRECISIONS + EIGHT_BIT_PRECISIONS
 ATTENTIONS = ("auto", "engine", "split")
 DECODERS = ("auto", "engine", "torch")
+PROFILES = ("auto", "fixed", "dynamic")
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
 DEFAULT_ENGINE_DIR = Path("ckpts/engines")
@@ -31,6 +32,8 @@ class Settings:
     """In trt mode: self-attention inside the block's engine, split out between two engines, or the faster way."""
     vae: str = "auto"
     """In trt mode: decode in an engine, in PyTorch, or the faster way."""
+    profiles: str = "auto"
+    """In trt mode: build a new size its own fixed profile where that pays, always, or never."""
     low_vram: bool | None = None
     """Stream the text encoders, and run the VAE in tiles. None turns it on for a small card."""
 
@@ -38,6 +41,7 @@ class Settings:
         require_choice("the mode", self.mode, MODES)
         require_choice("attention", self.attention, ATTENTIONS)
         require_choice("vae", self.vae, DECODERS)
+        require_choice("profiles", self.profiles, PROFILES)
         require_choice("the preset", self.preset, PRESETS)
         if self.precision is not None:
             require_choice("precision", self.precision, PRECISIONS)

@@ -25,6 +25,11 @@ def to_bytes(pixels: Tensor) -> tuple[Tensor, Tensor]:
     return rgb, pixels.sum(dim=(1, 2, 3))
 
 
+def vae_dtype(wanted: torch.dtype, force_upcast: bool) -> torch.dtype:
+    """The stock SDXL VAE overflows in fp16 and says so in its config. The released fp16-fix weights do not."""
+    return torch.float32 if wanted == torch.float16 and force_upcast else wanted
+
+
 class Vae(torch.nn.Module):
     """The decoding half of diffusers' `AutoencoderKL`."""
 
@@ -43,8 +48,7 @@ class Vae(torch.nn.Module):
         model = load_pretrained(AutoencoderKL, folder)
         if (scale := 2 ** (len(model.config.block_out_channels) - 1)) != SCALE:
             raise InputError(f"the VAE in {folder} scales by {scale}, and HunyuanDiT needs {SCALE}; use the SDXL VAE")
-        # The stock SDXL VAE overflows in fp16 and says so in its config. The released fp16-fix weights do not.
-        return cls(model).to(device, torch.float32 if dtype == torch.float16 and model.config.force_upcast else dtype)
+        return cls(model).to(device, vae_dtype(dtype, model.config.force_upcast))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -128,10 +128,10 @@ def test_an_interrupted_build_leaves_nothing(builder, monkeypatch):
 def test_two_builds_at_once_share_the_work(tiny_root):
     command = (sys.executable, "-m", "hydit", "build", "--model-root", tiny_root, "--engine-dir", Path("e").resolve())
     with ThreadPoolExecutor(2) as pool:
-        flags = ("--trt-attention", "split", "--trt-vae", "torch")
+        flags = ("--trt-attention", "split", "--trt-vae", "torch", "--max-size", 512)
         replies = list(pool.map(lambda _: run(*command, *flags, cwd=ROOT), range(2)))
     assert [reply.returncode for reply in replies] == [0, 0]
-    assert sum(reply.stderr.count("Building engine") for reply in replies) == 5
+    assert sum(reply.stderr.count("Built ") for reply in replies) == 5
     store = Store(Path("e"))
     assert [store.damage(name) for name in store.names()] == [None] * 5
 

@@ -1,10 +1,12 @@
 """The ONNX graphs, run by onnxruntime against PyTorch."""
 
+from pathlib import Path
+
 import onnx
 import onnxruntime
 import pytest
 import torch
-from support import CPU, TINY
+from support import CPU, TINY, hydit
 
 from hydit.backends.probes import random_arguments, relative_error
 from hydit.backends.tensorrt.build import signatures
@@ -59,3 +61,25 @@ def test_the_decoder_through_to_bytes(pipeline):
     assert total.isfinite()
     latents[0, 0, 0, 0] = torch.nan
     assert not list(run(vae.state_dict(), [latents]))[1].isfinite()
+
+
+def test_cross_attention_restores_values_that_it_had_to_shrink():
+    weights, inputs = random_arguments(BLOCK_WITH_PICTURE, TINY.arch, WITH_PICTURE.outline(), 2, 16, CPU)
+    for values in (inputs[5], inputs[7]):
+        values[..., 0] = values[..., 0] * 5000 + 1000
+        values[..., 1] = 7
+    (actual,) = session(WITH_PICTURE)(weights, inputs)
+    assert relative_error(actual, BLOCK_WITH_PICTURE.function(weights, *inputs)[0]) < 1e-5
+
+
+def test_the_command_writes_every_stage(tiny_root, capsys):
+    flags = ("--model-root", tiny_root, "--trt-attention", "engine", "--ip-adapter", "--image-size", 256, 272)
+    assert hydit("export", "graphs", *flags) == 0
+    names = ("embed", "block", "merge", "final", "block_with_picture", "decode")
+    assert capsys.readouterr().out.split() == [f"graphs/{name}.onnx" for name in names]
+    for name in names:
+        onnx.checker.check_model(f"graphs/{name}.onnx")
+    rgb = onnx.load("graphs/decode.onnx").graph.output[0]
+    assert [dim.dim_value for dim in rgb.type.tensor_type.shape.dim] == [256, 272, 3]
+    Path("file").touch()
+    assert hydit("export", "file/graphs") == hydit("export", "graphs", "--image-size", 100) == 2

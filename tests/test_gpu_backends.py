@@ -40,9 +40,10 @@ every_way = pytest.mark.parametrize("way", fast_ways)
 both_modes = pytest.mark.parametrize("mode", [param("trt"), "fa"])
 
 
-def backend(way, engine_dir):
+def backend(way, engine_dir, profiles="dynamic"):
     anywhere = random_dit(TINY.arch, GPU, torch.float16)
-    return choose_backend(Settings(**WAYS.get(way, {"mode": way}), engine_dir=engine_dir), anywhere, (1024, 1024))
+    settings = Settings(**WAYS.get(way, {"mode": way}), engine_dir=engine_dir, profiles=profiles)
+    return choose_backend(settings, anywhere, (1024, 1024))
 
 
 def block_error(way, engine_dir, change, shape=(2, 4096)):
@@ -117,29 +118,29 @@ def test_scratch_memory_follows_the_shape(engine_dir):
 def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
     """A real engine of a slightly different function, under the right name and with a right checksum."""
     from hydit.backends.tensorrt.build import Builder, signatures
-    from hydit.backends.tensorrt.profiles import Profiles, Ranges
+    from hydit.backends.tensorrt.profiles import Ranges
 
     def final(w, x, c):
         return (1.05 * FINAL.function(w, x, c)[0],)
 
     outline = DiT.outline(TINY.arch, torch.float16)
     builder, signature = Builder(tmp_path, GPU), signatures(outline)[-1]
-    ranges = Ranges.for_dit(Profiles().settle((1024, 1024), False))
+    ranges = Ranges.exactly((2, 256))
     plan = builder.build(replace(signature, stage=replace(FINAL, function=final)), ranges)
     Store(tmp_path).ensure(builder.recipe(signature, ranges), lambda: plan)
     with pytest.raises(EngineError, match=r"final-fp16-\w+ is refused"), side_stream():
-        backend("trt-split", tmp_path).runner(outline, 2, 256)
+        backend("trt-split", tmp_path, "fixed").runner(outline, 2, 256)
 
 
 @both_modes
 def test_pictures_repeat_and_agree_with_eager(mode, tiny_root, engine_dir):
     request = {"size": (256, 384), "steps": 4, "guidance": 2, "seed": 0}
-    fast = Pipeline(tiny_root, mode=mode, engine_dir=engine_dir)
+    fast = Pipeline(tiny_root, mode=mode, engine_dir=engine_dir, profiles="dynamic")
     first = fast("a cat", **request, images=2)
     second = fast("a cat", **request | {"seed": 1})
     fast("a dog", **request | {"guidance": 1})
     assert torch.equal(fast("a cat", **request, images=2).latents, first.latents)
-    again = Pipeline(tiny_root, mode=mode, engine_dir=engine_dir)("a cat", **request, images=2)
+    again = Pipeline(tiny_root, mode=mode, engine_dir=engine_dir, profiles="dynamic")("a cat", **request, images=2)
     assert (pixels(again.pictures[0].image) == pixels(first.pictures[0].image)).all()
     assert relative_error(second.latents[0], first.latents[1]) < 1e-2
     assert (

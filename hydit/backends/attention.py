@@ -1,13 +1,14 @@
 """PyTorch's fused attention kernels, and finding the fastest on this GPU."""
 
 import warnings
-from contextlib import suppress
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.backends.graphs import time_ms
+from hydit.errors import is_out_of_memory
 from hydit.model.layers import attend
 
 _KERNELS = {
@@ -26,7 +27,10 @@ def time_kernels(q: Tensor, k: Tensor, v: Tensor) -> dict[str, float]:
     """Milliseconds for each kernel that takes these tensors on this GPU."""
     times = {}
     for kernel in _KERNELS:
-        # PyTorch explains an unsuitable kernel in warnings, then raises.
-        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-            times[kernel] = time_ms(partial(attend_with, kernel, q, k, v))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # PyTorch explains an unsuitable kernel, then raises.
+                times[kernel] = time_ms(partial(attend_with, kernel, q, k, v))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(str(error)) from error
     return times

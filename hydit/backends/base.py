@@ -1,6 +1,8 @@
 """The eager backend, which the others extend and are compared with."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -10,6 +12,16 @@ from hydit.request import Size
 
 if TYPE_CHECKING:
     from hydit.vae import Decoder, Vae
+
+
+class Variant(NamedTuple):
+    """One way for a backend to run a shape."""
+
+    backend: "Backend"
+    title: str
+    code: str
+    """A digest of the source that decides its arithmetic."""
+    load: Callable[[], Runner]
 
 
 class Backend:
@@ -25,6 +37,16 @@ class Backend:
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
         """Do the one-time work for this shape."""
         return run_eagerly
+
+    def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
+        """Fastest first. The next takes over if one fails to load, or is wrong on the user's weights."""
+        yield Variant(self, self.name, "", partial(self.runner, dit, batch, tokens))
+
+    def prefetch(self, dit: DiT, batch: int, tokens: int, steps: int) -> None:
+        """Start a shape's one-time work in the background, for a request of this many steps."""
+
+    def prefetch_decoder(self, vae: "Vae", size: Size) -> None:
+        """Start a size's one-time work in the background."""
 
     def decoder(self, vae: "Vae", size: Size) -> "Decoder":
         """Do the one-time work for this size."""

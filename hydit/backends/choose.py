@@ -1,23 +1,29 @@
 """From `--infer-mode` to a backend. A mode that cannot run is an error, never a quiet substitute."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from hydit.backends.auto import AutoBackend
 from hydit.backends.base import Backend
+from hydit.backends.failures import backend_failures
 from hydit.backends.graphs import side_stream, time_ms
 from hydit.backends.measurements import remembered
 from hydit.backends.probes import random_arguments
 from hydit.backends.tensorrt.library import HOW_TO_INSTALL, installed_flavors
-from hydit.devices import describe
-from hydit.errors import EngineError, InputError
+from hydit.devices import describe, device_guard
+from hydit.errors import HyditError, InputError
 from hydit.model.dit import DiT
 from hydit.model.stages import BLOCK
-from hydit.request import Size, token_count
+from hydit.request import Request, Size, token_count
 from hydit.settings import Settings
+from hydit.weights.checkpoint import Checkpoint
+from hydit.weights.locate import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -51,40 +57,70 @@ def _create(mode: str, settings: Settings, device: torch.device, usual_size: Siz
     if mode == "fa":
         from hydit.backends.fused.backend import FusedBackend
 
-        return FusedBackend()
+        return FusedBackend(Path(settings.engine_dir))
     return Backend()
+
+
+def start_building(
+    settings: Settings,
+    device: torch.device,
+    files: ModelFiles | None = None,
+    checkpoint: Checkpoint | None = None,
+    request: Request | None = None,
+) -> None:
+    """If TensorRT may run this model, begin on the engines that it lacks. See `tensorrt.early`."""
+    if settings.mode in ("trt", "auto") and not _obstacle("trt", device):
+        from hydit.backends.tensorrt import early
+
+        early.start_building(settings, device, files, checkpoint, request)
 
 
 def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
     device = dit.device
     require_runnable(settings.mode, device)
     if settings.mode != "auto":
-        return _create(settings.mode, settings, device, usual_size)
-    modes = runnable_modes(device)[:-1] or ["torch"]
-    backends = {mode: _create(mode, settings, device, usual_size) for mode in modes}
-    if len(modes) == 1:
-        log.info("Backend: %s, the fastest that runs on %s with what is installed.", modes[0], describe(device))
-        return backends[modes[0]]
+        with backend_failures(settings.mode):
+            return _create(settings.mode, settings, device, usual_size)
 
+    backends = {}
+    for mode in runnable_modes(device)[:-1]:
+        with _ruling_out(mode):
+            backends[mode] = _create(mode, settings, device, usual_size)
+    times = _block_times(backends, settings, dit, usual_size) if len(backends) > 1 else {}
+    ranked = sorted(times, key=times.__getitem__) if len(backends) > 1 else list(backends)
+    if len(times) > 1:
+        measured = " and ".join(f"{ms:.2f} ms on {mode}" for mode, ms in times.items())
+        log.info("Backend: %s. A block takes %s.", ranked[0], measured)
+    else:
+        fastest = ranked[0] if ranked else "torch"
+        log.info("Backend: %s, the fastest that runs on %s with what is installed.", fastest, describe(device))
+    return AutoBackend([backends[mode] for mode in ranked]) if ranked else Backend()
+
+
+@contextmanager
+def _ruling_out(mode: str) -> Iterator[None]:
+    try:
+        with backend_failures(mode):
+            yield
+    except HyditError as error:
+        log.warning("%s is ruled out: %s", mode, error)
+
+
+def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usual_size: Size) -> dict[str, float]:
+    """Milliseconds for each backend that runs."""
     shape = (2, token_count(usual_size))
     types = sorted({str(tensor.dtype) for tensor in dit.weights.values()})
-    key = [describe(device), *(backend.library for backend in backends.values()), dit.arch, *types, shape]
+    key = [describe(dit.device), *(backend.library for backend in backends.values()), dit.arch, *types, shape]
     times = remembered(Path(settings.engine_dir), key, partial(_time_blocks, backends, dit, shape))
-    mode = min(times, key=times.__getitem__)
-    log.info("Backend: %s. A block takes %s.", mode, " and ".join(f"{ms:.2f} ms on {m}" for m, ms in times.items()))
-    return backends[mode]
+    return {mode: ms for mode, ms in times.items() if mode in backends}
 
 
 def _time_blocks(backends: dict[str, Backend], dit: DiT, shape: tuple[int, int]) -> dict[str, float]:
     log.info("Timing %s, once for this GPU ...", " against ".join(backends))
     times = {}
-    with torch.cuda.device(dit.device), side_stream():
+    with device_guard(dit.device), side_stream():
         weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[dit.arch.depth // 2], *shape, dit.device)
         for mode, backend in backends.items():
-            try:
+            with _ruling_out(mode):
                 times[mode] = time_ms(partial(backend.runner(dit, *shape), BLOCK, weights, *inputs))
-            except (EngineError, InputError) as error:
-                if not times and mode == list(backends)[-1]:
-                    raise
-                log.warning("%s is ruled out: %s", mode, error)
     return times

@@ -1,26 +1,42 @@
 """A DiT on a backend: the one signature that the sampler calls."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hydit.backends.base import Backend
+from hydit.backends.base import Backend, Variant
+from hydit.backends.failures import backend_failures
 from hydit.backends.graphs import Graph, side_stream
+from hydit.backends.verdicts import PASSED
+from hydit.backends.weight_check import WeightCheck
+from hydit.devices import device_guard
+from hydit.errors import EngineError
 from hydit.model.architecture import PATCH
 from hydit.model.dit import Conditioning, DiT, Step
 from hydit.model.stages import Runner
 
-KEPT_SHAPES = 2  # With guidance and without. Each holds activation memory.
+log = logging.getLogger(__name__)
+
+KEPT_SHAPES = 2  # With guidance and without. Each holds engines and activation memory.
+
+
+def _tokens(shape: Sequence[int]) -> int:
+    return shape[2] * shape[3] // PATCH**2
 
 
 class _Shape:
-    """The runner and the graphs for one shape of latents."""
+    """One variant's runner and graphs for one shape of latents, and the variants that could take its place."""
 
-    def __init__(self, dit: DiT, run: Runner) -> None:
-        self.dit, self.run = dit, run
+    def __init__(self, dit: DiT, variant: Variant, others: Iterator[Variant], checked: bool) -> None:
+        self.dit = dit
+        self.variant = variant
+        self.others = others
+        self.checked = checked
+        self.run: Runner = variant.load()
         self.graphs: dict[tuple[bool, int], Graph] = {}
         self.pool = torch.cuda.graph_pool_handle()
 
@@ -40,27 +56,41 @@ class _Shape:
 
 
 class Denoiser:
-    def __init__(self, dit: DiT, backend: Backend, graphs: bool = True) -> None:
+    def __init__(self, dit: DiT, backend: Backend, graphs: bool = True, check: WeightCheck | None = None) -> None:
         """Without `graphs` no activations stay between steps, and Python launches every kernel."""
-        self.dit, self.backend, self._graphs = dit, backend, graphs
+        self.dit = dit
+        self.backend = backend
+        self.last_backend = backend
+        """The one that ran the last step. In auto mode it may be a later choice."""
+        self._graphs = graphs
+        self._check = check
         self._shapes: dict[tuple[int, ...], _Shape] = {}
 
     def is_ready(self, shape: tuple[int, ...], cached: bool) -> bool:
-        if not (self.backend.graphs and self._graphs):
+        if not self.backend.graphs:
             return True
-        return shape in self._shapes and any(kind[0] == cached for kind in self._shapes[shape].graphs)
+        kept = self._shapes.get(shape)
+        if kept is None or not kept.checked:
+            return False
+        return not self._captures(kept) or any(kind[0] == cached for kind in kept.graphs)
+
+    def prefetch(self, shape: tuple[int, ...], steps: int) -> None:
+        """Start any slow work that `admit` will wait for."""
+        if shape not in self._shapes:
+            self.backend.prefetch(self.dit, shape[0], _tokens(shape), steps)
 
     def admit(self, shape: tuple[int, ...]) -> None:
         """Load and check what latents of this shape need, in the place of the shape that was used longest ago."""
         if not self.backend.graphs:
             return
-        if (kept := self._shapes.pop(shape, None)) is None:
-            with torch.cuda.device(self.dit.device), side_stream():
-                if len(self._shapes) == KEPT_SHAPES:
-                    torch.cuda.synchronize()  # The evicted shape's last step may still be running.
-                    del self._shapes[next(iter(self._shapes))]
-                kept = _Shape(self.dit, self.backend.runner(self.dit, shape[0], shape[2] * shape[3] // PATCH**2))
-        self._shapes[shape] = kept
+        if shape in self._shapes:
+            self._shapes[shape] = self._shapes.pop(shape)
+            return
+        with device_guard(self.dit.device), side_stream():
+            if len(self._shapes) == KEPT_SHAPES:
+                self._drop(next(iter(self._shapes)))
+            with backend_failures(self.backend.name):
+                self._load(shape, self.backend.variants(self.dit, shape[0], _tokens(shape)))
 
     @torch.no_grad()
     def __call__(
@@ -73,15 +103,61 @@ class Denoiser:
         deep: Tensor | None = None,
     ) -> Step:
         """See `DiT.step`. The first call with a shape does that shape's one-time work."""
+        arguments = (latents, timestep, conditioning, rotary, tuple(residuals), deep)
         if not self.backend.graphs:
-            run = self.backend.runner(self.dit, len(latents), latents[0, 0].numel() // PATCH**2)
-            return self.dit.step(run, latents, timestep, conditioning, rotary, residuals, deep)
+            return self.dit.step(self.backend.runner(self.dit, len(latents), _tokens(latents.shape)), *arguments)
 
         # Buffers made in inference mode could not be refilled outside it.
-        with torch.cuda.device(self.dit.device), torch.inference_mode(False), torch.no_grad():
+        with device_guard(self.dit.device), torch.inference_mode(False), torch.no_grad():
             self.admit(latents.shape)
-            shape = self._shapes[latents.shape]
-            if self._graphs:
-                return shape(latents, timestep, conditioning, rotary, tuple(residuals), deep)
+            while True:
+                try:
+                    return self._step(self._shapes[latents.shape], arguments)
+                except EngineError as error:
+                    failure = str(error)  # The error itself would keep the failed variant's memory.
+                others = self._shapes[latents.shape].others
+                self._drop(latents.shape)
+                with side_stream():
+                    self._load(latents.shape, others, failure)
+
+    def _captures(self, shape: _Shape) -> bool:
+        return self._graphs and shape.variant.backend.graphs
+
+    def _step(self, shape: _Shape, arguments: tuple[Any, ...]) -> Step:
+        latents, _, conditioning, rotary, *_ = arguments
+        self.last_backend = shape.variant.backend
+        with backend_failures(self.last_backend.name):
+            if self._check and not shape.checked:
+                with side_stream():
+                    verdict = self._check.run(self.dit, shape.variant, shape.run, latents.shape, conditioning, rotary)
+                self._require_passed(shape.variant, verdict)
+                shape.checked = True
+            if self._captures(shape):
+                return shape(*arguments)
             with side_stream():
-                return self.dit.step(shape.run, latents, timestep, conditioning, rotary, residuals, deep)
+                return self.dit.step(shape.run, *arguments)
+
+    def _load(self, shape: tuple[int, ...], variants: Iterator[Variant], failure: str | None = None) -> None:
+        """Keep the first variant that loads and is not known to be wrong. `failure` is why the last one went."""
+        for variant in variants:
+            if failure:
+                log.warning("Using %s instead, because %s", variant.title, failure)
+            verdict = self._check.known_verdict(self.dit, variant, _tokens(shape)) if self._check else PASSED
+            try:
+                self._require_passed(variant, verdict or PASSED)
+                with backend_failures(variant.backend.name):
+                    self._shapes[shape] = _Shape(self.dit, variant, variants, checked=verdict == PASSED)
+                return
+            except EngineError as error:
+                failure = str(error)
+        raise EngineError(failure)
+
+    def _require_passed(self, variant: Variant, verdict: str) -> None:
+        if verdict != PASSED:
+            remedy = "--precision fp16 or fp32" if self.dit.dtype == torch.bfloat16 else "--precision bf16"
+            fault = f"{variant.title} is wrong on these weights: {verdict}"
+            raise EngineError(f"{fault}. Another --infer-mode, or {remedy}, may suit them better")
+
+    def _drop(self, shape: tuple[int, ...]) -> None:
+        torch.cuda.synchronize()  # Its last step may still be running.
+        del self._shapes[shape]

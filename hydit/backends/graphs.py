@@ -1,18 +1,29 @@
 """CUDA graphs: record the launches of a function once, and replay them with no Python in between."""
 
 import statistics
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_streams: dict[tuple[int, threading.Thread], torch.cuda.Stream] = {}
+_streams_lock = threading.Lock()
 
-@cache
+
 def _stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """This thread's own, since a capture records whatever any thread puts on its stream.
+
+    A finished thread's stream is used again: PyTorch has only 32, and keeps spare memory for each.
+    """
+    key = (device, threading.current_thread())
+    with _streams_lock:
+        if key not in _streams:
+            spare = [(index, thread) for index, thread in _streams if index == device and not thread.is_alive()]
+            _streams[key] = _streams.pop(spare[0]) if spare else torch.cuda.Stream(device)
+        return _streams[key]
 
 
 @contextmanager

@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from hydit.files import editing_record, read_record
+from hydit.files import editing_record, read_observations
 
 FORMAT = 1
 FILE = "backends.json"
 
 
+def are_timings(times: Any) -> bool:
+    """Whether a stored value is milliseconds by name."""
+    return bool(times) and isinstance(times, dict) and all(isinstance(ms, int | float) for ms in times.values())
+
+
 def remembered(folder: Path, key: Sequence[object], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
     path, name = folder / FILE, "; ".join(map(str, key))
-    if path.is_file() and (times := read_record(path, FORMAT).get(name)):
-        return times
+    stored = read_observations(path, FORMAT).get(name, {})
+    if are_timings(stored):
+        return stored
     times = measure()
     if len(times) > 1:  # A backend that failed gets another chance next time.
         with editing_record(path, FORMAT) as record:
-            times = record.setdefault(name, times)
+            if not are_timings(record.get(name)):
+                record[name] = times
+            times = record[name]
     return times

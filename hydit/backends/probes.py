@@ -54,16 +54,21 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+def float32_outputs(stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
+    """8-bit layers stay in 8 bits, since their rounding is meant."""
+    exact = {name: tensor if tensor.dtype in FORMATS else tensor.float() for name, tensor in weights.items()}
+    return stage.function(exact, *(tensor.float() for tensor in inputs))
+
+
 def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor], outputs: Outputs) -> float:
     """The worst over outputs and samples. Samples go one at a time, to bound memory."""
-    exact = {name: tensor if tensor.dtype in FORMATS else tensor.float() for name, tensor in weights.items()}
     errors = []
     for row in range(len(outputs[0])):
         sample = [
-            tensor if name in ("cos", "sin") else tensor[row : row + 1].float()
+            tensor if name in ("cos", "sin") else tensor[row : row + 1]
             for name, tensor in zip(stage.inputs, inputs, strict=True)
         ]
-        expected = stage.function(exact, *sample)
+        expected = float32_outputs(stage, weights, sample)
         errors += [relative_error(ours[row], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
     return max(errors)
 

@@ -63,8 +63,9 @@ class Benchmark:
         settings: dict[str, Any] = (
             vars(self.settings) | row.settings | {"mode": "torch" if row.kind == "cpu" else row.kind}
         )
-        if settings.pop("untuned", False):  # A folder of its own has the default profiles.
+        if settings.pop("untuned", False):  # A folder of its own has none of the sizes that `hydit build` fixed.
             settings["engine_dir"] = Path(self.settings.engine_dir) / "untuned"
+            settings["profiles"] = "dynamic"
         model: dict[str, Any] = {
             "dit_weight": None if self.files.own_dit else self.files.dit,
             "load_key": self.files.load_key,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from hydit import __version__
-from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, sample, verify
+from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, verify
 from hydit.errors import HyditError, InputError
 
 COMMANDS = {
@@ -16,6 +16,7 @@ COMMANDS = {
     "download": download,
     "build": build,
     "engines": engines,
+    "export": export,
     "doctor": doctor,
     "verify": verify,
     "calibrate": calibrate,

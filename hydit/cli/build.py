@@ -10,7 +10,6 @@ from hydit.cli import options as shared
 from hydit.errors import InputError, require_range
 from hydit.files import require_writable
 from hydit.request import MAX_IMAGES, token_count
-from hydit.weights.locate import DEFAULT_ROOT
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-size", type=int, nargs="+", metavar="N", help="the smallest picture (default: 256 256)")
     group.add_argument("--max-size", type=int, nargs="+", metavar="N", help="the largest picture (default: 2048 2048)")
     group.add_argument("--max-images", type=int, metavar="N", help=f"the largest batch (default: {MAX_IMAGES})")
-    fixed_help = "give one picture of this size a faster, fixed profile, as 1024 1024 has; repeatable"
+    fixed_help = "build and keep a fixed profile for one picture of this size, as for 1024 1024; repeatable"
     group.add_argument("--fixed-size", type=int, nargs="+", action="append", metavar="N", help=fixed_help)
     group.add_argument("--tuned", action="store_true", help=f"fix the {MAX_TUNED} shapes that runs have used most")
     group.add_argument("--reset", action="store_true", help="forget the shapes of earlier builds")
@@ -55,12 +54,11 @@ def run(options: argparse.Namespace) -> None:
 
     from hydit.backends.tensorrt.ahead import build_ahead
 
-    # Every release shares one set of engines, so weights are read only if the user names some.
-    named = options.demo or options.dit_weight or options.model_root != DEFAULT_ROOT
-    built, manifests = build_ahead(settings, profiles, shared.model_files(options, fetch=False) if named else None)
+    built, manifests = build_ahead(settings, profiles, shared.named_model_files(options))
     profiles.write(options.engine_dir)
-    recipe, size = manifests[0].recipe, sum(manifest.size for manifest in manifests)
+    size = sum(manifest.size for manifest in manifests)
+    shapes = dict.fromkeys(manifest.recipe.profiles for manifest in manifests if manifest.recipe.stage == "embed")
     print(
         f"{len(manifests)} engines ({built} new, {size / 1e6:.1f} MB) are ready in {options.engine_dir} after "
-        f"{time.perf_counter() - start:.0f} s: {recipe.library}, {recipe.profiles}"
+        f"{time.perf_counter() - start:.0f} s: {manifests[0].recipe.library}, {', '.join(shapes)}"
     )

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hydit.cli import options as shared
 from hydit.errors import InputError
@@ -16,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "inspect", "remove"), default="list")
     parser.add_argument("names", nargs="*", metavar="NAME", help="engines, by the start of their names")
     parser.add_argument("--stale", action="store_true", help="those that are stale or damaged")
-    parser.add_argument("--all", action="store_true", help="every engine")
+    parser.add_argument("--all", action="store_true", help="every engine; with remove, the graphs and checks too")
     shared.add_engine_dir(parser)
 
 
 def _select(store: "Store", options: argparse.Namespace) -> list[str]:
-    from hydit.backends.tensorrt.recipes import READY, status
+    from hydit.backends.tensorrt.recipes import NEWER, READY, status
 
     if options.action != "list" and not (options.names or options.stale or options.all):
         raise InputError(f"say which engines to {options.action}: names from `hydit engines`, --stale or --all")
@@ -30,11 +31,21 @@ def _select(store: "Store", options: argparse.Namespace) -> list[str]:
         if not start or not any(name.startswith(start) for name in names):
             raise InputError(f"no engine in {store.folder} starts with {start!r}; `hydit engines` lists them")
     names = [name for name in names if name.startswith(tuple(options.names) or "")]
-    return [name for name in names if not options.stale or status(store, name) != READY]
+    return [name for name in names if not options.stale or status(store, name) not in (READY, NEWER)]
+
+
+def _details(store: "Store", name: str) -> dict[str, Any]:
+    from hydit.backends.tensorrt.recipes import status
+
+    details = {"name": name, "status": status(store, name)}
+    with suppress(InputError):  # The status says why there is no more.
+        details |= asdict(store.manifest(name))
+    return details
 
 
 def run(options: argparse.Namespace) -> None:
-    from hydit.backends.tensorrt.recipes import status, summary
+    from hydit.backends.tensorrt.housekeeping import remove_caches, remove_orphans
+    from hydit.backends.tensorrt.recipes import summary
     from hydit.backends.tensorrt.store import Store
 
     store = Store(options.engine_dir)
@@ -46,6 +57,10 @@ def run(options: argparse.Namespace) -> None:
             store.remove(name)
             print(f"Removed {name}")
         elif options.action == "inspect":
-            print(json.dumps({"name": name, "status": status(store, name), **asdict(store.manifest(name))}, indent=1))
+            print(json.dumps(_details(store, name), indent=1))
         else:
             print(summary(store, name))
+    if options.action == "remove" and not options.names:
+        remove_orphans(store)
+        if not options.stale:
+            remove_caches(store)

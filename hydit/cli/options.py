@@ -17,6 +17,7 @@ from hydit.settings import (
     NOISE_SCHEDULES,
     PRECISIONS,
     PREDICTIONS,
+    PROFILES,
     Settings,
 )
 from hydit.weights.layout import LOAD_KEYS
@@ -68,6 +69,12 @@ def model_files(options: argparse.Namespace, fetch: bool = True) -> ModelFiles:
     return locate(**model_arguments(options), fetch=fetch)
 
 
+def named_model_files(options: argparse.Namespace) -> ModelFiles | None:
+    """Every release shares one set of graphs and engines, so weights are read only if the user names some."""
+    is_named = options.demo or options.dit_weight or options.model_root != DEFAULT_ROOT
+    return model_files(options, fetch=False) if is_named else None
+
+
 def add_device(parser: Parser | argparse._ArgumentGroup) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
 
@@ -92,6 +99,12 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
         help="self-attention inside the engine, or split out to PyTorch's fastest kernel (default: the faster)",
     )
     group.add_argument("--trt-vae", choices=DECODERS, default="auto", help="how to decode (default: the faster)")
+    group.add_argument(
+        "--trt-profiles",
+        choices=PROFILES,
+        default="auto",
+        help="build a new size a fixed profile, or draw it on the slower dynamic one (default: fixed, where it pays)",
+    )
     memory_help = "stream the text encoders and decode in tiles (default: on for cards of 12 GB or less)"
     group.add_argument("--low-vram", action=argparse.BooleanOptionalAction, help=memory_help)
     add_engine_dir(group)
@@ -101,6 +114,7 @@ def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
     names = ("device", "preset", "precision", "scales", "engine_dir", "low_vram")
     fields = {name: getattr(options, name) for name in names}
     fields |= {"attention": options.trt_attention, "vae": options.trt_vae, "mode": getattr(options, "infer_mode", None)}
+    fields["profiles"] = getattr(options, "trt_profiles", "auto")
     return Settings(**{**fields, **overrides})
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hydit.cli import options as shared
@@ -14,6 +15,7 @@ from hydit.errors import require_range
 from hydit.files import require_writable
 from hydit.request import Request
 from hydit.rewriting import DEFAULT_REWRITER, enhance
+from hydit.weights.locate import locate
 
 log = logging.getLogger(__name__)
 
@@ -56,15 +58,20 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 def _prepared(request: Request, options: argparse.Namespace) -> Request:
     """All that can go wrong quickly does so before the model is loaded, and the rewriter is gone by then."""
     from hydit.adapters.reader import AdapterReader
-    from hydit.backends.choose import require_runnable
+    from hydit.backends.choose import require_runnable, start_building
     from hydit.devices import resolve_device, resolve_precision
     from hydit.weights.checkpoint import read_checkpoint
 
-    require_runnable(options.infer_mode, device := resolve_device(options.device))
-    resolve_precision(shared.make_settings(options), device)
-    files = shared.model_files(options)
-    upstream.check_against(options, arch := read_checkpoint(files.dit, files.load_key).arch)
-    AdapterReader(files, arch).check(request.resolve(files.defaults))
+    settings = shared.make_settings(options)
+    device = resolve_device(options.device)
+    require_runnable(settings.mode, device)
+    resolve_precision(settings, device)
+    start = partial(start_building, settings, device, request=request)
+    files = locate(**shared.model_arguments(options), before_download=start)
+    checkpoint = read_checkpoint(files.dit, files.load_key)
+    upstream.check_against(options, checkpoint.arch)
+    AdapterReader(files, checkpoint.arch).check(request.resolve(files.defaults))
+    start(files, checkpoint)
     if options.prompt is None:
         request = replace(request, prompt=files.defaults.prompts[0])
     return enhance(request, options.enhance_model, options.device) if options.enhance else request

@@ -10,6 +10,9 @@ OLDEST_TORCH = (2, 10)
 TORCH_FOR_CUDA = {12: "2.10.0", 13: "2.13.0"}  # PyPI has one CUDA build of each release.
 OLDEST_CAPABILITY = (7, 5)
 RTX_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}
+ADVISED = {"tensorrt": "10.15", "rtx": "1.6"}
+"""Earlier TensorRT may reject large tensors or the VAE's norms. Earlier TensorRT-RTX sums linear layers in fp16."""
+TORCH_FOR_OLD_GPUS = "https://download.pytorch.org/whl/cu126"  # PyPI's builds have no kernels for Pascal or Volta.
 HOPPER, RTX_ON_HOPPER = (9, 0), "1.5.0.114"
 
 
@@ -42,9 +45,9 @@ def choose(gpu: Gpu | None, torch: Torch | None, flavor: str) -> Choice:
         notes.append(
             f"PyTorch {torch.version} is a CPU build and cannot use the GPU. Uninstall it, and run this again."
         )
-    requirement = f"tensorrt-cu{cuda}>=10.8,<12"
+    requirement = f"tensorrt-cu{cuda}>={ADVISED['tensorrt']},<12"
     if flavor == "rtx":
-        requirement = f"tensorrt-rtx-cu{cuda}>=1.5,<1.8"
+        requirement = f"tensorrt-rtx-cu{cuda}>={ADVISED['rtx']},<1.8"
         if gpu and gpu.capability == HOPPER:
             requirement = f"tensorrt-rtx-cu{cuda}=={RTX_ON_HOPPER}"
             notes.append(
@@ -65,7 +68,10 @@ def _cuda_major(gpu: Gpu | None, torch: Torch | None) -> int:
     if gpu is None:
         return (torch and torch.cuda) or max(OLDEST_DRIVER)
     if gpu.capability < OLDEST_CAPABILITY:
-        raise InputError(f"{gpu}: TensorRT needs compute capability 7.5. `pip install .` and --infer-mode torch work")
+        raise InputError(
+            f"{gpu}: TensorRT needs compute capability 7.5. For --infer-mode torch, install a PyTorch that has kernels "
+            f"for this card: pip install 'torch<2.15' --index-url {TORCH_FOR_OLD_GPUS} && pip install ."
+        )
     cuda = (torch and torch.cuda) or gpu.newest_cuda or min(OLDEST_DRIVER)
     if cuda > (gpu.newest_cuda or 0):
         raise InputError(f"driver {gpu.driver} is too old for CUDA {cuda}; install {OLDEST_DRIVER[cuda]} or later")

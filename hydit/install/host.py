@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hydit.backends.tensorrt.library import version_tuple
 from hydit.errors import InputError
 
-OLDEST_DRIVER = {12: 525, 13: 580}
+OLDEST_DRIVER = {12: 535, 13: 580}
 """For each CUDA major version."""
 
 

@@ -1,11 +1,9 @@
 """The calibration file: what was measured on one checkpoint, for one 8-bit format."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -13,17 +11,13 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.files import write_atomically
 from hydit.weights.checkpoint import Checkpoint
+from hydit.weights.fingerprint import fingerprint_of
 
 FORMAT = 1
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """From evenly spaced samples of every tensor, in fp16, so that it is quick and the same in every layout."""
-    digest = hashlib.sha256()
-    for name in sorted(checkpoint.weights):
-        values = checkpoint.weights[name].flatten()
-        digest.update(values[:: len(values) // 61 + 1].to("cpu", torch.float16).numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return fingerprint_of(checkpoint.weights)
 
 
 def default_path(engine_dir: str | Path, weights: str, precision: str) -> Path:

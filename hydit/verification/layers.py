@@ -8,6 +8,7 @@ from torch import Tensor
 from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import error_from_float32, tolerance
+from hydit.devices import device_guard
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.stages import EMBED, MERGE, Outputs, Runner, Stage
@@ -71,7 +72,7 @@ def first_fault(pipeline: Pipeline, request: Request) -> Finding:
     dit = adapters.dit
     comparing = _Comparing(pipeline.backend, dit, exact.dit)
     try:
-        with torch.cuda.device(dit.device if dit.device.type == "cuda" else -1):
+        with device_guard(dit.device):
             pipeline.sample(job, pipeline.guide(job, Denoiser(dit, comparing)))
     except _Fault as fault:
         return Finding(False, str(fault))

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def locate(
     dit_weight: str | Path | None = None,
     load_key: str | None = None,
     fetch: bool = True,
+    before_download: Callable[[], None] | None = None,
 ) -> ModelFiles:
     """Makes a connection only if `fetch` is set and a hub model is not yet whole on disk."""
     if load_key is not None:
@@ -75,6 +77,8 @@ def locate(
     root, repository = _folder_and_repository(model_root)
     layout = layout_of(root)
     if repository and fetch and (layout is None or layout.missing(root, load_key, with_dit=not dit)):
+        if before_download:
+            before_download()
         download(repository, root, load_key, with_dit=not dit)
         layout = layout_of(root)
     if layout is None:

@@ -1,11 +1,15 @@
-"""Building a model's engines from its outline, before any run."""
+"""Building a model's engines, or exporting its graphs, from its outline, before any run."""
 
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from hydit.backends.tensorrt.build import Builder, signatures
+from hydit.backends.tensorrt.build import Builder, buildable_attention, signatures
 from hydit.backends.tensorrt.decoder import decoder_signature, decoder_sizes
+from hydit.backends.tensorrt.decoding import WITHOUT_ENGINE
+from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges
 from hydit.backends.tensorrt.store import Manifest
 from hydit.devices import DTYPES, resolve_device, resolve_precision
@@ -14,7 +18,7 @@ from hydit.model.dit import DiT
 from hydit.model.eight_bit import BY_NAME
 from hydit.quantization.convert import convert_outline
 from hydit.quantization.scales import Scales, default_path, fingerprint
-from hydit.request import Defaults
+from hydit.request import Defaults, Size
 from hydit.settings import Settings
 from hydit.vae import Vae
 from hydit.weights.assemble import Blueprint
@@ -30,29 +34,71 @@ def _sensitive(settings: Settings, checkpoint: Checkpoint | None, precision: str
     return Scales.read(path, fingerprint(checkpoint), precision).sensitive if settings.scales or path.exists() else []
 
 
+def dit_outline(settings: Settings, checkpoint: Checkpoint | None, precision: str) -> DiT:
+    """With no `checkpoint`, that of the released models."""
+    outline = DiT.outline(checkpoint.arch if checkpoint else Architecture(), DTYPES.get(precision, torch.float16))
+    if precision not in BY_NAME:
+        return outline
+    return convert_outline(outline, _sensitive(settings, checkpoint, precision), BY_NAME[precision])
+
+
+def _outlines(settings: Settings, files: ModelFiles | None, gpu: torch.device | None) -> tuple[DiT, Vae | None]:
+    precision = resolve_precision(settings, gpu) if gpu else settings.precision or "fp16"
+    checkpoint = read_checkpoint(files.dit, files.load_key) if files else None
+    dit = dit_outline(settings, checkpoint, precision)
+    if settings.vae == "torch":
+        return dit, None
+    if files:
+        return dit, Vae.load(files.root / files.layout.vae, torch.device("cpu"), dit.dtype)
+    with torch.device("meta"):
+        return dit, Vae(Blueprint().vae()).to(dit.dtype)
+
+
+def _gpu(settings: Settings) -> torch.device | None:
+    device = resolve_device(settings.device)
+    return device if device.type == "cuda" else None
+
+
+def _usual_size(files: ModelFiles | None) -> Size:
+    return (files.defaults if files else Defaults()).sizes[0]
+
+
 def build_ahead(settings: Settings, profiles: Profiles, files: ModelFiles | None) -> tuple[int, list[Manifest]]:
     """How many engines were new, and the manifests of all. With no `files`, for the released models."""
-    device = resolve_device(settings.device)
-    gpu = device if device.type == "cuda" else None
-    precision = resolve_precision(settings, gpu) if gpu else settings.precision or "fp16"
-    dtype = DTYPES.get(precision, torch.float16)
-    usual_size = (files.defaults if files else Defaults()).sizes[0]
-
-    checkpoint = read_checkpoint(files.dit, files.load_key) if files else None
-    outline = DiT.outline(checkpoint.arch if checkpoint else Architecture(), dtype)
-    if form := BY_NAME.get(precision):
-        outline = convert_outline(outline, _sensitive(settings, checkpoint, precision), form)
-    ranges = Ranges.for_dit(profiles.settle(usual_size, dtype == torch.float32))
-    wanted = [(signature, ranges) for signature in signatures(outline, settings.attention)]
-    if settings.vae != "torch":
-        if files:
-            vae = Vae.load(files.root / files.layout.vae, torch.device("cpu"), dtype)
-        else:
-            with torch.device("meta"):
-                vae = Vae(Blueprint().vae()).to(dtype)
-        sizes = decoder_sizes(profiles.settle(usual_size, float32=False))
-        wanted += [(decoder_signature(vae, size), ONE_SHAPE) for size in sizes]
+    gpu = _gpu(settings)
+    dit, vae = _outlines(settings, files, gpu)
+    settled = profiles.settle(_usual_size(files), dit.dtype == torch.float32)
+    shapes = dict.fromkeys(use.shape for use in settled.fixed)
+    all_ranges = [Ranges.dynamic(settled), *map(Ranges.exactly, shapes)]
+    stages = [(signature, ranges) for ranges in all_ranges for signature in signatures(dit, settings.attention)]
+    sizes = decoder_sizes(profiles.settle(_usual_size(files), float32=False))
+    decoders = [(decoder_signature(vae, size), ONE_SHAPE) for size in sizes] if vae else []
 
     builder = Builder(Path(settings.engine_dir), gpu)
-    built = builder.ensure(wanted)
-    return built, [builder.store.manifest(builder.recipe(*engine).name) for engine in wanted]
+    builder.start(stages + decoders)
+    for ranges in all_ranges:
+        buildable_attention(builder, dit, ranges, settings.attention)
+    for decoder in decoders:
+        if settings.vae == "engine":
+            builder.ensure([decoder])
+        else:
+            builder.ensure_optional([decoder], WITHOUT_ENGINE)
+    names = [builder.recipe(*engine).name for engine in stages + decoders if builder.is_built(*engine)]
+    return builder.built, [builder.store.manifest(name) for name in names]
+
+
+def export_graphs(
+    settings: Settings, files: ModelFiles | None, size: Size | None, ip_adapter: bool
+) -> Iterator[tuple[str, bytes]]:
+    """A name and an ONNX graph for each stage. The decoder's is for `size`, or else for the model's usual one."""
+    dit, vae = _outlines(settings, files, gpu=None)
+    if ip_adapter:
+        dit = DiT(dit.arch, dit.weights, ip_adapter=dit)
+    wanted = signatures(dit, settings.attention)
+    if vae:
+        wanted.append(decoder_signature(vae, size or _usual_size(files)))
+    seen: Counter[str] = Counter()
+    for signature in wanted:
+        name = signature.stage.name
+        seen[name] += 1  # In 8 bits, blocks differ in which of their layers are converted.
+        yield (name if seen[name] == 1 else f"{name}-{seen[name]}"), export(signature)

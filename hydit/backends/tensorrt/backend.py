@@ -1,23 +1,28 @@
-"""`--infer-mode trt`: build what is lacking, load it, check it against PyTorch, and choose among equals by timing."""
+"""`--infer-mode trt`: choose a shape's profile, have its engines built, and rank the attention variants by timing."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from hydit.backends.attention import time_kernels
-from hydit.backends.base import Backend
-from hydit.backends.graphs import side_stream, time_ms, time_once_ms
-from hydit.backends.probes import random_arguments, random_latents, require_correct, require_decodes
-from hydit.backends.tensorrt import decoder
-from hydit.backends.tensorrt.build import Builder, signatures, stage_signatures
-from hydit.backends.tensorrt.engine import Context, Engine
+from hydit.backends.base import Backend, Variant
+from hydit.backends.graphs import side_stream, time_ms
+from hydit.backends.probes import random_arguments
+from hydit.backends.tensorrt.build import Builder, buildable_attention, shared_signatures, signatures, stage_signatures
+from hydit.backends.tensorrt.decoder import decoder_signature
+from hydit.backends.tensorrt.decoding import choose_decoder, wants_engine
+from hydit.backends.tensorrt.engine import Engine
+from hydit.backends.tensorrt.housekeeping import trim_fixed_plans
+from hydit.backends.tensorrt.loader import EngineLoader
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, Use, record_use
+from hydit.backends.tensorrt.recipes import graph_digest
 from hydit.backends.tensorrt.runner import IN_ENGINE, EngineRunner
-from hydit.backends.tensorrt.signature import Signature
-from hydit.errors import EngineError, InputError
+from hydit.backends.tensorrt.sizing import choose_ranges
+from hydit.devices import device_guard, needs_low_vram
+from hydit.errors import EngineError, InputError, is_out_of_memory
 from hydit.model.dit import DiT
 from hydit.model.stages import BEFORE_ATTENTION, BLOCK
 from hydit.request import Size
@@ -26,6 +31,8 @@ from hydit.vae import Decoder, Vae
 
 log = logging.getLogger(__name__)
 
+USUAL_STEPS = 50  # For a caller that does not say.
+
 
 class TensorRTBackend(Backend):
     name = "trt"
@@ -33,125 +40,123 @@ class TensorRTBackend(Backend):
 
     def __init__(self, settings: Settings, device: torch.device, usual_size: Size) -> None:
         super().__init__()
-        self.settings, self.device, self._usual_size = settings, device, usual_size
-        self._builder = Builder(Path(settings.engine_dir), device)
-        self._store = self._builder.store
-        self._profiles = Profiles.read(self._store.folder)
+        self.settings = settings
+        self.device = device
+        self._usual_size = usual_size
+        self._builder = Builder(Path(settings.engine_dir), device, needs_low_vram(settings, device))
+        self._loader = EngineLoader(self._builder, device)
+        self._profiles = Profiles.read(self._builder.store.folder)
         self.library = self._builder.library.title
-        self._engines: dict[str, Engine] = {}
-        self._checked: set[tuple[str, tuple[int, ...]]] = set()
+        self._prefetched: dict[Shape, Ranges] = {}
         self._decoder: tuple[Vae, Size, Decoder] | None = None
 
     def record_use(self, batch: int, size: Size) -> None:
-        record_use(self._store.folder, Use(batch, *size))
+        record_use(self._builder.store.folder, Use(batch, *size))
 
-    def runner(self, dit: DiT, batch: int, tokens: int) -> EngineRunner:
-        shape, attention = (batch, tokens), self.settings.attention
+    def prefetch(self, dit: DiT, batch: int, tokens: int, steps: int) -> None:
+        shape = (batch, tokens)
         profiles = self._profiles.settle(self._usual_size, dit.dtype == torch.float32)
         if not profiles.covers(shape):
             remedy = "fp32 is for debugging; use fp16" if self._profiles.covers(shape) else "see `hydit build --help`"
             raise InputError(f"batch {batch} x {tokens} tokens is outside the engines' range, {profiles}: {remedy}")
-        ranges, wanted = Ranges.for_dit(profiles), signatures(dit, attention)
-        self._builder.ensure((signature, ranges) for signature in wanted)
+        ranges, reason = choose_ranges(self._builder, self.settings, profiles, dit, shape, steps)
+        if reason:
+            log.info("Batch %d x %d tokens runs on the slower, dynamic profile: %s.", batch, tokens, reason)
+        self._builder.start((signature, ranges) for signature in signatures(dit, self.settings.attention))
+        self._prefetched[shape] = ranges
 
-        choice, times = IN_ENGINE, {}
-        if attention != "engine":
-            holder = next(signature for signature in wanted if signature.stage in (BLOCK, BEFORE_ATTENTION))
-            times = self._timings(
-                holder, ranges, "self-attention", shape, partial(self._time_attention, dit, ranges, shape)
-            )
-            choice = min(times, key=times.__getitem__)
-        runner = self._bind(dit, signatures(dit, "engine" if choice == IN_ENGINE else "split"), ranges, shape)
-        runner.attention = choice
-        where = "in the engine" if choice == IN_ENGINE else f"by {choice}, between engines"
-        measured = "".join(f"; {way} {ms:.2f} ms a block" for way, ms in times.items())
-        self.notes[shape] = (
-            f"{'fixed' if shape in ranges.fixed else 'dynamic'} profile, self-attention {where}{measured}"
-        )
+    def prefetch_decoder(self, vae: Vae, size: Size) -> None:
+        if not self._has_decoder(vae, size) and self._decodes_in_engine(size):
+            self._builder.start([(decoder_signature(vae, size), ONE_SHAPE)])
+
+    def runner(self, dit: DiT, batch: int, tokens: int) -> EngineRunner:
+        runner = next(self.variants(dit, batch, tokens)).load()
+        assert isinstance(runner, EngineRunner)
         return runner
+
+    def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
+        shape = (batch, tokens)
+        if shape not in self._prefetched:
+            self.prefetch(dit, batch, tokens, USUAL_STEPS)
+        ranges = self._prefetched.pop(shape)
+        # The small engines are ready first, and compile here while workers finish the others.
+        held = self._loader.bind(dit.arch, shared_signatures(dit), ranges, shape).engines
+        times = self._attention_times(dit, ranges, shape, held)
+        self._trim(ranges)
+
+        def load(attention: str) -> EngineRunner:
+            try:
+                wanted = signatures(dit, "engine" if attention == IN_ENGINE else "split")
+                runner = self._loader.bind(dit.arch, wanted, ranges, shape)
+            finally:
+                held.clear()
+            runner.attention = attention
+            profile = "fixed" if ranges.is_static else "dynamic"
+            measured = "".join(f"; {name} {ms:.2f} ms a block" for name, ms in times.items())
+            self.notes[shape] = f"{profile} profile, {_describe(attention)}{measured}"
+            return runner
+
+        for attention in sorted(times, key=times.__getitem__) or [IN_ENGINE]:
+            yield Variant(self, f"trt with {_describe(attention)}", graph_digest(), partial(load, attention))
 
     def decoder(self, vae: Vae, size: Size) -> Decoder:
-        if self._decoder is None or self._decoder[:2] != (vae, size):
-            with torch.cuda.device(self.device), side_stream():
-                self._decoder = vae, size, self._new_decoder(vae, size)
+        if not self._has_decoder(vae, size):
+            self._decoder = None
+            decoder: Decoder = vae
+            if self._decodes_in_engine(size):
+                with device_guard(self.device), side_stream():
+                    decoder = choose_decoder(self._loader, self.settings.vae, vae, size)
+            self._decoder = (vae, size, decoder)
             torch.cuda.empty_cache()
+        assert self._decoder is not None
         return self._decoder[2]
 
-    def _new_decoder(self, vae: Vae, size: Size) -> Decoder:
-        wish = self.settings.vae
-        if wish == "engine" and size[0] * size[1] > decoder.MAX_AREA:
-            raise InputError(f"the VAE's engine reaches the area of 1280x1280, not {size[0]}x{size[1]}; drop --trt-vae")
-        often = size in decoder.decoder_sizes(self._profiles.settle(self._usual_size, float32=False))
-        if wish == "torch" or (wish == "auto" and not often):
-            return vae
-        signature, ranges = decoder.decoder_signature(vae, size), ONE_SHAPE
-        try:
-            self._builder.ensure([(signature, ranges)])
-            engine = self._load(signature, ranges)
-            candidate = decoder.EngineDecoder(engine, vae)
-            if (engine.name, size) not in self._checked:
-                require_decodes(candidate, vae, size, f"the engine {engine.name}", "Use --trt-vae torch")
-                engine.save_kernels()
-                self._checked.add((engine.name, size))
-        except EngineError as error:
-            if wish == "engine":
-                raise
-            log.warning("PyTorch will decode the pictures, because %s", error)
-            return vae
-        ways: dict[str, Decoder] = {IN_ENGINE: candidate, "torch": vae}
+    def _has_decoder(self, vae: Vae, size: Size) -> bool:
+        return self._decoder is not None and self._decoder[:2] == (vae, size)
+
+    def _decodes_in_engine(self, size: Size) -> bool:
+        return wants_engine(self.settings.vae, self._profiles.settle(self._usual_size, float32=False), size)
+
+    def _trim(self, in_use: Ranges) -> None:
+        listed = self._profiles.settle(self._usual_size, float32=False).fixed
+        kept = [in_use, *(Ranges.exactly(use.shape) for use in listed)]
+        trim_fixed_plans(self._builder.store, {str(ranges) for ranges in kept})
+
+    def _attention_times(self, dit: DiT, ranges: Ranges, shape: Shape, held: list[Engine]) -> dict[str, float]:
+        """Milliseconds for a whole block in each variant. Empty if the engine's own attention is the only one."""
+        attention = buildable_attention(self._builder, dit, ranges, self.settings.attention)
+        if attention == "engine":
+            return {}
+        holder = stage_signatures(BLOCK, dit.arch, dit.blocks[0], attention)[0]
+        choices = ["split", "engine"] if attention == "auto" else [attention]
 
         def measure() -> dict[str, float]:
-            return {name: time_once_ms(partial(way, random_latents(vae, size))) for name, way in ways.items()}
+            times: dict[str, float] = {}
+            for choice in choices:
+                try:
+                    times |= self._time_block(dit, ranges, shape, choice, held)
+                except (EngineError, InputError) as error:
+                    if is_out_of_memory(error) or (choice == choices[-1] and not times):
+                        raise
+                    log.warning("--trt-attention %s is ruled out: %s", choice, error)
+            return times
 
-        if wish == "engine":
-            return candidate
-        times = self._timings(signature, ranges, "decoding", size, measure)
-        return ways[min(times, key=times.__getitem__)]
+        return self._loader.timings(holder, ranges, f"self-attention at {shape[0]}x{shape[1]}", measure, len(choices))
 
-    def _timings(
-        self, holder: Signature, ranges: Ranges, what: str, shape: Shape, measure: Callable[[], dict[str, float]]
-    ) -> dict[str, float]:
-        """Milliseconds for each way, as measured at first use and kept in the manifest of `holder`."""
-        name = self._builder.recipe(holder, ranges).name
-        key = f"{what} at {shape[0]}x{shape[1]} on {torch.cuda.get_device_name(self.device)}"
-        if not (record := self._store.manifest(name).choices.get(key)):
-            times = {way: round(ms, 4) for way, ms in measure().items()}
-            record = self._store.record_choice(name, key, {"choice": min(times, key=times.__getitem__), "ms": times})
-        return record["ms"]
-
-    def _load(self, signature: Signature, ranges: Ranges) -> Engine:
-        if (name := self._builder.recipe(signature, ranges).name) not in self._engines:
-            self._engines[name] = Engine(self._builder.library, self._store, name, signature)
-        return self._engines[name]
-
-    def _bind(self, dit: DiT, wanted: list[Signature], ranges: Ranges, shape: Shape) -> EngineRunner:
-        engines = {signature: self._load(signature, ranges) for signature in wanted}
-        contexts = {s: Context(engine, ranges.index(shape), ranges.sizes(shape)) for s, engine in engines.items()}
-        runner = EngineRunner(dit.arch, contexts)
-        for signature, engine in engines.items():
-            if (engine.name, shape) not in self._checked:
-                remedy = (
-                    f"Run `hydit engines remove {engine.name}` to have it rebuilt. If that does not help, use another "
-                    "TensorRT version, or --infer-mode fa"
-                )
-                subject = f"the engine {engine.name}"
-                require_correct(runner, signature.stage, dit.arch, signature.outline(), shape, subject, remedy)
-                engine.save_kernels()
-                self._checked.add((engine.name, shape))
-                torch.cuda.empty_cache()
-        return runner
-
-    def _time_attention(self, dit: DiT, ranges: Ranges, shape: Shape) -> dict[str, float]:
-        """Milliseconds for a whole block, each way. No other engine is loaded for it, since each takes GPU memory."""
+    def _time_block(self, dit: DiT, ranges: Ranges, shape: Shape, choice: str, held: list[Engine]) -> dict[str, float]:
+        """The engines join `held`, so that the faster variant need not load them again."""
         block = dit.blocks[dit.arch.depth // 2]
-        runner = self._bind(dit, stage_signatures(BLOCK, dit.arch, block, self.settings.attention), ranges, shape)
+        runner = self._loader.bind(dit.arch, stage_signatures(BLOCK, dit.arch, block, choice), ranges, shape)
+        held += runner.engines
         weights, inputs = random_arguments(BLOCK, dit.arch, block, *shape, self.device)
-        kernels = time_kernels(*runner(BEFORE_ATTENTION, weights, *inputs[:4]))
-        ways = sorted(kernels, key=kernels.__getitem__)[:1] + [IN_ENGINE] * (self.settings.attention == "auto")
-        if not ways:
-            raise InputError("PyTorch has no fused attention for this model on this GPU; use --trt-attention engine")
-        times = {}
-        for way in ways:
-            runner.attention = way
-            times[way] = time_ms(partial(runner, BLOCK, weights, *inputs))
-        return times
+        if choice == "split":
+            kernels = time_kernels(*runner(BEFORE_ATTENTION, weights, *inputs[:4]))
+            if not kernels:
+                raise InputError("PyTorch has no fused attention for this model here; use --trt-attention engine")
+            runner.attention = min(kernels, key=kernels.__getitem__)
+        return {runner.attention: time_ms(partial(runner, BLOCK, weights, *inputs))}
+
+
+def _describe(attention: str) -> str:
+    where = "in the engine" if attention == IN_ENGINE else f"by {attention}, between engines"
+    return f"self-attention {where}"

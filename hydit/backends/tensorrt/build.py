@@ -1,21 +1,29 @@
 """From a DiT's outline to plans in the engine folder, through Polygraphy."""
 
 import logging
-import time
+import threading
 from collections.abc import Iterable
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from hydit.backends.tensorrt.decoder import DECODE
 from hydit.backends.tensorrt.export import export
-from hydit.backends.tensorrt.library import load_library, reporting
+from hydit.backends.tensorrt.history import BuildHistory
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.plans import TURING, TURING_TARGET, ProfileShapes, build_plan
+from hydit.backends.tensorrt.pool import pool_for
 from hydit.backends.tensorrt.profiles import Ranges
 from hydit.backends.tensorrt.recipes import graph_digest
 from hydit.backends.tensorrt.signature import Signature
-from hydit.backends.tensorrt.store import Recipe, Store, digest
+from hydit.backends.tensorrt.sources import STAGES, GraphSource
+from hydit.backends.tensorrt.store import Recipe, Store
+from hydit.backends.tensorrt.worker import Outcome, Task
 from hydit.devices import DTYPES
-from hydit.errors import InputError
+from hydit.errors import BuildError, EngineError, InputError
+from hydit.files import require_writable
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
@@ -24,7 +32,15 @@ from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Stage
 
 log = logging.getLogger(__name__)
 
-TURING = (7, 5)
+Wanted = tuple[Signature, Ranges]
+
+# Their kernels take seconds to compile, which is worth a worker's own CUDA context.
+SLOW_TO_COMPILE = (DECODE, *(stage.name for stage in (*SECOND_HALVES, *SECOND_HALVES.values())))
+ROOM_FOR_WORKERS = 4e9  # Bytes of free GPU memory.
+
+_started: dict[tuple[Path, str], Future[Outcome]] = {}
+"""Tasks whose outcome nobody has taken yet, by folder and name. One builder may start what another waits for."""
+_started_lock = threading.Lock()
 
 
 def stage_signatures(stage: Stage, arch: Architecture, weights: Weights, attention: str) -> list[Signature]:
@@ -41,18 +57,47 @@ def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
     return list(dict.fromkeys(found))
 
 
+def shared_signatures(dit: DiT) -> list[Signature]:
+    """The engines that every attention variant calls."""
+    split = signatures(dit, "split")
+    return [signature for signature in signatures(dit, "engine") if signature in split]
+
+
+def buildable_attention(builder: "Builder", dit: DiT, ranges: Ranges, wish: str) -> str:
+    """Build the engines for this value of --trt-attention. "auto" narrows to one variant if the other is rejected."""
+    builder.start((signature, ranges) for signature in signatures(dit, wish))
+    builder.ensure((signature, ranges) for signature in shared_signatures(dit))
+    if wish == "auto":
+        built = []
+        for attention in ("engine", "split"):
+            wanted = [(signature, ranges) for signature in signatures(dit, attention)]
+            if builder.ensure_optional(wanted, f"--trt-attention {attention} is dropped"):
+                built.append(attention)
+        if built:
+            return "auto" if len(built) == 2 else built[0]
+    builder.ensure((signature, ranges) for signature in signatures(dit, wish))
+    return wish
+
+
+def _profile_shapes(signature: Signature, ranges: Ranges) -> list[ProfileShapes]:
+    ports = signature.inputs + signature.weights
+    return [{port.name: [port.at(sizes) for sizes in triple] for port in ports} for triple in ranges.triples()]
+
+
 class Builder:
     """`device` is None on a host with no GPU, where only TensorRT-RTX can build."""
 
-    def __init__(self, folder: Path, device: torch.device | None) -> None:
+    def __init__(self, folder: Path, device: torch.device | None, low_vram: bool = False) -> None:
         self.library = load_library()
         self.store = Store(folder)
+        self.history = BuildHistory(folder)
         self.device = device
+        self.built = 0
+        """How many new engines it has waited for."""
+        self._low_vram = low_vram
         capability = torch.cuda.get_device_capability(device) if device else None
-        # RTX's default target leaves Turing out. Elsewhere it is kept: naming the GPU made slower engines.
-        self._turing = capability == TURING
         if self.library.is_rtx:
-            self.target = "Turing" if self._turing else "Ampere and later"
+            self.target = TURING_TARGET if capability == TURING else "Ampere and later"
         elif capability:
             self.target = f"{torch.cuda.get_device_name(device)}, compute capability {capability[0]}.{capability[1]}"
         else:
@@ -60,6 +105,7 @@ class Builder:
                 f"{self.library.title} builds on the GPU that will run the engines, and PyTorch sees none. "
                 "TensorRT-RTX needs no GPU to build: sh trt/install.sh --flavor rtx"
             )
+        self.float32_products = self.target != TURING_TARGET
 
     def recipe(self, signature: Signature, ranges: Ranges) -> Recipe:
         types = {port.dtype for port in signature.weights}
@@ -76,38 +122,115 @@ class Builder:
             platform=self.library.platform,
         )
 
-    def ensure(self, wanted: Iterable[tuple[Signature, Ranges]]) -> int:
-        """Build what the folder lacks, and return how many engines that was."""
-        lacking = [engine for engine in wanted if self.store.damage(self.recipe(*engine).name)]
-        built = 0
-        for number, engine in enumerate(lacking, 1):
-            label = f"engine {number} of {len(lacking)}, {engine[0].stage.name}"
-            built += self.store.ensure(self.recipe(*engine), partial(self._build, *engine, label))
-        return built
+    def graph_source(self, signature: Signature) -> GraphSource:
+        return GraphSource.of(signature, self.float32_products)
 
-    def _build(self, signature: Signature, ranges: Ranges, label: str) -> bytes:
-        log.info("Building %s ...", label)
-        start = time.perf_counter()
-        plan = self.build(signature, ranges)
-        log.info("  %.1f MB in %.1f s", len(plan) / 1e6, time.perf_counter() - start)
-        return plan
+    def is_built(self, signature: Signature, ranges: Ranges) -> bool:
+        return self.store.damage(self.recipe(signature, ranges).name) is None
+
+    def is_pending(self, signature: Signature, ranges: Ranges) -> bool:
+        """Whether it is neither built, nor being built, nor known to be rejected."""
+        recipe = self.recipe(signature, ranges)
+        if self._key(recipe.name) in _started or self.is_built(signature, ranges):
+            return False
+        return not self.history.was_rejected([recipe])
+
+    def has_room_on_gpu(self) -> bool:
+        """For workers, beside the model."""
+        if self.device is None or self._low_vram:
+            return False
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return free > ROOM_FOR_WORKERS
+
+    def start_export(self, source: GraphSource) -> None:
+        """Have a worker store the graph, if the folder lacks it."""
+        if self.store.read_graph(source.name) is None:
+            self._submit(source.name, Task(str(self.store.folder.absolute()), source.name, asdict(source)))
+
+    def start(self, wanted: Iterable[Wanted]) -> None:
+        """Have workers build what is pending, and return at once."""
+        self._start([engine for engine in wanted if self.is_pending(*engine)])
+
+    def ensure(self, wanted: Iterable[Wanted]) -> int:
+        """Build what the folder lacks, side by side, and return how many engines that was."""
+        engines = {self.recipe(*engine).name: engine for engine in wanted}
+        unstarted = [engine for name, engine in engines.items() if self._key(name) not in _started]
+        self._start([engine for engine in unstarted if not self.is_built(*engine)])
+        return sum(self._finish(*engine) for engine in engines.values())
+
+    def ensure_optional(self, wanted: Iterable[Wanted], consequence: str) -> bool:
+        """Whether the engines are there. If TensorRT rejects one, that is said once and not tried again."""
+        engines = list(wanted)
+        lacking = (self.recipe(*engine) for engine in engines if not self.is_built(*engine))
+        if self.history.was_rejected(lacking):
+            return False
+        try:
+            self.ensure(engines)
+        except BuildError as error:
+            log.warning("%s, because %s", consequence, error)
+            return False
+        return True
 
     def build(self, signature: Signature, ranges: Ranges) -> bytes:
-        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-        from polygraphy.backend.trt import CreateConfig, EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
+        """A plan made in this process, and not stored."""
+        graph = export(signature, self.float32_products)
+        recipe = self.recipe(signature, ranges)
+        with torch.cuda.device(self.device or -1):
+            return build_plan(self.library, self.store, recipe, graph, _profile_shapes(signature, ranges))
 
-        profiles = []
-        for triple in ranges.triples():
-            profiles.append(profile := Profile())
-            for port in signature.inputs + signature.weights:
-                profile.add(port.name, *map(port.at, triple))
-        timings = None
-        if self.library.is_rtx:
-            config = CreateConfigRTX(profiles=profiles, compute_capabilities=[TURING] if self._turing else None)
-        else:
-            timings = self.store.folder / f"timing-{digest(self.library.title + self.target)[:12]}.cache"
-            config = CreateConfig(profiles=profiles, load_timing_cache=str(timings) if timings.exists() else None)
-        network = NetworkFromOnnxBytes(export(signature), strongly_typed=True)
-        failure = f"{self.library.title} could not build the {signature.stage.name} engine"
-        with reporting(failure), torch.cuda.device(self.device or -1):
-            return bytes(EngineBytesFromNetwork(network, config, save_timing_cache=timings and str(timings))())
+    def _key(self, name: str) -> tuple[Path, str]:
+        return self.store.folder.absolute(), name
+
+    def _start(self, engines: list[Wanted]) -> None:
+        if not engines:
+            return
+        for engine in engines:
+            self.store.require_not_newer(self.recipe(*engine).name)
+        require_writable(self.store.folder, "--engine-dir")
+        log.info("Building engines for %s ...", ", ".join(signature.stage.name for signature, _ in engines))
+        may_compile = self.library.is_rtx and self.has_room_on_gpu()
+        for signature, ranges in sorted(engines, key=lambda engine: engine[0].stage.name not in SLOW_TO_COMPILE):
+            recipe = self.recipe(signature, ranges)
+            source = self.graph_source(signature)
+            if signature.stage not in STAGES.values() and source.stage != DECODE:  # A worker could not look it up.
+                self.store.write_graph(source.name, export(signature, self.float32_products))
+            task = Task(
+                folder=str(self.store.folder.absolute()),
+                graph_name=source.name,
+                graph=asdict(source),
+                recipe=asdict(recipe),
+                shapes=_profile_shapes(signature, ranges),
+                compile_kernels=may_compile and source.stage in SLOW_TO_COMPILE,
+            )
+            self._submit(recipe.name, task)
+
+    def _submit(self, name: str, task: Task) -> None:
+        with _started_lock, torch.cuda.device(self.device or -1):
+            if self._key(name) not in _started:
+                pool = pool_for(torch.cuda.current_device() if self.device else None)
+                _started[self._key(name)] = pool.submit(task)
+                _started.setdefault(self._key(task.graph_name), _started[self._key(name)])  # It exports that too.
+
+    def _finish(self, signature: Signature, ranges: Ranges) -> bool:
+        """Wait for the engine if it was started, and say whether it is new."""
+        recipe = self.recipe(signature, ranges)
+        future = _started.get(self._key(recipe.name))
+        if future is None:
+            return False
+        outcome = future.result()
+        _started.pop(self._key(recipe.name), None)
+        for level, message in outcome.log:
+            log.log(level, "%s", message)
+        if not self.is_built(signature, ranges):
+            if outcome.error is None:  # It was started long ago, and has been removed since.
+                return bool(self.ensure([(signature, ranges)]))
+            if not outcome.rejected:
+                raise EngineError(outcome.error)
+            self.history.record_rejection(recipe, outcome.error)
+            raise BuildError(outcome.error)
+        if outcome.built:
+            self.built += 1
+            self.history.record_seconds(recipe, outcome.seconds)
+            size = self.store.manifest(recipe.name).size
+            log.info("Built %s (%s): %.1f MB in %.1f s", recipe.stage, ranges, size / 1e6, outcome.seconds)
+        return outcome.built

@@ -1,54 +1,24 @@
 """A loaded plan, and its execution on PyTorch's tensors and current stream."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from hydit.backends.tensorrt.library import Library, checked, reporting
+from hydit.backends.tensorrt.plans import LoadedPlan
 from hydit.backends.tensorrt.signature import Signature, Sizes
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.model.layers import Weights
 from hydit.model.stages import Outputs
 
-log = logging.getLogger(__name__)
 
-
-class Engine:
+class Engine(LoadedPlan):
     def __init__(self, library: Library, store: Store, name: str, signature: Signature) -> None:
-        from polygraphy.backend.trt import EngineFromBytes, get_trt_logger
-
-        trt = library.trt
-        self.name, self.signature, self.store = name, signature, store
-        self._kernels = None
         with reporting(f"{library.title} could not load the engine {name} on {torch.cuda.get_device_name()}"):
-            self._runtime = trt.Runtime(get_trt_logger())  # It must outlive the engine.
-            self.engine = EngineFromBytes(store.plan(name), runtime=self._runtime)()
-            self.config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            if library.is_rtx:
-                config = checked(self.engine.create_runtime_config(), "create_runtime_config")
-                config.set_execution_context_allocation_strategy(self.config)
-                # The lazy default changes kernels in mid-run, so that a seed would not repeat bit for bit.
-                strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-                config.dynamic_shapes_kernel_specialization_strategy = strategy
-                self._kernels = checked(config.create_runtime_cache(), "create_runtime_cache")
-                if (saved := store.read_kernels(name)) and not self._kernels.deserialize(saved):
-                    self._kernels.reset()
-                checked(config.set_runtime_cache(self._kernels), "set_runtime_cache")
-                self.config = config
-
-    def save_kernels(self) -> None:
-        """Keep what TensorRT-RTX has compiled, for the next process."""
-        if self._kernels is None:
-            return
-        kernels = bytes(self._kernels.serialize())
-        if kernels != self.store.read_kernels(self.name):
-            try:
-                self.store.write_kernels(self.name, kernels)
-            except OSError as error:
-                log.warning("The next start will compile again: cannot write to %s (%s).", self.store.folder, error)
+            super().__init__(library, store, name)
+        self.signature = signature
 
 
 class Context:

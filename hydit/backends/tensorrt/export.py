@@ -4,12 +4,12 @@ import logging
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from hydit.backends.tensorrt.decoder import DECODE
 from hydit.backends.tensorrt.signature import Signature
-from hydit.model.stages import Outputs
+from hydit.model.stages import EMBED, FINAL, Outputs, Stage
 
 OPSET = 21  # Opset 23's Attention needs TensorRT 10.14, and does not build in float32.
 
@@ -25,40 +25,23 @@ class _Module(torch.nn.Module):
         return self.signature.stage.function(weights, *tensors[:count])
 
 
-def _attention(query: Any, key: Any, value: Any) -> Any:
-    """The plain pattern that TensorRT fuses into one kernel.
+def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
+    from hydit.backends.tensorrt import translations
 
-    Scaling comes first, so that products stay in range. The casts around the softmax make the kernel keep its logits
-    in float32; without them, large logits round so coarsely that a block is 5% wrong.
-    """
-    from onnx import TensorProto
-    from onnxscript import opset21 as op
-
-    scale = op.CastLike(op.Constant(value_float=query.shape[-1] ** -0.5), query)
-    logits = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))
-    return op.MatMul(op.CastLike(op.Softmax(op.Cast(logits, to=TensorProto.FLOAT), axis=-1), value), value)
-
-
-def _constant(value: float, onnx_type: int) -> Any:
-    from onnxscript import ir
-    from onnxscript import opset21 as op
-
-    return op.Constant(value=ir.tensor(np.array(value, ir.DataType(onnx_type).numpy())))
+    table: dict[Any, Any] = {
+        torch.ops.aten.scaled_dot_product_attention.default: translations.attention,
+        torch.ops.hydit.encode.default: translations.quantize,
+        torch.ops.hydit.decode.default: translations.dequantize,
+    }
+    if stage in (EMBED, FINAL) and float32_products:
+        table[torch.ops.aten.linear.default] = translations.float32_linear
+    elif stage.name != DECODE:  # Its queries, keys and values would share a cast, and become float32 products.
+        table[torch.ops.aten.linear.default] = translations.linear
+    return table
 
 
-def _quantize(x: Any, step: float, dtype: int) -> Any:
-    from onnxscript import opset21 as op
-
-    return op.QuantizeLinear(x, _constant(step, x.dtype), _constant(0, dtype))
-
-
-def _dequantize(x: Any, step: float, dtype: int) -> Any:
-    from onnxscript import opset21 as op
-
-    return op.DequantizeLinear(x, _constant(step, dtype), _constant(0, x.dtype))
-
-
-def export(signature: Signature) -> bytes:
+def export(signature: Signature, float32_products: bool = True) -> bytes:
+    """`float32_products` is false for Turing, where TensorRT-RTX has none."""
     ports = signature.inputs + signature.weights
     example = {"batch": 3, "tokens": 20}
     dims = {name: torch.export.Dim(name) for name in example}
@@ -72,11 +55,7 @@ def export(signature: Signature) -> bytes:
             output_names=[port.name for port in signature.outputs],
             dynamic_shapes=(dynamic,),
             opset_version=OPSET,
-            custom_translation_table={
-                torch.ops.aten.scaled_dot_product_attention.default: _attention,
-                torch.ops.hydit.encode.default: _quantize,
-                torch.ops.hydit.decode.default: _dequantize,
-            },
+            custom_translation_table=_translation_table(signature.stage, float32_products),
             dynamo=True,
             verbose=False,
         )

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,10 @@ class Library:
     @property
     def is_rtx(self) -> bool:
         return self.flavor == "rtx"
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return version_tuple(self.trt.__version__)
 
     @property
     def title(self) -> str:
@@ -81,11 +86,13 @@ def reporting(failure: str) -> Iterator[None]:
     from polygraphy.exception import PolygraphyException
 
     causes: list[str] = []
+    thread = threading.get_ident()
 
     def hold(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR:
+        is_cause = record.levelno >= logging.ERROR and threading.get_ident() == thread
+        if is_cause:
             causes.append(record.getMessage().strip())
-        return record.levelno < logging.ERROR
+        return not is_cause
 
     log.addFilter(hold)
     try:

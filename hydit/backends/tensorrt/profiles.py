@@ -1,19 +1,26 @@
 """The shapes that engines are built for, and the shapes that have been asked for. Both are kept beside them."""
 
+import re
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from hydit.errors import InputError, require_range
-from hydit.files import editing_record, read_record, write_record
+from hydit.files import editing_record, is_count, read_observations, read_record, write_record
 from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
 
 FORMAT = 1
 FILE, USAGE = "profiles.json", "usage.json"
-MAX_TUNED = 8  # Each fixed profile adds about 7 MB to the engines.
+MAX_TUNED = 8  # Each takes about 10 MB of plans.
 
 Shape = tuple[int, int]
 """Batch and tokens. Guidance doubles the batch, and a token covers 16 x 16 pixels."""
+
+DIMENSIONS = ("batch", "tokens")
+COMMONEST: Shape = (2, token_count((1024, 1024)))
+FIXED = "fixed "
+"""How the description of a lone fixed profile starts."""
 
 # TensorRT has no fused attention in float32, so there scratch memory grows with the square of the tokens.
 FLOAT32_LIMIT: Shape = (2, token_count((1024, 1024)))
@@ -40,7 +47,7 @@ class Profiles:
     max_tokens: int = token_count((MAX_SIDE, MAX_SIDE))
     max_batch: int = 2 * MAX_IMAGES
     fixed: tuple[Use, ...] = ()
-    """These get a faster profile of their own, as does one picture of the model's usual size."""
+    """These always get a fixed profile, as does one picture of the model's usual size."""
 
     def __post_init__(self) -> None:
         require_range("the largest token count", self.max_tokens, 1, Profiles.max_tokens)
@@ -53,7 +60,11 @@ class Profiles:
             return cls()
         record = read_record(folder / FILE, FORMAT)
         try:
-            return cls(**{**record, "fixed": tuple(Use(*use) for use in record["fixed"])})
+            fixed = tuple(Use(*use) for use in record.pop("fixed"))
+            for number in chain(record.values(), *fixed):
+                if not is_count(number):
+                    raise ValueError(f"{number!r} is not a positive whole number")
+            return cls(**record, fixed=fixed)
         except (TypeError, KeyError, ValueError) as error:
             raise InputError(f"{folder / FILE} is damaged ({error}); run `hydit build --reset`") from error
 
@@ -84,26 +95,49 @@ class Ranges:
     fixed: tuple[tuple[int, ...], ...]
     least: tuple[int, ...]
     greatest: tuple[int, ...]
+    best: tuple[int, ...] | None = None
+    """What the last profile is optimised for. None is the first fixed shape, or else the greatest."""
 
     @classmethod
     def for_dit(cls, profiles: Profiles) -> "Ranges":
         fixed = tuple(dict.fromkeys(use.shape for use in profiles.fixed))
-        return cls(("batch", "tokens"), fixed, (1, profiles.min_tokens), (profiles.max_batch, profiles.max_tokens))
+        return cls(DIMENSIONS, fixed, (1, profiles.min_tokens), (profiles.max_batch, profiles.max_tokens))
+
+    @classmethod
+    def dynamic(cls, profiles: Profiles) -> "Ranges":
+        """One profile for the whole range."""
+        batch = min(COMMONEST[0], profiles.max_batch)
+        tokens = min(max(COMMONEST[1], profiles.min_tokens), profiles.max_tokens)
+        return replace(cls.for_dit(profiles), fixed=(), best=(batch, tokens))
+
+    @classmethod
+    def exactly(cls, shape: Shape) -> "Ranges":
+        """One fixed profile. Each shape has plans of its own, so that a new one rebuilds no other's."""
+        return cls(DIMENSIONS, (), shape, shape)
+
+    @property
+    def is_static(self) -> bool:
+        return self.least == self.greatest
 
     def sizes(self, shape: tuple[int, ...]) -> dict[str, int]:
         return dict(zip(self.names, shape, strict=True))
 
     def triples(self) -> list[list[dict[str, int]]]:
         """The least, best and greatest sizes of each profile."""
-        dynamic = (self.least, self.fixed[0] if self.fixed else self.greatest, self.greatest)
+        best = self.best or (self.fixed[0] if self.fixed else self.greatest)
+        dynamic = (self.least, best, self.greatest)
         return [list(map(self.sizes, shapes)) for shapes in (*((shape,) * 3 for shape in self.fixed), dynamic)]
 
     def index(self, shape: tuple[int, ...]) -> int:
         return self.fixed.index(shape) if shape in self.fixed else len(self.fixed)
 
     def __str__(self) -> str:
+        if self.names and self.is_static:
+            return FIXED + "x".join(map(str, self.least))
         spans = (f"{name} {low}-{high}" for name, low, high in zip(self.names, self.least, self.greatest, strict=True))
         fixed = " ".join("x".join(map(str, shape)) for shape in self.fixed) or "none"
+        if self.best:
+            return " x ".join(spans)
         return f"{' x '.join(spans)}, fixed {fixed}" if self.names else "one shape"
 
 
@@ -113,12 +147,20 @@ ONE_SHAPE = Ranges((), (), (), ())
 def record_use(folder: Path, use: Use) -> None:
     with editing_record(folder / USAGE, FORMAT) as counts:
         key = "x".join(map(str, use))
-        counts[key] = counts.get(key, 0) + 1
+        count = counts.get(key, 0)
+        counts[key] = count + 1 if is_count(count) else 1
+
+
+def use_counts(folder: Path) -> dict[Use, int]:
+    """Damaged entries count for nothing."""
+    counts = {}
+    for key, count in read_observations(folder / USAGE, FORMAT).items():
+        match = re.fullmatch("([0-9]{1,9})x([0-9]{1,9})x([0-9]{1,9})", key)
+        if match and is_count(count):
+            counts[Use(*map(int, match.groups()))] = count
+    return counts
 
 
 def most_used(folder: Path) -> list[Use]:
-    counts = read_record(folder / USAGE, FORMAT) if (folder / USAGE).is_file() else {}
-    try:
-        return [Use(*map(int, key.split("x"))) for key in sorted(counts, key=counts.__getitem__, reverse=True)]
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{folder / USAGE} is damaged ({error}); remove it") from error
+    counts = use_counts(folder)
+    return sorted(counts, key=counts.__getitem__, reverse=True)

@@ -9,14 +9,17 @@ from hydit.backends.tensorrt.store import Store, digest
 from hydit.errors import HyditError
 
 READY = "ready"
+NEWER = "newer: a later hydit built it"
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
     "model/eight_bit.py",
     "model/layers.py",
     "model/stages.py",
     "vae.py",
+    "backends/tensorrt/decoder.py",
     "backends/tensorrt/export.py",
-    "backends/tensorrt/build.py",
+    "backends/tensorrt/translations.py",
+    "backends/tensorrt/plans.py",
 )
 
 
@@ -28,6 +31,8 @@ def graph_digest() -> str:
 
 def status(store: Store, name: str) -> str:
     """READY, or why the engine would not be used."""
+    if store.is_newer(name):
+        return NEWER
     if damage := store.damage(name):
         return f"damaged: {damage}"
     recipe = store.manifest(name).recipe

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hydit.backends.attention import attend_with
-from hydit.backends.tensorrt.engine import Context
+from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.signature import Signature
 from hydit.model.architecture import Architecture
 from hydit.model.layers import Weights
@@ -22,6 +22,10 @@ class EngineRunner:
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         size = max(context.scratch_size for context in contexts.values())
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [context.engine for context in self.contexts.values()]
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
         if stage in SECOND_HALVES and self.attention != IN_ENGINE:

@@ -1,22 +1,24 @@
-"""The engine folder: plans, a manifest for each, and the caches that make building and starting faster."""
+"""The engine folder: plans, a manifest for each, and the graphs and caches that make building and starting faster."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from filelock import FileLock
 
-from hydit.errors import InputError
+from hydit.backends.measurements import are_timings
+from hydit.errors import InputError, NewerFormatError
 from hydit.files import editing_record, read_record, require_writable, write_atomically, write_record
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+GRAPHS = "graphs"
 
 
 def digest(data: bytes | str) -> str:
@@ -57,6 +59,19 @@ class Manifest:
     """For each GPU and shape: the milliseconds of each way to do this engine's work, and the way chosen."""
 
 
+def _timings_of(choice: Any) -> dict[str, float] | None:
+    is_sound = isinstance(choice, dict) and are_timings(choice.get("ms"))
+    return choice["ms"] if is_sound else None
+
+
+def _require_types(record: Recipe | Manifest) -> None:
+    for entry in fields(record):
+        value = getattr(record, entry.name)
+        wanted: Any = get_origin(entry.type) or entry.type
+        if not isinstance(value, wanted):
+            raise TypeError(f"{entry.name} is {value!r}")
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -67,9 +82,26 @@ class Store:
     def manifest(self, name: str) -> Manifest:
         record = read_record(self.folder / f"{name}.json", FORMAT)
         try:
-            return Manifest(**{**record, "recipe": Recipe(**record["recipe"])})
+            manifest = Manifest(**{**record, "recipe": Recipe(**record["recipe"])})
+            _require_types(manifest)
+            _require_types(manifest.recipe)
         except (TypeError, KeyError) as error:
-            raise InputError(f"the manifest of {name} lacks a field ({error})") from error
+            raise InputError(f"the manifest of {name} has a missing or wrong field ({error})") from error
+        return manifest
+
+    def is_newer(self, name: str) -> bool:
+        """Whether its manifest has a later release's format."""
+        try:
+            self.manifest(name)
+        except InputError as error:
+            return isinstance(error, NewerFormatError)
+        return False
+
+    def require_not_newer(self, name: str) -> None:
+        if self.is_newer(name):
+            raise NewerFormatError(
+                f"a newer hydit built the engine {name} in {self.folder}; upgrade hydit, or choose another --engine-dir"
+            )
 
     def damage(self, name: str) -> str | None:
         """Why the plan cannot be trusted, if it cannot."""
@@ -89,9 +121,10 @@ class Store:
         if self.damage(recipe.name) is None:
             return False
         require_writable(self.folder, "--engine-dir")
-        with self._lock(recipe.name):
+        with self.lock(recipe.name):
             if (damage := self.damage(recipe.name)) is None:
                 return False
+            self.require_not_newer(recipe.name)
             if any(self.folder.glob(f"{recipe.name}.*")):
                 log.warning("Rebuilding the damaged engine %s: %s.", recipe.name, damage)
             elif reason := self._nearest(recipe):
@@ -104,13 +137,46 @@ class Store:
         return True
 
     def remove(self, name: str) -> None:
-        with self._lock(name):
+        with self.lock(name):
             self._unlink(name)
+
+    def timings(self, name: str, key: str) -> dict[str, float] | None:
+        return _timings_of(self.manifest(name).choices.get(key))
 
     def record_choice(self, name: str, key: str, measurement: dict[str, Any]) -> dict[str, Any]:
         """The first measurement stands, so that every later run makes the same choice and the same picture."""
         with editing_record(self.folder / f"{name}.json", FORMAT) as manifest:
-            return manifest.setdefault("choices", {}).setdefault(key, measurement)
+            choices = manifest.setdefault("choices", {})
+            if not _timings_of(choices.get(key)):
+                choices[key] = measurement
+            return choices[key]
+
+    def graph_path(self, name: str) -> Path:
+        return self.folder / GRAPHS / f"{name}.onnx"
+
+    def read_graph(self, name: str) -> bytes | None:
+        """None if it is missing or damaged."""
+        path = self.graph_path(name)
+        try:
+            graph = path.read_bytes()
+            checksum = path.with_suffix(".sha256").read_bytes()
+        except OSError:
+            return None
+        return graph if checksum == digest(graph).encode() else None
+
+    def write_graph(self, name: str, graph: bytes) -> None:
+        path = self.graph_path(name)
+        write_atomically(path, graph)
+        write_atomically(path.with_suffix(".sha256"), digest(graph).encode())
+
+    def ensure_graph(self, name: str, export: Callable[[], bytes]) -> bytes:
+        """The stored ONNX graph, exported first if need be. Other processes wait their turn."""
+        with self.lock(f"{name}.onnx"):
+            graph = self.read_graph(name)
+            if graph is None:
+                graph = export()
+                self.write_graph(name, graph)
+        return graph
 
     def read_kernels(self, name: str) -> bytes | None:
         """TensorRT-RTX's runtime cache. It holds machine code, so a damaged one is never handed over."""
@@ -121,17 +187,18 @@ class Store:
     def write_kernels(self, name: str, kernels: bytes) -> None:
         write_atomically(self.folder / f"{name}.kernels", digest(kernels).encode() + kernels)
 
-    def _lock(self, name: str) -> FileLock:
+    def lock(self, name: str) -> FileLock:
         return FileLock(self.folder / ".locks" / name)
 
     def _unlink(self, name: str) -> None:
         for path in self.folder.glob(f"{name}.*"):
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     def _nearest(self, wanted: Recipe) -> str | None:
-        """How the closest engine with the same inputs differs from the one wanted."""
+        """How the closest engine with the same inputs and shapes differs from the one wanted."""
         siblings = (n for n in self.names() if n.startswith(f"{wanted.stage}-") and self.damage(n) is None)
         recipes = (self.manifest(name).recipe for name in siblings)
-        differences = [recipe.differences(wanted) for recipe in recipes if recipe.ports == wanted.ports]
+        alike = (recipe for recipe in recipes if (recipe.ports, recipe.profiles) == (wanted.ports, wanted.profiles))
+        differences = [recipe.differences(wanted) for recipe in alike]
         fewest: list[str] = min(differences, key=len, default=[])
         return "; ".join(fewest) or None

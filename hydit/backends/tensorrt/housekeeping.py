@@ -1,0 +1,61 @@
+"""Keeping the engine folder within bounds, and emptying it."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+
+from hydit.backends import measurements, verdicts
+from hydit.backends.tensorrt import history
+from hydit.backends.tensorrt.profiles import FIXED
+from hydit.backends.tensorrt.store import GRAPHS, Store
+from hydit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FIXED_PLANS_BUDGET = 500e6  # Bytes, with their compiled kernels.
+_ENGINE_FILE = re.compile(r"\w+-\w+-[0-9a-f]{12}\.(json|kernels)")
+_CACHE_FILE = re.compile(r"timing-[0-9a-f]{12}\.cache(\.lock)?|\.[0-9a-f]{32}\.part")
+
+
+def mark_used(store: Store, name: str) -> None:
+    with suppress(OSError):  # The folder may be read-only.
+        os.utime(store.folder / f"{name}.plan")
+
+
+def trim_fixed_plans(store: Store, kept_profiles: Collection[str], budget: float = FIXED_PLANS_BUDGET) -> None:
+    """Remove the fixed plans that were used longest ago, but none of `kept_profiles`, until the rest fit."""
+    candidates = []
+    for name in store.names():
+        with suppress(InputError, OSError):  # Damaged, newer, or just removed by another process.
+            profiles = store.manifest(name).recipe.profiles
+            if profiles.startswith(FIXED) and profiles not in kept_profiles:
+                used = (store.folder / f"{name}.plan").stat().st_mtime
+                size = sum(path.stat().st_size for path in store.folder.glob(f"{name}.*"))
+                candidates.append((used, name, size))
+    total = 0
+    for _, name, size in sorted(candidates, reverse=True):
+        total += size
+        if total > budget:
+            log.info("Removing the engine %s, to keep fixed plans within %.0f MB.", name, budget / 1e6)
+            store.remove(name)
+
+
+def remove_orphans(store: Store) -> None:
+    """Manifests and kernels whose plan is gone."""
+    names = store.names()
+    for path in store.folder.glob("*"):
+        if _ENGINE_FILE.fullmatch(path.name) and path.stem not in names:
+            store.remove(path.stem)
+
+
+def remove_caches(store: Store) -> None:
+    """All else that runs make again by themselves. Calibrations, chosen shapes and counts of use stay."""
+    shutil.rmtree(store.folder / GRAPHS, ignore_errors=True)
+    shutil.rmtree(store.folder / ".locks", ignore_errors=True)
+    records = (history.FILE, measurements.FILE, verdicts.FILE)
+    for path in store.folder.glob("*"):
+        if path.name in records or _CACHE_FILE.fullmatch(path.name):
+            path.unlink()

@@ -1,0 +1,102 @@
+"""A process that exports graphs and builds plans. It answers each line of JSON on its input with one on its output.
+
+It imports PyTorch only to export, so a build from a stored graph starts at once.
+"""
+
+import json
+import logging
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.plans import ProfileShapes, build_plan, compile_kernels
+from hydit.backends.tensorrt.store import Recipe, Store
+from hydit.errors import EngineError, is_out_of_memory
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: str
+    graph_name: str
+    graph: dict[str, Any]
+    """A `GraphSource`."""
+    recipe: dict[str, Any] | None = None
+    """None asks for the graph alone."""
+    shapes: list[ProfileShapes] = field(default_factory=list)
+    compile_kernels: bool = False
+
+
+@dataclass
+class Outcome:
+    built: bool = False
+    seconds: float = 0.0
+    """Of the build, without the export."""
+    error: str | None = None
+    rejected: bool = False
+    """Whether the error is TensorRT's verdict on the graph, and no accident of this moment."""
+    log: list[tuple[int, str]] = field(default_factory=list)
+
+
+def _export(task: Task) -> bytes:
+    from hydit.backends.tensorrt.sources import GraphSource
+
+    return GraphSource(**task.graph).export()
+
+
+def _perform(task: Task, outcome: Outcome) -> None:
+    store = Store(Path(task.folder))
+    graph = store.ensure_graph(task.graph_name, lambda: _export(task))
+    if task.recipe is None:
+        return
+    library = load_library()
+    recipe = Recipe(**task.recipe)
+
+    def build() -> bytes:
+        start = time.perf_counter()
+        try:
+            plan = build_plan(library, store, recipe, graph, task.shapes)
+        except EngineError as error:
+            outcome.rejected = not is_out_of_memory(error)
+            raise
+        outcome.seconds = time.perf_counter() - start
+        return plan
+
+    outcome.built = store.ensure(recipe, build)
+    if outcome.built and task.compile_kernels:
+        with suppress(EngineError):  # The process that runs the engine then compiles it, or reports why it cannot.
+            compile_kernels(library, store, recipe.name)
+
+
+def _answer(task: Task, records: BufferingHandler) -> Outcome:
+    outcome = Outcome()
+    try:
+        _perform(task, outcome)
+    except EngineError as error:
+        outcome.error = str(error)
+    except Exception as error:
+        outcome.error = f"{task.graph_name} could not be exported or stored: {error}"
+    outcome.log = [(record.levelno, record.getMessage()) for record in records.buffer]
+    records.flush()
+    return outcome
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too.
+    records = BufferingHandler(capacity=1000)
+    logger = logging.getLogger("hydit")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(records)
+    for line in sys.stdin:
+        outcome = _answer(Task(**json.loads(line)), records)
+        print(json.dumps(asdict(outcome)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
