@@ -30,6 +30,8 @@ _MODULES = {"Pipeline": "hydit.pipeline", "accelerate": "hydit.dropin", "load_tr
 
 
 def __getattr__(name: str) -> Any:
+    if name == "pictures":
+        return import_module("hydit.pictures")
     if name not in _MODULES:
         raise AttributeError(f"module 'hydit' has no attribute {name!r}")
     return getattr(import_module(_MODULES[name]), name)
