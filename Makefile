@@ -14,7 +14,7 @@ test: build/test-tools
 	$(ACTIVE) python -m pytest -m gpu
 
 lint: build/test-tools
-	$(ACTIVE) ruff check . && ruff format --check . && mypy
+	$(ACTIVE) ruff check . && ruff format --check . && mypy && lint-imports
 
 trt/activate.sh: requirements.txt trt/requirements.txt
 	sh trt/install.sh $(INSTALL_FLAGS)

@@ -71,7 +71,8 @@ def _with_article(phrase: str) -> str:
 
 def english(scene: Scene, form: int = 0) -> str:
     shape, colour, background, place, size = _names(scene, 0)
-    thing, ground = f"{size} {colour} {shape}".strip(), f"{background} background"
+    thing = f"{size} {colour} {shape}".strip()
+    ground = f"{background} background"
     forms = (
         f"{_with_article(thing)} {place} on {_with_article(ground)}",
         f"{_with_article(thing)} on {_with_article(ground)} {place}",
@@ -83,7 +84,8 @@ def english(scene: Scene, form: int = 0) -> str:
 
 def chinese(scene: Scene, form: int = 0) -> str:
     shape, colour, background, place, size = _names(scene, 1)
-    thing, where = f"{size and size + '的'}{colour}{shape}", place and place + "的"
+    thing = f"{size and size + '的'}{colour}{shape}"
+    where = place and place + "的"
     forms = (
         f"{background}背景上{place}的{thing}",
         f"{background}背景上{place}的一个{size}{colour}{shape}",

@@ -11,15 +11,15 @@ from typing import Any
 
 from demo.evaluate import draw_held_out
 from hydit import Pipeline
-from hydit.presets import PRESETS, Preset
-from hydit.settings import DEFAULT_ENGINE_DIR
-from hydit.verification.metrics import psnr
+from hydit.pictures.metrics import psnr
+from hydit.request.presets import PRESETS, Preset
+from hydit.request.settings import DEFAULT_ENGINE_DIR
 
 STEPS = 50
 PRECISIONS = {False: "fp16", True: "fp8"}
-SHORT_CUTS = ((1, (0, 1000)), (1, (500, 1000)), (2, (200, 900)), (3, (0, 1000)), (3, (200, 900)), (5, (600, 900)))
-"""Cache intervals, each with a guidance interval. The first is no short cut."""
-POINTS = [Preset(eight_bit, *cut) for eight_bit in PRECISIONS for cut in SHORT_CUTS]
+INTERVALS = ((1, (0, 1000)), (1, (500, 1000)), (2, (200, 900)), (3, (0, 1000)), (3, (200, 900)), (5, (600, 900)))
+"""Cache intervals, each with a guidance interval. The first is the exact run."""
+POINTS = [Preset(eight_bit, *cut) for eight_bit in PRECISIONS for cut in INTERVALS]
 
 
 def _options(interval: int, guided: tuple[int, int]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def errors(settings: dict[str, Any]) -> list[float]:
     runs = []
     for precision in PRECISIONS.values():
         pipeline = Pipeline(demo=True, precision=precision, **settings)
-        runs += [[image for _, image in draw_held_out(pipeline, "English", 4, **_options(*cut))] for cut in SHORT_CUTS]
+        runs += [[image for _, image in draw_held_out(pipeline, "English", 4, **_options(*cut))] for cut in INTERVALS]
     return [statistics.median(map(psnr, runs[0], run)) for run in runs]
 
 
@@ -40,7 +40,7 @@ def speeds(model: Path, settings: dict[str, Any]) -> list[float]:
     seconds = []
     for precision in PRECISIONS.values():
         pipeline = Pipeline(model, precision=precision, **settings)
-        seconds += [pipeline("", **_options(*cut)).seconds["sample"] for cut in SHORT_CUTS]
+        seconds += [pipeline("", **_options(*cut)).seconds["sample"] for cut in INTERVALS]
     return [seconds[0] / value for value in seconds]
 
 
@@ -75,7 +75,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/curve.png"))
     options = parser.parse_args()
     settings = {"mode": options.infer_mode, "engine_dir": options.engine_dir}
-    decibels, speed_ups = errors(settings), speeds(options.timed_model, settings)
+    decibels = errors(settings)
+    speed_ups = speeds(options.timed_model, settings)
     for point, speed_up, error in zip(POINTS, speed_ups, decibels, strict=True):
         print(f"{PRECISIONS[point.eight_bit]:5}{_label(point):>20} {speed_up:5.2f} times {error:5.1f} dB")
     plot(speed_ups, decibels, options.plot)

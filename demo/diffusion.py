@@ -10,17 +10,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from demo.captions import training_scenes
 from demo.optimise import Trainer
-from demo.parts import BLUEPRINT, CAPTIONS_PER_SCENE
+from demo.parts import CAPTIONS_PER_SCENE, MODEL_SIZES
 from demo.scenes import Painter
+from hydit.components.vae_decoder import SCALE
 from hydit.model.architecture import LATENT_CHANNELS, PATCH
-from hydit.model.conditioning import Text, condition
+from hydit.model.conditioning import TextEmbeddings, condition
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.rotary import rotary_tables
 from hydit.model.stages import BLOCK, Outputs, Stage
 from hydit.request import Size
 from hydit.sampling.schedule import Sampler, Schedule
-from hydit.vae import SCALE
 from hydit.weights.synthetic import random_dit
 
 BETA_END = 0.018
@@ -32,7 +32,7 @@ LATENT_SPREAD = 0.7  # Below 1, so that the layout of a scene is still open at t
 
 def initial_dit(device: torch.device) -> DiT:
     """Each residual branch, and the output, starts at zero."""
-    dit = random_dit(BLUEPRINT.arch, device, torch.float32)
+    dit = random_dit(MODEL_SIZES.arch, device, torch.float32)
     for name, tensor in dit.weights.items():
         if name.endswith(".bias") or any(part in name for part in ("out_proj", "fc2", "final_layer")):
             tensor.zero_()
@@ -44,26 +44,33 @@ class Diffusion:
     """The data lives in fixed buffers, so that compiling can start before the other parts are trained."""
 
     def __init__(self, device: torch.device, batch: int, pictures: int) -> None:
-        arch = BLUEPRINT.arch
-        self.device, self.batch, self.dit = device, batch, initial_dit(device)
+        arch = MODEL_SIZES.arch
+        self.device = device
+        self.batch = batch
+        self.dit = initial_dit(device)
         self.scenes = torch.tensor(training_scenes(), device=device)
         rows = len(self.scenes) * CAPTIONS_PER_SCENE + 1
-        self.text = Text(
+        self.text = TextEmbeddings(
             torch.zeros(rows, arch.bert_length, arch.bert_width, device=device),
             torch.ones(rows, arch.bert_length, dtype=torch.bool, device=device),
             torch.zeros(rows, arch.t5_length, arch.t5_width, device=device),
             torch.ones(rows, arch.t5_length, dtype=torch.bool, device=device),
         )
-        self.latents, self.labels, self.rotary = {}, {}, {}
+        self.latents = {}
+        self.labels = {}
+        self.rotary = {}
         for size, share in SHARES.items():
-            count, grid = pictures * share // sum(SHARES.values()), (size[0] // SCALE, size[1] // SCALE)
+            count = pictures * share // sum(SHARES.values())
+            grid = (size[0] // SCALE, size[1] // SCALE)
             self.latents[size] = torch.zeros(count, LATENT_CHANNELS, *grid, device=device)
             self.labels[size] = torch.randint(len(self.scenes), (count,), device=device)
             cos, sin = rotary_tables(grid[0] // PATCH, grid[1] // PATCH, arch.head_size)
             self.rotary[size] = cos.to(device), sin.to(device)
         self.signal = Sampler("ddpm", Schedule(BETA_END), 1).scheduler.alphas_cumprod.to(device)
         self.block = torch.compile(BLOCK.function, dynamic=False, disable=device.type != "cuda")
-        losses = [loss for size, share in SHARES.items() for loss in [partial(self._loss, size)] * share]
+        losses = []
+        for size, share in SHARES.items():
+            losses += [partial(self._loss, size)] * share
         self.trainer = Trainer(list(self.dit.weights.values()), losses[::2] + losses[1::2], rate=4e-3)
 
     @torch.no_grad()
@@ -90,11 +97,12 @@ class Diffusion:
         captions = captions.masked_fill(draw(100) < 100 * CAPTION_DROPOUT, len(self.text.bert) - 1)
         # The larger of two draws, half the time: shapes are decided in the noisiest steps.
         timesteps = torch.maximum(draw(len(self.signal)), draw(len(self.signal)) * draw(2))
-        clean, signal = self.latents[size][picks], self.signal[timesteps][:, None, None, None]
+        clean = self.latents[size][picks]
+        signal = self.signal[timesteps][:, None, None, None]
         noise = torch.randn_like(clean)
         noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
         velocity = signal.sqrt() * noise - (1 - signal).sqrt() * clean
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            conditioning = condition(self.dit, Text(*(table[captions] for table in self.text)))
+            conditioning = condition(self.dit, TextEmbeddings(*(table[captions] for table in self.text)))
             prediction = self.dit.step(self._run, noisy, timesteps.float(), conditioning, self.rotary[size]).output
         return F.mse_loss(prediction[:, :LATENT_CHANNELS].float(), velocity)

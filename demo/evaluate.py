@@ -9,9 +9,9 @@ from PIL import Image
 from demo.captions import Scene, chinese, combinations, english
 from demo.checker import read_scene
 from hydit import Pipeline
-from hydit.presets import PRESETS
 from hydit.request import MAX_IMAGES
-from hydit.settings import MODES, PRECISIONS
+from hydit.request.presets import PRESETS
+from hydit.request.settings import MODES, PRECISIONS
 
 LANGUAGES: dict[str, Callable[[Scene], str]] = {"English": english, "Chinese": chinese}
 
@@ -22,7 +22,8 @@ def draw_held_out(pipeline: Pipeline, language: str, images: int, **options: Any
     drawn = []
     for index, scene in enumerate(combinations(held_out=True)):
         for done in range(0, images, MAX_IMAGES):
-            seed, count = first + images * index + done, min(MAX_IMAGES, images - done)
+            seed = first + images * index + done
+            count = min(MAX_IMAGES, images - done)
             result = pipeline(LANGUAGES[language](scene), seed=seed, images=count, **options)
             drawn += [(scene, picture.image) for picture in result.pictures]
     return drawn

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hydit.backends.graphs import Graph
+from hydit.components.graphs import Graph
+from hydit.host.private_torch import subtract_each_
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class Trainer:
     """Muon for matrices and Adam for the rest. On a GPU, a whole update is one CUDA graph for each loss."""
 
     def __init__(self, parameters: Sequence[Tensor], losses: Sequence[Callable[[], Tensor]], rate: float) -> None:
-        self.parameters, self.peak_rate = list(parameters), rate
+        self.parameters = list(parameters)
+        self.peak_rate = rate
         self.device = self.parameters[0].device
         self.rate = torch.zeros((), device=self.device)
         self.mean_loss = torch.zeros((), device=self.device)
@@ -59,13 +61,18 @@ class Trainer:
                 direction = _orthogonalise(gradient.lerp(momentum.lerp_(gradient, 0.05), 0.95).flatten(2))
                 # Scaled to the size of an Adam update, with a little weight decay.
                 update = direction.reshape(gradient.shape) * 0.2 * max(direction.shape[1:]) ** 0.5
-                torch._foreach_sub_(group, list(self.rate * (update + 0.02 * torch.stack(group))))
+                subtract_each_(group, list(self.rate * (update + 0.02 * torch.stack(group))))
             self.mean_loss.lerp_(loss.float(), 0.02)
 
     def run(self, name: str, seconds: float) -> None:
         """Take the losses in turn. The rate warms up, holds, and falls to zero as the time runs out."""
-        start, step, reported = time.perf_counter(), 0, 0
-        while (done := (time.perf_counter() - start) / seconds) < 1:
+        start = time.perf_counter()
+        step = 0
+        reported = 0
+        while True:
+            done = (time.perf_counter() - start) / seconds
+            if done >= 1:
+                return
             self.rate.fill_(self.peak_rate * min(1.0, (step + 1) / 100, (1 - done) / 0.6))
             self.updates[self.order[step % len(self.order)]]()
             step += 1

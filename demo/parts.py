@@ -14,15 +14,15 @@ from torch import Tensor
 from demo.captions import Scene, training_scenes, varied_caption
 from demo.optimise import Trainer
 from demo.scenes import Painter
+from hydit.components.tokenizers import bert_tokenizer, pad_or_truncate, t5_tokenizer
 from hydit.model.architecture import Architecture
-from hydit.model.conditioning import Text
-from hydit.text import bert_tokenizer, fit, t5_tokenizer
-from hydit.weights.assemble import Blueprint, save_tokenizers
+from hydit.model.conditioning import TextEmbeddings
+from hydit.tools.random_model import ModelSizes, save_tokenizers
 from hydit.weights.layout import DIFFUSERS
 
 log = logging.getLogger(__name__)
 
-BLUEPRINT = Blueprint(
+MODEL_SIZES = ModelSizes(
     Architecture(depth=10, width=96, head_size=24, mlp_width=256, bert_width=32, t5_width=32, pooled_width=64),
     encoder_layers=2,
     encoder_head_size=8,
@@ -46,24 +46,28 @@ def tokenize(folder: Path, captions: Sequence[str], device: torch.device) -> lis
     """BERT's ids and mask, then T5's."""
     columns = []
     for ids, length in (
-        (bert_tokenizer(folder / DIFFUSERS.bert_tokenizer), BLUEPRINT.arch.bert_length),
-        (t5_tokenizer(folder / DIFFUSERS.t5_tokenizer), BLUEPRINT.arch.t5_length),
+        (bert_tokenizer(folder / DIFFUSERS.bert_tokenizer), MODEL_SIZES.arch.bert_length),
+        (t5_tokenizer(folder / DIFFUSERS.t5_tokenizer), MODEL_SIZES.arch.t5_length),
     ):
-        rows = [fit(ids(caption), length) for caption in captions]
+        rows = [pad_or_truncate(ids(caption), length) for caption in captions]
         columns += [torch.cat(column).to(device) for column in zip(*rows, strict=True)]
     return columns
 
 
-def encode(bert: Any, t5: Any, bert_ids: Tensor, bert_mask: Tensor, t5_ids: Tensor, t5_mask: Tensor) -> Text:
-    return Text(bert(bert_ids, bert_mask).last_hidden_state, bert_mask, t5(t5_ids, t5_mask).last_hidden_state, t5_mask)
+def encode(bert: Any, t5: Any, bert_ids: Tensor, bert_mask: Tensor, t5_ids: Tensor, t5_mask: Tensor) -> TextEmbeddings:
+    return TextEmbeddings(
+        bert(bert_ids, bert_mask).last_hidden_state, bert_mask, t5(t5_ids, t5_mask).last_hidden_state, t5_mask
+    )
 
 
 def train_encoders(folder: Path, device: torch.device, steps: int) -> dict[str, Any]:
     """Each encoder learns to make the caption's content readable from the mean of its states."""
     said, captions = caption_table()
-    save_tokenizers(folder, captions, BLUEPRINT.t5_vocabulary)
-    tokens, labels = tokenize(folder, captions, device), torch.tensor(said, device=device) + 1
-    bert, t5 = BLUEPRINT.bert(), BLUEPRINT.t5()
+    save_tokenizers(folder, captions, MODEL_SIZES.t5_vocabulary)
+    tokens = tokenize(folder, captions, device)
+    labels = torch.tensor(said, device=device) + 1
+    bert = MODEL_SIZES.bert()
+    t5 = MODEL_SIZES.t5()
     heads = [torch.nn.Linear(width, 9 * labels.shape[1]) for width in (bert.config.hidden_size, t5.config.d_model)]
     everything = torch.nn.ModuleList([bert, t5, *heads]).to(device)
     optimiser = torch.optim.AdamW(everything.parameters(), 5e-3)
@@ -86,7 +90,8 @@ def train_encoders(folder: Path, device: torch.device, steps: int) -> dict[str, 
 
 
 def train_vae(device: torch.device, seconds: float, batch: int) -> dict[str, Any]:
-    vae, paint = BLUEPRINT.vae().to(device), Painter(device)
+    vae = MODEL_SIZES.vae().to(device)
+    paint = Painter(device)
     scenes = torch.tensor(training_scenes(), device=device)
 
     def loss(count: int, height: int, width: int) -> Tensor:

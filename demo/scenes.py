@@ -18,7 +18,9 @@ PALETTE = (
 )
 _DIRECTIONS = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1))  # In the order of captions.PLACES.
 _RADII = (0.21, 0.28, 0.35)  # Of the shorter side, in the order of captions.SIZES.
-SHADING, TEXTURE = 12, 9  # Amplitudes, in 8-bit levels.
+# Amplitudes, in 8-bit levels.
+SHADING = 12
+TEXTURE = 9
 
 
 def outlines(x: Tensor, y: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ import torch
 
 from demo.captions import VOCABULARY
 from demo.diffusion import BETA_END, SHARES, Diffusion
-from demo.parts import BLUEPRINT, caption_table, encode, tokenize, train_encoders, train_vae
-from hydit.devices import resolve_device
-from hydit.weights.assemble import save_models
+from demo.parts import MODEL_SIZES, caption_table, encode, tokenize, train_encoders, train_vae
+from hydit.host.devices import resolve_device
+from hydit.tools.random_model import save_models
 from hydit.weights.card import Card
 from hydit.weights.layout import DIFFUSERS
 from hydit.weights.locate import DEMO_ROOT
@@ -66,7 +66,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--pictures", type=int, default=40_000)
     options = parser.parse_args()
-    device, work = resolve_device(options.device), options.work
+    device = resolve_device(options.device)
+    work = options.work
     work.mkdir(parents=True, exist_ok=True)
     _start()
 
@@ -78,7 +79,7 @@ def main() -> None:
         running = pool.map(_once, parts, parts.values())
         diffusion = Diffusion(device, options.batch, options.pictures)
         list(running)
-    models = {"bert": BLUEPRINT.bert(), "t5": BLUEPRINT.t5(), "vae": BLUEPRINT.vae()}
+    models = {"bert": MODEL_SIZES.bert(), "t5": MODEL_SIZES.t5(), "vae": MODEL_SIZES.vae()}
     for path in parts:
         for name, state in torch.load(path, device, weights_only=True).items():
             models[name].to(device).requires_grad_(False).load_state_dict(state)

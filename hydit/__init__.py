@@ -3,16 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hydit.components.rewriting import enhance
 from hydit.errors import HyditError, InputError
-from hydit.inputs import Control, Lora, Reference
-from hydit.request import Request
-from hydit.rewriting import enhance
+from hydit.host.version import __version__
+from hydit.request import Control, Lora, Reference, Request
 
 if TYPE_CHECKING:
-    from hydit.dropin import accelerate, load_transformer
+    from hydit.integrations.diffusers import accelerate, load_transformer
     from hydit.pipeline import Pipeline
 
-__version__ = "0.1.0"
 __all__ = [
     "Control",
     "HyditError",
@@ -21,12 +20,17 @@ __all__ = [
     "Pipeline",
     "Reference",
     "Request",
+    "__version__",
     "accelerate",
     "enhance",
     "load_transformer",
 ]
 
-_MODULES = {"Pipeline": "hydit.pipeline", "accelerate": "hydit.dropin", "load_transformer": "hydit.dropin"}
+_MODULES = {
+    "Pipeline": "hydit.pipeline",
+    "accelerate": "hydit.integrations.diffusers",
+    "load_transformer": "hydit.integrations.diffusers",
+}
 
 
 def __getattr__(name: str) -> Any:

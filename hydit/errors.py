@@ -55,6 +55,8 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
 
 def require_range(what: str, value: object, low: float, high: float) -> None:
     """Integer limits ask for an integer."""
-    whole = isinstance(low, int)
-    if isinstance(value, bool) or not isinstance(value, int if whole else (int, float)) or not low <= value <= high:
-        raise InputError(f"{what} is {value!r}; give a {'whole ' * whole}number from {low} to {high}")
+    is_whole = isinstance(low, int)
+    types = int if is_whole else (int, float)
+    if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:
+        wanted = "a whole number" if is_whole else "a number"
+        raise InputError(f"{what} is {value!r}; give {wanted} from {low} to {high}")

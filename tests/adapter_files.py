@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from hydit.adapters.lora import PEFT_WEIGHTS
+from hydit.weights.lora import PEFT_WEIGHTS
 from hydit.weights.synthetic import random_like
 
 ATTENTION_LAYERS = ("Wqkv", "q_proj", "kv_proj", "out_proj")

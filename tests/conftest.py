@@ -11,8 +11,8 @@ from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
-from hydit.web.studio import Studio
-from hydit.weights.assemble import Blueprint, save_random_model
+from hydit.server.service import GenerationService
+from hydit.tools.random_model import ModelSizes, save_random_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
@@ -46,7 +46,7 @@ def upstream_root(tiny_root, tmp_path_factory):
 def full_root(tmp_path_factory):
     """Random weights of the real size, for GPU tests."""
     root = tmp_path_factory.mktemp("models") / "full"
-    save_random_model(root, Blueprint(), torch.device("cuda"))
+    save_random_model(root, ModelSizes(), torch.device("cuda"))
     yield root
     shutil.rmtree(root)
 
@@ -73,36 +73,37 @@ def engine_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def make_studio(tmp_path):
+def make_service(tmp_path):
     """Makes a queue in front of the demo model, with the LoRAs `one` and `two`."""
 
     def make(queue_size=16, **settings):
         pipeline = Pipeline(demo=True, **(settings or {"device": "cpu"}))
         for seed, name in enumerate(("one", "two")):
             save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.arch, seed)
-        return Studio(pipeline, tmp_path / "results", queue_size)
+        return GenerationService(pipeline, tmp_path / "results", queue_size)
 
     return make
 
 
 @pytest.fixture
-def start_site(make_studio, tmp_path, monkeypatch):
-    from hydit.web.listener import address, listen
-    from hydit.web.server import Server
+def start_site(make_service, tmp_path, monkeypatch):
+    from hydit.server.listener import address, listen
+    from hydit.web.application import Server
 
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
     running = []
 
     def start(language="en", credentials=None, **settings):
-        studio, listener = make_studio(**settings), listen("127.0.0.1", 0, protected=False)
-        server = Server(studio, language, credentials)
-        running.append((studio, server, thread := threading.Thread(target=server.run, args=([listener],))))
+        service = make_service(**settings)
+        listener = listen("127.0.0.1", 0, protected=False)
+        server = Server(service, language, credentials)
+        running.append((service, server, thread := threading.Thread(target=server.run, args=([listener],))))
         thread.start()
         until(lambda: server.started)
-        return SimpleNamespace(url=address(listener), studio=studio, results=studio.results)
+        return SimpleNamespace(url=address(listener), service=service, results=service.results)
 
     yield start
-    for studio, server, thread in running:
-        studio.queue.stop_all()
+    for service, server, thread in running:
+        service.queue.stop_all()
         server.should_exit = True
         thread.join()

@@ -8,7 +8,7 @@ import math
 import torch
 from safetensors.torch import save_file
 
-from hydit.model.conditioning import Text, condition
+from hydit.model.conditioning import TextEmbeddings, condition
 from hydit.model.rotary import reorder_heads
 from hydit.weights.synthetic import random_dit
 
@@ -101,4 +101,4 @@ def random_conditioning(dit, batch):
     generator = torch.Generator(dit.device).manual_seed(1)
     bert = torch.randn(batch, dit.arch.bert_length, dit.arch.bert_width, generator=generator, device=dit.device)
     t5 = torch.randn(batch, dit.arch.t5_length, dit.arch.t5_width, generator=generator, device=dit.device)
-    return condition(dit, Text(bert, bert[..., 0] > 0, t5, t5[..., 0] > 0))
+    return condition(dit, TextEmbeddings(bert, bert[..., 0] > 0, t5, t5[..., 0] > 0))

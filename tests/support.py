@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from hydit.cli import main
 from hydit.model.architecture import Architecture
-from hydit.weights.assemble import Blueprint
+from hydit.tools.random_model import ModelSizes
 from hydit.weights.checkpoint import read_checkpoint
 from hydit.weights.layout import find_dit
 from hydit.weights.locate import DEMO_ROOT
@@ -28,7 +28,7 @@ from hydit.weights.locate import DEMO_ROOT
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 CPU = torch.device("cpu")
-TINY = Blueprint(
+TINY = ModelSizes(
     Architecture(depth=6, width=48, head_size=24, mlp_width=208, bert_width=32, t5_width=32, pooled_width=32),
     encoder_layers=1,
     encoder_head_size=16,
@@ -111,7 +111,8 @@ def decoded(text):
 def plant_outliers(path):
     """The demo's DiT, computing the same function through channels that are 100 times the rest."""
     checkpoint = read_checkpoint(find_dit(DEMO_ROOT))
-    weights, width = {name: tensor.float() for name, tensor in checkpoint.weights.items()}, checkpoint.arch.width
+    weights = {name: tensor.float() for name, tensor in checkpoint.weights.items()}
+    width = checkpoint.arch.width
     channels = torch.tensor([3, 41, 70])
     for index in range(checkpoint.arch.depth):
         for consumer, offset, *producers in (
@@ -136,8 +137,8 @@ def until(condition, seconds=60):
     return value
 
 
-def hold(studio):
+def hold(service):
     """Occupies the queue's worker until the event that is returned is set."""
     release = threading.Event()
-    studio.queue.submit(lambda ticket: release.wait(60))
+    service.queue.submit(lambda ticket: release.wait(60))
     return release

@@ -51,7 +51,8 @@ def test_the_checker_fails_wrong_pictures():
         draw(ImageDraw.Draw(image))
         return image
 
-    red, circle = PALETTE[0], (60, 60, 190, 190)
+    red = PALETTE[0]
+    circle = (60, 60, 190, 190)
     assert read_scene(drawn(lambda page: page.ellipse(circle, red))) == Scene(0, 0, 2)
     wrong = {
         "empty": drawn(lambda page: None),
@@ -97,7 +98,9 @@ def test_the_trainer_learns():
     from demo.optimise import Trainer
 
     torch.manual_seed(0)
-    layer, x, target = torch.nn.Linear(16, 32), torch.randn(64, 16), torch.nn.Linear(16, 32).requires_grad_(False)
+    layer = torch.nn.Linear(16, 32)
+    x = torch.randn(64, 16)
+    target = torch.nn.Linear(16, 32).requires_grad_(False)
 
     def loss():
         return (layer(x) - target(x)).square().mean()

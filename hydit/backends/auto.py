@@ -3,19 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from hydit.backends.base import Backend, Variant
 from hydit.backends.failures import backend_failures
+from hydit.components.vae_decoder import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError
 from hydit.model.dit import DiT
 from hydit.model.stages import Outputs, Runner
-from hydit.request import Size
-
-if TYPE_CHECKING:
-    from hydit.vae import Decoder, Vae
+from hydit.request.sizes import Size
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +36,7 @@ class AutoBackend(Backend):
         with suppress(HyditError), backend_failures(self.name):  # `variants` meets it again, and warns.
             self._first.prefetch(dit, batch, tokens, steps)
 
-    def prefetch_decoder(self, vae: "Vae", size: Size) -> None:
+    def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
         with suppress(HyditError), backend_failures(self.name):
             self._first.prefetch_decoder(vae, size)
 
@@ -59,7 +56,7 @@ class AutoBackend(Backend):
             else:
                 yield from variants
 
-    def decoder(self, vae: "Vae", size: Size) -> "Decoder":
+    def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         fast: Decoder = vae
         if self._decodes:
             with self._or_pytorch():

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from hydit.components.vae_decoder import Decoder, VaeDecoder
 from hydit.model.dit import DiT
 from hydit.model.stages import Runner, run_eagerly
-from hydit.request import Size
-
-if TYPE_CHECKING:
-    from hydit.vae import Decoder, Vae
+from hydit.request.sizes import Size
 
 
 class Variant(NamedTuple):
-    """One way for a backend to run a shape."""
+    """One of the implementations that a backend has for a shape."""
 
     backend: "Backend"
     title: str
@@ -45,10 +43,10 @@ class Backend:
     def prefetch(self, dit: DiT, batch: int, tokens: int, steps: int) -> None:
         """Start a shape's one-time work in the background, for a request of this many steps."""
 
-    def prefetch_decoder(self, vae: "Vae", size: Size) -> None:
+    def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
         """Start a size's one-time work in the background."""
 
-    def decoder(self, vae: "Vae", size: Size) -> "Decoder":
+    def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         """Do the one-time work for this size."""
         return vae
 

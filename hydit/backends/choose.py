@@ -12,16 +12,17 @@ import torch
 from hydit.backends.auto import AutoBackend
 from hydit.backends.base import Backend
 from hydit.backends.failures import backend_failures
-from hydit.backends.graphs import side_stream, time_ms
 from hydit.backends.measurements import remembered
 from hydit.backends.probes import random_arguments
 from hydit.backends.tensorrt.library import HOW_TO_INSTALL, installed_flavors
-from hydit.devices import describe, device_guard
+from hydit.components.graphs import side_stream, time_ms
 from hydit.errors import HyditError, InputError
+from hydit.host.activity import activity
+from hydit.host.devices import describe, device_guard
 from hydit.model.dit import DiT
-from hydit.model.stages import BLOCK
-from hydit.request import Request, Size, token_count
-from hydit.settings import Settings
+from hydit.request.request import Request
+from hydit.request.settings import Settings
+from hydit.request.sizes import Size, token_count
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.locate import ModelFiles
 
@@ -41,7 +42,8 @@ def _obstacle(mode: str, device: torch.device) -> str | None:
 
 def require_runnable(mode: str, device: torch.device) -> None:
     """Cheap enough to call before any weights are fetched."""
-    if obstacle := _obstacle(mode, device):
+    obstacle = _obstacle(mode, device)
+    if obstacle:
         raise InputError(f"--infer-mode {mode} {obstacle}")
 
 
@@ -86,8 +88,11 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
     for mode in runnable_modes(device)[:-1]:
         with _ruling_out(mode):
             backends[mode] = _create(mode, settings, device, usual_size)
-    times = _block_times(backends, settings, dit, usual_size) if len(backends) > 1 else {}
-    ranked = sorted(times, key=times.__getitem__) if len(backends) > 1 else list(backends)
+    times = {}
+    ranked = list(backends)
+    if len(backends) > 1:
+        times = _block_times(backends, settings, dit, usual_size)
+        ranked = sorted(times, key=times.__getitem__)
     if len(times) > 1:
         measured = " and ".join(f"{ms:.2f} ms on {mode}" for mode, ms in times.items())
         log.info("Backend: %s. A block takes %s.", ranked[0], measured)
@@ -116,11 +121,13 @@ def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usu
 
 
 def _time_blocks(backends: dict[str, Backend], dit: DiT, shape: tuple[int, int]) -> dict[str, float]:
-    log.info("Timing %s, once for this GPU ...", " against ".join(backends))
+    activity.info("Timing %s, once for this GPU ...", " against ".join(backends))
     times = {}
     with device_guard(dit.device), side_stream():
-        weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[dit.arch.depth // 2], *shape, dit.device)
+        stage, like = dit.typical_call()
+        weights, inputs = random_arguments(stage, dit.arch, like, *shape, dit.device)
         for mode, backend in backends.items():
             with _ruling_out(mode):
-                times[mode] = time_ms(partial(backend.runner(dit, *shape), BLOCK, weights, *inputs))
+                run = backend.runner(dit, *shape)
+                times[mode] = time_ms(partial(run, stage, weights, *inputs))
     return times

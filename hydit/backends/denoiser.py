@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hydit.backends.base import Backend, Variant
 from hydit.backends.failures import backend_failures
-from hydit.backends.graphs import Graph, side_stream
 from hydit.backends.verdicts import PASSED
 from hydit.backends.weight_check import WeightCheck
-from hydit.devices import device_guard
+from hydit.components.graphs import Graph, side_stream
 from hydit.errors import EngineError
+from hydit.host.devices import device_guard, synchronize
+from hydit.host.private_torch import flatten_tensors
 from hydit.model.architecture import PATCH
 from hydit.model.dit import Conditioning, DiT, Step
 from hydit.model.stages import Runner
@@ -28,7 +29,14 @@ def _tokens(shape: Sequence[int]) -> int:
     return shape[2] * shape[3] // PATCH**2
 
 
-class _Shape:
+class _GraphKey(NamedTuple):
+    cached: bool
+    """Whether the deep blocks are skipped."""
+    inputs: int
+    """How many tensors, which tells the adapters in use."""
+
+
+class _LoadedShape:
     """One variant's runner and graphs for one shape of latents, and the variants that could take its place."""
 
     def __init__(self, dit: DiT, variant: Variant, others: Iterator[Variant], checked: bool) -> None:
@@ -37,22 +45,20 @@ class _Shape:
         self.others = others
         self.checked = checked
         self.run: Runner = variant.load()
-        self.graphs: dict[tuple[bool, int], Graph] = {}
-        self.pool = torch.cuda.graph_pool_handle()
+        self.graphs: dict[_GraphKey, Graph] = {}
+        self._capture = partial(Graph, pool=torch.cuda.graph_pool_handle())
 
     def __call__(self, *arguments: Any) -> Step:
         """The arguments of `DiT.step`, from `latents` to `deep`. A graph takes their tensors as one list."""
-        leaves, structure = tree_flatten(arguments)
-        tensors = [leaf for leaf in leaves if leaf is not None]
+        tensors, rebuild = flatten_tensors(arguments)
 
         def step(*static: Tensor) -> Step:
-            given = iter(static)
-            nested = tree_unflatten([None if leaf is None else next(given) for leaf in leaves], structure)
-            return self.dit.step(self.run, *nested)
+            return self.dit.step(self.run, *rebuild(static))
 
-        if (kind := (arguments[-1] is not None, len(tensors))) not in self.graphs:
-            self.graphs[kind] = Graph(step, tensors, self.pool)
-        return Step(*self.graphs[kind](*tensors))
+        key = _GraphKey(cached=arguments[-1] is not None, inputs=len(tensors))
+        if key not in self.graphs:
+            self.graphs[key] = self._capture(step, tensors)
+        return Step(*self.graphs[key](*tensors))
 
 
 class Denoiser:
@@ -64,7 +70,7 @@ class Denoiser:
         """The one that ran the last step. In auto mode it may be a later choice."""
         self._graphs = graphs
         self._check = check
-        self._shapes: dict[tuple[int, ...], _Shape] = {}
+        self._shapes: dict[tuple[int, ...], _LoadedShape] = {}
 
     def is_ready(self, shape: tuple[int, ...], cached: bool) -> bool:
         if not self.backend.graphs:
@@ -72,7 +78,7 @@ class Denoiser:
         kept = self._shapes.get(shape)
         if kept is None or not kept.checked:
             return False
-        return not self._captures(kept) or any(kind[0] == cached for kind in kept.graphs)
+        return not self._captures(kept) or any(key.cached == cached for key in kept.graphs)
 
     def prefetch(self, shape: tuple[int, ...], steps: int) -> None:
         """Start any slow work that `admit` will wait for."""
@@ -120,10 +126,10 @@ class Denoiser:
                 with side_stream():
                     self._load(latents.shape, others, failure)
 
-    def _captures(self, shape: _Shape) -> bool:
+    def _captures(self, shape: _LoadedShape) -> bool:
         return self._graphs and shape.variant.backend.graphs
 
-    def _step(self, shape: _Shape, arguments: tuple[Any, ...]) -> Step:
+    def _step(self, shape: _LoadedShape, arguments: tuple[Any, ...]) -> Step:
         latents, _, conditioning, rotary, *_ = arguments
         self.last_backend = shape.variant.backend
         with backend_failures(self.last_backend.name):
@@ -146,7 +152,7 @@ class Denoiser:
             try:
                 self._require_passed(variant, verdict or PASSED)
                 with backend_failures(variant.backend.name):
-                    self._shapes[shape] = _Shape(self.dit, variant, variants, checked=verdict == PASSED)
+                    self._shapes[shape] = _LoadedShape(self.dit, variant, variants, checked=verdict == PASSED)
                 return
             except EngineError as error:
                 failure = str(error)
@@ -159,5 +165,5 @@ class Denoiser:
             raise EngineError(f"{fault}. Another --infer-mode, or {remedy}, may suit them better")
 
     def _drop(self, shape: tuple[int, ...]) -> None:
-        torch.cuda.synchronize()  # Its last step may still be running.
+        synchronize(self.dit.device)  # Its last step may still be running.
         del self._shapes[shape]

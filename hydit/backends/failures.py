@@ -15,7 +15,8 @@ from hydit.errors import EngineError, HyditError, first_line, is_out_of_memory
 def missing_toolchain() -> str | None:
     """Triton compiles a small C module to launch its kernels. What it lacks for that, and how to get it."""
     missing = []
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(shutil.which(compiler) for compiler in compilers):
         missing.append("a C compiler")
     if not (Path(sysconfig.get_path("include")) / "Python.h").is_file():
         missing.append("Python.h")
@@ -37,5 +38,6 @@ def backend_failures(name: str) -> Iterator[None]:
             raise torch.OutOfMemoryError(str(error)) from error
         if isinstance(error, HyditError) or name == "torch":
             raise
-        remedy = (name == "fa" and missing_toolchain()) or "Run `hydit doctor`, or use another --infer-mode"
+        missing = missing_toolchain() if name == "fa" else None
+        remedy = missing or "Run `hydit doctor`, or use another --infer-mode"
         raise EngineError(f"{name} failed: {type(error).__name__}: {first_line(error)}\n{remedy}") from error

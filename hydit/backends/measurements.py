@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydit.files import editing_record, read_observations
+from hydit.host.records import editing_record, read_observations
 
 FORMAT = 1
 FILE = "backends.json"
@@ -16,7 +16,8 @@ def are_timings(times: Any) -> bool:
 
 
 def remembered(folder: Path, key: Sequence[object], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    path, name = folder / FILE, "; ".join(map(str, key))
+    path = folder / FILE
+    name = "; ".join(map(str, key))
     stored = read_observations(path, FORMAT).get(name, {})
     if are_timings(stored):
         return stored

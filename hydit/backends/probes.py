@@ -5,17 +5,18 @@ The arguments are well conditioned whatever the user's weights are, so one toler
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
+from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder
 from hydit.errors import EngineError
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights
-from hydit.model.stages import FLOAT32_ACTIVATIONS, Outputs, Runner, Stage, activation_shapes
-from hydit.request import Size
-from hydit.vae import SCALE, Decoder, Vae
+from hydit.model.layers import Weights, working_dtype_of
+from hydit.model.stages import Outputs, Runner, Stage
+from hydit.request.sizes import Size
 from hydit.weights.synthetic import random_like
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -34,18 +35,16 @@ def random_arguments(
     """Weights with the shapes and types of those in `like`, and the stage's inputs."""
     generator = torch.Generator(device).manual_seed(0)
     weights = random_like(stage.select(like), generator)
-    dtype = next(tensor.dtype for name, tensor in weights.items() if name.endswith(".bias"))
-    sizes: dict[int | str, int] = {"batch": batch, "tokens": tokens}
-    shapes = activation_shapes(arch)
-    drawn = {
-        name: torch.randn([int(sizes.get(n, n)) for n in shapes[name]], generator=generator, device=device)
-        for name in stage.inputs
-    }
+    ports = stage.input_ports(arch, working_dtype_of(weights))
+    sizes = {"batch": batch, "tokens": tokens}
+    drawn = {port.name: torch.randn(port.at(sizes), generator=generator, device=device) for port in ports}
     if "cos" in drawn:
-        drawn["cos"], drawn["sin"] = drawn["cos"].cos(), drawn["cos"].sin()
+        angles = drawn["cos"]
+        drawn["cos"] = angles.cos()
+        drawn["sin"] = angles.sin()
     if "timestep" in drawn:
         drawn["timestep"] = (drawn["timestep"].sigmoid() * 999).round()
-    return weights, [tensor if name in FLOAT32_ACTIVATIONS else tensor.to(dtype) for name, tensor in drawn.items()]
+    return weights, [drawn[port.name].to(port.dtype) for port in ports]
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -64,10 +63,7 @@ def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor],
     """The worst over outputs and samples. Samples go one at a time, to bound memory."""
     errors = []
     for row in range(len(outputs[0])):
-        sample = [
-            tensor if name in ("cos", "sin") else tensor[row : row + 1]
-            for name, tensor in zip(stage.inputs, inputs, strict=True)
-        ]
+        sample = stage.map_batched(itemgetter(slice(row, row + 1)), inputs)
         expected = float32_outputs(stage, weights, sample)
         errors += [relative_error(ours[row], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
     return max(errors)
@@ -76,26 +72,31 @@ def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor],
 def require_correct(
     run: Runner, stage: Stage, arch: Architecture, like: Weights, shape: tuple[int, int], subject: str, remedy: str
 ) -> None:
-    weights, inputs = random_arguments(stage, arch, like, *shape, torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+    weights, inputs = random_arguments(stage, arch, like, *shape, device)
     error = error_from_float32(stage, weights, inputs, run(stage, weights, *inputs))
-    if error > (limit := tolerance(weights)):
+    limit = tolerance(weights)
+    if error > limit:
         raise EngineError(
             f"{subject} is refused: at batch {shape[0]}, {shape[1]} tokens it is {error:.1e} from PyTorch, and the "
             f"limit is {limit:.0e}. {remedy}"
         )
 
 
-def random_latents(vae: Vae, size: Size) -> Tensor:
+def random_latents(vae: VaeDecoder, size: Size) -> Tensor:
     shape = (1, LATENT_CHANNELS, size[0] // SCALE, size[1] // SCALE)
-    return vae.unscale(torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(next(vae.parameters()).device)
+    latents = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return vae.unscale(latents).to(next(vae.parameters()).device)
 
 
-def require_decodes(decoder: Decoder, vae: Vae, size: Size, subject: str, remedy: str) -> None:
+def require_decodes(decoder: Decoder, vae: VaeDecoder, size: Size, subject: str, remedy: str) -> None:
     latents = random_latents(vae, size)
     expected, _ = vae(latents)
     torch.cuda.empty_cache()  # PyTorch's pieces are too small for an engine's scratch buffer.
-    error = float((decoder(latents)[0].float() - expected).square().mean().sqrt())
-    if error > (limit := LEVELS * (2 if vae.dtype == torch.bfloat16 else 1)):
+    actual, _ = decoder(latents)
+    error = float((actual.float() - expected).square().mean().sqrt())
+    limit = 2 * LEVELS if vae.dtype == torch.bfloat16 else LEVELS
+    if error > limit:
         raise EngineError(
             f"{subject} is refused: it is {error:.1f} levels from PyTorch, and the limit is {limit}. {remedy}"
         )

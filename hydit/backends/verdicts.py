@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hydit.files import editing_record, read_observations
+from hydit.host.records import editing_record, read_observations
 
 FORMAT = 1
 FILE = "checks.json"

@@ -4,7 +4,6 @@ Random probes show that an engine computes the right function. Only real weights
 precision that they need.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,20 +15,18 @@ from torch import Tensor
 from hydit.backends.base import Variant
 from hydit.backends.probes import float32_outputs, tolerance
 from hydit.backends.verdicts import PASSED, Verdicts
-from hydit.devices import describe
+from hydit.host.activity import activity
+from hydit.host.devices import describe
 from hydit.model.architecture import LATENT_CHANNELS
 from hydit.model.dit import Conditioning, DiT
 from hydit.model.layers import Weights
 from hydit.model.stages import MERGE, Outputs, Runner, Stage
 from hydit.weights.fingerprint import fingerprint_of
 
-log = logging.getLogger(__name__)
-
 TIMESTEPS = (999, 500, 50)  # The check takes DDIM steps through these, from pure noise to a nearly clean picture.
 TIMES_EAGER = 3
 """A stage may have this many times the error of PyTorch in 16 bits, plus half the tolerance for random data."""
 LARGE_PICTURE = 2048  # Tokens. Sums grow with them, so a pass on fewer does not stand for more.
-_UNBATCHED = ("cos", "sin")
 
 
 def channel_error(actual: Tensor, expected: Tensor) -> float:
@@ -70,9 +67,7 @@ class _Comparison:
 
     def _run_repeated(self, stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
         """The runner is bound to a batch size."""
-        batched = []
-        for name, tensor in zip(stage.inputs, inputs, strict=True):
-            batched.append(tensor if name in _UNBATCHED else tensor.repeat_interleave(self._batch, dim=0))
+        batched = stage.map_batched(lambda tensor: tensor.repeat_interleave(self._batch, dim=0), inputs)
         return tuple(output[-1:] for output in self._run(stage, weights, *batched))
 
     def _describe(self, stage: Stage, weights: Weights, error: float, eager_error: float) -> str:
@@ -90,8 +85,7 @@ def _worst(actual: Outputs, expected: Outputs) -> float:
 
 def _signal_and_noise(dit: DiT, timestep: int) -> tuple[float, float]:
     """Their amplitudes under the released models' schedules."""
-    beta_end = 0.03 if dit.arch.style else 0.018
-    betas = torch.linspace(math.sqrt(0.00085), math.sqrt(beta_end), 1000).square()
+    betas = torch.linspace(math.sqrt(0.00085), math.sqrt(dit.arch.beta_end), 1000).square()
     signal_power = float((1 - betas[: timestep + 1]).prod())
     return math.sqrt(signal_power), math.sqrt(1 - signal_power)
 
@@ -144,7 +138,7 @@ class WeightCheck:
         tokens = len(rotary[0])
         verdict = self.known_verdict(dit, variant, tokens)
         if verdict is None:
-            log.info("Checking %s against float32, once for these weights ...", variant.title)
+            activity.info("Checking %s against float32, once for these weights ...", variant.title)
             torch.cuda.empty_cache()
             with torch.autocast(dit.device.type, enabled=False):  # A caller's would undo float32.
                 verdict = find_fault(dit, runner, shape, conditioning, rotary) or PASSED

@@ -1,0 +1,1 @@
+"""Prompt files, made into pictures and resumed after any interruption."""

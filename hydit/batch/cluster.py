@@ -7,12 +7,24 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 from hydit.errors import InputError, first_line
 
 # Without the second, Ray listens on the machine's outer address, which it finds by aiming a socket at 8.8.8.8.
 LOOPBACK_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def _home_at(folder: str) -> Iterator[None]:
+    before = os.environ.get("HOME")
+    os.environ["HOME"] = folder
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["HOME"]
+        else:
+            os.environ["HOME"] = before
 
 
 @contextmanager
@@ -32,7 +44,7 @@ def cluster(address: str | None, workers: int) -> Iterator[None]:
                 (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
                 for_workers = {"env_vars": {"HOME": str(Path.home())}}
                 cpus = max(workers, len(os.sched_getaffinity(0)))
-                with patch.dict(os.environ, HOME=home):
+                with _home_at(home):
                     ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
             remedy = f"check --ray-address {address}" if address else "drop --workers"

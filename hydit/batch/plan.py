@@ -6,16 +6,17 @@ import json
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydit.batch.columns import NOTE, PATHS, row_flags
+from hydit.batch.columns import NOTE, PATHS, row_values
 from hydit.batch.table import Cells, read_table
 from hydit.errors import InputError
-from hydit.files import user_path
-from hydit.inputs import Lora
-from hydit.request import Request
+from hydit.host.files import user_path
+from hydit.request.fields import Values, request_arguments
+from hydit.request.lora import Lora
+from hydit.request.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -39,27 +40,31 @@ def digest(*values: object) -> str:
 
 def _stated(value: Any) -> Any:
     """Without the fields that have their defaults, so that a new option changes no key."""
-    if not hasattr(value, "__dataclass_fields__"):
+    if not is_dataclass(value):
         return value
-    return {f.name: _stated(given) for f in fields(value) if (given := getattr(value, f.name)) != f.default}
+    stated = {}
+    for field in fields(value):
+        given = getattr(value, field.name)
+        if given != field.default:
+            stated[field.name] = _stated(given)
+    return stated
 
 
 class Plan:
-    """`make_request` takes a row's flags. `setting` is all else that decides a picture, and goes into every key."""
+    """`defaults` apply wherever a row is silent. `setting` is all else that decides a picture, and is in every key."""
 
-    def __init__(
-        self,
-        path: Path,
-        make_request: Callable[[dict[str, Any]], Request],
-        check: Callable[[Request], object],
-        setting: object,
-    ) -> None:
-        self._path, self._make_request, self._check, self._setting = path, make_request, check, setting
+    def __init__(self, path: Path, defaults: Values, check: Callable[[Request], object], setting: object) -> None:
+        self._path = path
+        self._defaults = defaults
+        self._check = check
+        self._setting = setting
         self._rows = sqlite3.connect("")
-        self._rows.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, line, kind, content, repeat, flags, notes)")
+        self._rows.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, line, kind, content, repeat, given, notes)")
         self._rows.execute("CREATE INDEX repeats ON rows (content, repeat)")
-        self.size = self.pictures = 0
-        if faults := self._report(self._read()):
+        self.size = 0
+        self.pictures = 0
+        faults = self._report(self._read())
+        if faults:
             raise InputError(f"{faults} of the {self.size} rows in {path} cannot be made; mend them. Nothing was made")
         if not self.size:
             raise InputError(f"{path} holds no prompts; write one on each row")
@@ -81,42 +86,55 @@ class Plan:
         """A bad flag spoils every row, so a run of rows with one fault is named once."""
         faults = 0
         for fault, run in itertools.groupby(verdicts, key=lambda verdict: verdict[1]):
-            first = last = next(run)[0]
-            faults += bool(fault)
-            for last, _ in run:  # noqa: B007, B031
-                faults += bool(fault)
-            if fault:
-                log.error(
-                    "%s, %s: %s", self._path, f"line {first}" if first == last else f"lines {first}-{last}", fault
-                )
+            if fault is None:
+                continue
+            first, _ = next(run)
+            last = first
+            faults += 1
+            for line, _ in run:  # noqa: B031
+                last = line
+                faults += 1
+            lines = f"line {first}" if first == last else f"lines {first}-{last}"
+            log.error("%s, %s: %s", self._path, lines, fault)
         return faults
 
     def _add(self, line: int, cells: Cells) -> None:
-        flags = row_flags(cells)
-        self._check(request := self._request(flags))
-        content = digest(_stated(self._make_request(flags)), self._setting)
-        (last,) = self._rows.execute("SELECT max(repeat) FROM rows WHERE content = ?", (content,)).fetchone()
+        values = row_values(cells)
+        request = self._request(self._placed(values))
+        self._check(request)
+        content = digest(_stated(self._request(values)), self._setting)  # With paths as written, wherever the file is.
+        (last_repeat,) = self._rows.execute("SELECT max(repeat) FROM rows WHERE content = ?", (content,)).fetchone()
+        repeat = 0 if last_repeat is None else last_repeat + 1
         control = request.control and (request.control.type, request.control.model)
         kind = str((control, bool(request.reference), request.loras, request.size, request.images))
         notes = {name.removeprefix(NOTE): value for name, value in cells.items() if name.startswith(NOTE)}
-        values = self.size, line, kind, content, 0 if last is None else last + 1, json.dumps(flags), json.dumps(notes)
-        self._rows.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        entry = (self.size, line, kind, content, repeat, json.dumps(values), json.dumps(notes))
+        self._rows.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", entry)
         self.pictures += request.images
 
-    def _request(self, flags: dict[str, Any]) -> Request:
+    def _request(self, values: Values) -> Request:
+        return Request(**request_arguments({**self._defaults, **values}))
+
+    def _placed(self, values: Values) -> Values:
         """Paths in a file start from the file's folder. A LoRA that is not there may be one in ckpts."""
         folder = self._path.parent
-        placed: dict[str, Any] = {name: folder / user_path(flags[name]) for name in PATHS if name in flags}
-        if "lora" in flags:
-            loras = [(user_path(name), strength) for name, strength in map(Lora.of, flags["lora"])]
-            placed["lora"] = [(folder / path if (folder / path).exists() else path, weight) for path, weight in loras]
-        return self._make_request(flags | placed)
+        placed = dict(values)
+        for column in PATHS:
+            if column in values:
+                placed[column] = folder / user_path(values[column])
+        if "lora" in values:
+            placed["lora"] = []
+            for name, strength in map(Lora.of, values["lora"]):
+                path = user_path(name)
+                placed["lora"].append((folder / path if (folder / path).exists() else path, strength))
+        return placed
 
     def __iter__(self) -> Iterator[Row]:
         """Rows that share adapters and a shape come together, since changing either costs time."""
-        query = "SELECT number, line, content, repeat, flags, notes FROM rows ORDER BY kind, number"
-        for number, line, content, repeat, text, notes in self._rows.execute(query):
-            request = self._request(flags := json.loads(text))
-            # A row that is written twice asks for two pictures, and not for one picture twice.
-            request = request if "seed" in flags else request.after(repeat)
+        query = "SELECT number, line, content, repeat, given, notes FROM rows ORDER BY kind, number"
+        for number, line, content, repeat, given, notes in self._rows.execute(query):
+            values = json.loads(given)
+            request = self._request(self._placed(values))
+            if "seed" not in values:  # A row that is written twice asks for two pictures, and not for one twice.
+                request = request.after(repeat)
             yield Row(number, line, digest(content, repeat), request, json.loads(notes))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from hydit.batch.ledger import Ledger
 from hydit.batch.plan import Plan, Row
+from hydit.batch.results import ResultsFolder
 from hydit.errors import first_line
-from hydit.pictures import Picture
+from hydit.pictures.png import Picture
 from hydit.pipeline import Pipeline
-from hydit.request import Request
+from hydit.request.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,13 @@ def in_this_process(pipeline: Pipeline) -> Maker:
     return lambda rows: ((row, attempt(pipeline, row.request)) for row in rows)
 
 
-def run_batch(plan: Plan, ledger: Ledger, start: Callable[[], AbstractContextManager[Maker]]) -> Tally:
+def run_batch(plan: Plan, results: ResultsFolder, start: Callable[[], AbstractContextManager[Maker]]) -> Tally:
     """`start` loads the model, and is not called if no row remains."""
-    earlier, failed = sum(map(ledger.reconcile, plan)), 0
+    earlier = sum(results.reconcile(row) for row in plan)
+    failed = 0
     if earlier == plan.size:
         return Tally(earlier, 0, 0)
-    rows = (row._replace(request=ledger.remaining(row)) for row in plan if not ledger.is_done(row))
+    rows = (row._replace(request=results.remaining(row)) for row in plan if not results.is_done(row))
     with (
         start() as make,
         tqdm(total=plan.size, initial=earlier, desc="Batch", unit="row", smoothing=0.05) as bar,
@@ -59,9 +60,10 @@ def run_batch(plan: Plan, ledger: Ledger, start: Callable[[], AbstractContextMan
                 last.result()  # A full disk stops the run here, and pictures cannot pile up.
             if isinstance(outcome, str):
                 log.error("line %d failed: %s", row.line, outcome)
-                last, failed = saver.submit(ledger.fail, row, outcome), failed + 1
+                last = saver.submit(results.fail, row, outcome)
+                failed += 1
             else:
-                last = saver.submit(ledger.save, row, outcome)
+                last = saver.submit(results.save, row, outcome)
             bar.update()
         if last:
             last.result()

@@ -24,7 +24,8 @@ _NO_SEPARATOR = "\x1f"
 
 def read_table(path: Path) -> Iterator[Entry]:
     readers = {".txt": _plain, ".csv": _separated, ".tsv": _separated, ".jsonl": _json_lines}
-    if not (reader := readers.get(path.suffix.lower())):
+    reader = readers.get(path.suffix.lower())
+    if reader is None:
         raise InputError(f"{path} is none of {', '.join(readers)}; save it as one of those")
     try:
         yield from reader(_lines(path))
@@ -50,7 +51,8 @@ def _plain(lines: Iterable[str]) -> Iterator[Entry]:
 
 def _names(headings: Iterable[str]) -> list[str]:
     names = [column_name(heading) for heading in headings]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+    twice = [name for name, count in Counter(names).items() if name and count > 1]
+    if twice:
         raise InputError(f"there are two columns for {twice[0]}; keep one")
     return names
 
@@ -60,7 +62,8 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Entry]:
         if not line.strip():
             continue
         try:
-            if not isinstance(cells := json.loads(line), dict):
+            cells = json.loads(line)
+            if not isinstance(cells, dict):
                 raise InputError('this is not a JSON object; write {"prompt": "..."}')
             yield number, {name: value for name, value in zip(_names(cells), cells.values(), strict=True) if name}
         except InputError as error:
@@ -78,9 +81,11 @@ def _separated(lines: Iterator[str]) -> Iterator[Entry]:
     rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True, skipinitialspace=True)
     number = first
     try:
-        names, number = _header(next(rows), first), first + rows.line_num
+        names = _header(next(rows), first)
+        number = first + rows.line_num
         for row in rows:
-            if "".join(row).strip(f" {_SEPARATORS}" if len(names) == 1 else None):
+            blank = f" {_SEPARATORS}" if len(names) == 1 else None
+            if "".join(row).strip(blank):
                 yield number, _cells(names, row, separator)
             number = first + rows.line_num
     except csv.Error as error:
@@ -98,6 +103,7 @@ def _header(headings: list[str], line: int) -> list[str]:
 
 def _cells(names: list[str], row: list[str], separator: str) -> Cells | InputError:
     pairs = list(itertools.zip_longest(names, row, fillvalue=""))
-    if stray := [cell for name, cell in pairs if cell.strip() and not name]:
+    stray = [cell for name, cell in pairs if cell.strip() and not name]
+    if stray:
         return InputError(f"{stray[0][:40]!r} is under no heading; put a cell that holds {separator!r} in quotes")
     return {name: cell for name, cell in pairs if cell.strip()}

@@ -4,10 +4,12 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from hydit import __version__
 from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, verify
+from hydit.cli.request_flags import LATER_FLAGS
 from hydit.errors import HyditError, InputError
+from hydit.host.version import __version__
 
 COMMANDS = {
     "sample": sample,
@@ -38,8 +40,16 @@ class _Console(logging.Handler):
         print(prefix + self.format(record), file=sys.stderr)
 
 
+class _Parser(argparse.ArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> Any:
+        """The flags that an abbreviation could stand for."""
+        matches = super()._get_option_tuples(option_string)
+        earlier = [match for match in matches if match[1] not in LATER_FLAGS]
+        return earlier or matches
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hydit", description="Fast, checked inference for HunyuanDiT.")
+    parser = _Parser(prog="hydit", description="Fast, checked inference for HunyuanDiT.")
     parser.add_argument("--version", action="version", version=f"hydit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
@@ -51,7 +61,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
-    log, console = logging.getLogger("hydit"), _Console()
+    log = logging.getLogger("hydit")
+    console = _Console()
     log.setLevel(logging.INFO)
     log.addHandler(console)
     try:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hydit.cli import options as shared
 from hydit.errors import require_range
-from hydit.extras import require_extra
-from hydit.files import require_writable
+from hydit.host.extras import require_extra
+from hydit.host.files import require_writable
 from hydit.web.strings import LANGUAGES
 
 MAX_QUEUE = 256
@@ -34,13 +34,13 @@ def run(options: argparse.Namespace) -> None:
     require_range("--queue-size", options.queue_size, 1, MAX_QUEUE)
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.web.auth import Credentials
-    from hydit.web.listener import listen
+    from hydit.server.auth import Credentials
+    from hydit.server.listener import listen
 
     credentials = None if options.auth is None else Credentials.parse(options.auth)
     with listen(options.host, options.port, protected=credentials is not None) as listener:
-        from hydit.web.server import serve
-        from hydit.web.studio import Studio
+        from hydit.server.service import GenerationService
+        from hydit.web.application import serve
 
-        studio = Studio(shared.load_pipeline(options), options.results_dir, options.queue_size)
-        serve(studio, listener, options.lang, credentials)
+        service = GenerationService(shared.load_pipeline(options), options.results_dir, options.queue_size)
+        serve(service, listener, options.lang, credentials)

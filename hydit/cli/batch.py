@@ -1,25 +1,24 @@
 """Make a picture for each row of a file. Run it again after any interruption, and it finishes the rest."""
 
 import argparse
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hydit.batch.plan import Plan
 from hydit.cli import options as shared
+from hydit.cli.request_flags import add_request, request_values
 from hydit.errors import InputError, require_range
-from hydit.extras import require_extra
-from hydit.files import require_writable
-from hydit.request import Request
+from hydit.host.extras import require_extra
+from hydit.host.files import require_writable
+from hydit.request.request import Request
 from hydit.weights.locate import NotDownloadedError
 
 if TYPE_CHECKING:
     from hydit.batch.run import Maker
 
-log = logging.getLogger(__name__)
 
 MAX_WORKERS = 4096
 
@@ -30,32 +29,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="check every row, and make nothing")
     parser.add_argument("--workers", type=int, metavar="N", help="run on Ray, with one pipeline for each GPU")
     parser.add_argument("--ray-address", metavar="ADDRESS", help="of a running cluster (default: start one here)")
-    shared.add_request(parser)
+    add_request(parser)
     shared.add_model(parser)
     shared.add_runtime(parser)
     shared.add_schedule(parser)
 
 
-def _request(options: argparse.Namespace, flags: dict[str, Any]) -> Request:
-    return shared.make_request(argparse.Namespace(**vars(options) | flags), flags["prompt"])
-
-
 def _plan(options: argparse.Namespace) -> Plan:
     """Adapters are checked against the model's files. If those must be fetched, all else is checked before that."""
+    defaults = request_values(options)
     try:
         files = shared.model_files(options, fetch=False)
     except NotDownloadedError:
-        plan = Plan(options.file, partial(_request, options), Request.opened, None)
+        plan = Plan(options.file, defaults, Request.opened, None)
         if options.check:
             return plan
         files = shared.model_files(options)
 
-    from hydit.adapters.reader import AdapterReader
-    from hydit.weights.checkpoint import read_checkpoint
+    from hydit.weights.adapter_reader import AdapterReader
 
-    reader, defaults = AdapterReader(files, read_checkpoint(files.dit, files.load_key).arch), files.defaults
-    setting = files.name, options.preset, options.precision, shared.pipeline_arguments(options)["schedule"]
-    return Plan(options.file, partial(_request, options), lambda row: reader.check(row.resolve(defaults)), setting)
+    reader = AdapterReader(files, files.read_checkpoint().arch)
+    model_defaults = files.defaults
+    setting = (files.name, options.preset, options.precision, shared.pipeline_arguments(options)["schedule"])
+    return Plan(options.file, defaults, lambda request: reader.check(request.resolve(model_defaults)), setting)
 
 
 @contextmanager
@@ -67,9 +63,9 @@ def _maker(options: argparse.Namespace) -> Iterator["Maker"]:
         yield in_this_process(shared.load_pipeline(options))
         return
     with cluster(options.ray_address, options.workers):
-        from hydit.batch.workers import Crew
+        from hydit.batch.workers import RayWorkerPool
 
-        yield Crew(options.workers, shared.pipeline_arguments(options))
+        yield RayWorkerPool(options.workers, shared.pipeline_arguments(options))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -84,11 +80,11 @@ def run(options: argparse.Namespace) -> int:
         return 0
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.batch.ledger import RECORD, open_ledger
+    from hydit.batch.results import RECORD, open_results
     from hydit.batch.run import run_batch
 
-    with open_ledger(options.results_dir) as ledger:
-        tally = run_batch(plan, ledger, partial(_maker, options))
+    with open_results(options.results_dir) as results:
+        tally = run_batch(plan, results, partial(_maker, options))
     record = options.results_dir / RECORD
     print(f"Rows: {tally.made} made, {tally.earlier} done earlier, {tally.failed} failed. See {record}")
     return int(tally.failed > 0)

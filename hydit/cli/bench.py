@@ -8,10 +8,10 @@ import platform
 import tempfile
 from pathlib import Path
 
-from hydit.benchmark.rows import OURS, PEERS, Row, parse_case
 from hydit.cli import options as shared
 from hydit.errors import require_range
-from hydit.request import MAX_STEPS
+from hydit.request.table import MAX_STEPS
+from hydit.tools.bench.rows import OURS, PEERS, Row, parse_case
 from hydit.weights.locate import locate
 
 log = logging.getLogger(__name__)
@@ -41,31 +41,36 @@ def run(options: argparse.Namespace) -> None:
     cases = [parse_case(text, options.infer_steps) for text in options.cases or ()]
     for steps in (options.infer_steps, *(case.steps for case in cases)):
         require_range("the number of steps", steps, 2, MAX_STEPS)
-    rows, settings = list(map(Row.parse, options.rows or ())), shared.make_settings(options, mode="auto")
+    rows = list(map(Row.parse, options.rows or ()))
+    settings = shared.make_settings(options, mode="auto")
 
     from hydit.backends.choose import require_runnable, runnable_modes
-    from hydit.benchmark.report import markdown, report
-    from hydit.benchmark.run import Benchmark
-    from hydit.devices import describe, resolve_device
-    from hydit.weights.assemble import Blueprint, save_random_model
+    from hydit.host.devices import describe, resolve_device
+    from hydit.tools.bench.report import markdown, report
+    from hydit.tools.bench.run import Benchmark
+    from hydit.tools.random_model import ModelSizes, save_random_model
 
     device = resolve_device(options.device)
     if not rows:
         modes = runnable_modes(device)
-        rows = list(map(Row.parse, [*modes, *["trt+engine"] * ("trt" in modes), *PEERS]))
-    rows += [Row.parse("cpu")] * options.cpu
+        if "trt" in modes:
+            modes.append("trt+engine")
+        rows = [Row.parse(text) for text in (*modes, *PEERS)]
+    if options.cpu:
+        rows.append(Row.parse("cpu"))
     for row in rows:
         require_runnable(row.kind, device)
 
     with tempfile.TemporaryDirectory() as folder:
         if options.random_weights:
             log.info("Writing random weights ...")
-            save_random_model(Path(folder) / "random", Blueprint(), device)
+            save_random_model(Path(folder) / "random", ModelSizes(), device)
         files = locate(Path(folder) / "random") if options.random_weights else shared.model_files(options)
         setup = {
             "hardware": f"{describe(device)}, {os.cpu_count()} {platform.machine()} cores",
             "weights": files.card.description or files.name,
         }
         cases = cases or [parse_case("{}x{}".format(*files.defaults.sizes[0]), options.infer_steps)]
-        results = report(setup, list(Benchmark(files, settings, cases, options.repeats).run(rows)))
+        benchmark = Benchmark(files, settings, cases, options.repeats)
+        results = report(setup, list(benchmark.run(rows)))
     print(json.dumps(results, indent=1) if options.json else markdown(results))

@@ -5,11 +5,11 @@ import logging
 import time
 from dataclasses import replace
 
-from hydit.backends.tensorrt.profiles import MAX_TUNED, Profiles, most_used, one_picture
+from hydit.backends.tensorrt.profiles import MAX_TUNED, Profiles, Use, most_used, one_picture
 from hydit.cli import options as shared
 from hydit.errors import InputError, require_range
-from hydit.files import require_writable
-from hydit.request import MAX_IMAGES, token_count
+from hydit.host.files import require_writable
+from hydit.request.sizes import MAX_IMAGES, token_count
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +37,14 @@ def _profiles(options: argparse.Namespace) -> Profiles:
         require_range("--max-images", options.max_images, 1, MAX_IMAGES)
         changes["max_batch"] = 2 * options.max_images
     profiles = replace(profiles, **changes)
-    fixed = [use for values in options.fixed_size or () for use in one_picture(shared.size(values, "--fixed-size"))]
+    fixed: list[Use] = []
+    for values in options.fixed_size or ():
+        fixed += one_picture(shared.size(values, "--fixed-size"))
     if not all(profiles.covers(use.shape) for use in fixed):
         raise InputError(f"a --fixed-size is outside the range, {profiles}; widen --min-size or --max-size")
     if options.tuned:
-        if not (used := [use for use in most_used(options.engine_dir) if profiles.covers(use.shape)]):
+        used = [use for use in most_used(options.engine_dir) if profiles.covers(use.shape)]
+        if not used:
             log.warning("No trt run has used %s yet, so there is nothing to tune for.", options.engine_dir)
         fixed += used[:MAX_TUNED]
     return replace(profiles, fixed=tuple(dict.fromkeys(fixed)) or profiles.fixed)
@@ -49,10 +52,11 @@ def _profiles(options: argparse.Namespace) -> Profiles:
 
 def run(options: argparse.Namespace) -> None:
     start = time.perf_counter()
-    settings, profiles = shared.make_settings(options, mode="trt"), _profiles(options)
+    settings = shared.make_settings(options, mode="trt")
+    profiles = _profiles(options)
     require_writable(options.engine_dir, "--engine-dir")
 
-    from hydit.backends.tensorrt.ahead import build_ahead
+    from hydit.tools.build_ahead import build_ahead
 
     built, manifests = build_ahead(settings, profiles, shared.named_model_files(options))
     profiles.write(options.engine_dir)

@@ -11,10 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from hydit.health import FAULT, examine
+    from hydit.tools.doctor import FAULT, examine
 
     faults = 0
     for finding in examine(lambda: shared.model_files(options, fetch=False), options.engine_dir):
         print(finding, flush=True)
-        faults += finding.level == FAULT
+        if finding.level == FAULT:
+            faults += 1
     return int(faults > 0)

@@ -20,15 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     if options.list:
-        for name, repository in (MODELS | {name: entry.repository for name, entry in ADAPTERS.items()}).items():
+        adapters = {name: entry.repository for name, entry in ADAPTERS.items()}
+        for name, repository in (MODELS | adapters).items():
             print(f"{name:16}{repository}")
     elif options.name in ADAPTERS:
-        download_adapter(options.name, folder := options.to or DEFAULT_ROOT / ADAPTERS[options.name].folder)
+        folder = options.to or DEFAULT_ROOT / ADAPTERS[options.name].folder
+        download_adapter(options.name, folder)
         print(f"{options.name} is complete in {folder}")
     else:
-        if "/" not in (repository := MODELS.get(options.name, options.name)):
+        repository = MODELS.get(options.name, options.name)
+        if "/" not in repository:
             raise InputError(f"{options.name!r} is neither a hub id nor one of {', '.join([*MODELS, *ADAPTERS])}")
-        layout = layout_of(folder := options.to or folder_for(repository, DEFAULT_ROOT))
+        folder = options.to or folder_for(repository, DEFAULT_ROOT)
+        layout = layout_of(folder)
         if layout is None or layout.missing(folder, options.load_key, with_dit=True):
             download(repository, folder, options.load_key)
         print(f"The model is complete in {folder}")

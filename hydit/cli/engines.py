@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> None:
     store = Store(options.engine_dir)
     names = _select(store, options)
     if not names:
-        print(f"No {'stale ' * options.stale}engines in {store.folder}.")
+        what = "stale engines" if options.stale else "engines"
+        print(f"No {what} in {store.folder}.")
     for name in names:
         if options.action == "remove":
             store.remove(name)

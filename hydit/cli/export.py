@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from hydit.cli import options as shared
-from hydit.files import require_writable, write_atomically
-from hydit.settings import ATTENTIONS, PRECISIONS, Settings
+from hydit.host.files import require_writable, write_atomically
+from hydit.request.settings import ATTENTIONS, PRECISIONS, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     files = shared.named_model_files(options)
     require_writable(options.folder, "folder")
 
-    from hydit.backends.tensorrt.ahead import export_graphs
+    from hydit.tools.build_ahead import export_graphs
 
     for name, graph in export_graphs(settings, files, size, options.ip_adapter):
         path = options.folder / f"{name}.onnx"

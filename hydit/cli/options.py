@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydit.cli import pictures
-from hydit.errors import InputError
-from hydit.presets import PRESETS
-from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, SAMPLERS, Request, Size, require_size
-from hydit.settings import (
+from hydit.request.kinds import height_and_width
+from hydit.request.presets import PRESETS
+from hydit.request.settings import (
     ATTENTIONS,
     DECODERS,
     DEFAULT_ENGINE_DIR,
@@ -20,6 +18,7 @@ from hydit.settings import (
     PROFILES,
     Settings,
 )
+from hydit.request.sizes import Size, require_size
 from hydit.weights.layout import LOAD_KEYS
 from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 
@@ -27,21 +26,15 @@ if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
 
 Parser = argparse.ArgumentParser
-MAX_PROMPTS = 500
 
 
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def pair(values: Sequence[int], flag: str) -> Size:
-    if len(values) > 2:
-        raise InputError(f"{flag} has {len(values)} numbers; give a height and a width, or one number for a square")
-    return values[0], values[-1]
-
-
 def size(values: Sequence[int], flag: str) -> Size:
-    require_size(result := pair(values, flag))
+    result = height_and_width(flag, values)
+    require_size(result)
     return result
 
 
@@ -113,8 +106,10 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
 def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
     names = ("device", "preset", "precision", "scales", "engine_dir", "low_vram")
     fields = {name: getattr(options, name) for name in names}
-    fields |= {"attention": options.trt_attention, "vae": options.trt_vae, "mode": getattr(options, "infer_mode", None)}
-    fields["profiles"] = getattr(options, "trt_profiles", "auto")
+    fields["mode"] = getattr(options, "infer_mode", "auto")
+    fields["attention"] = options.trt_attention
+    fields["vae"] = options.trt_vae
+    fields["profiles"] = options.trt_profiles
     return Settings(**{**fields, **overrides})
 
 
@@ -140,69 +135,3 @@ def load_pipeline(options: argparse.Namespace, **overrides: Any) -> "Pipeline":
     from hydit.pipeline import Pipeline
 
     return Pipeline(**pipeline_arguments(options, **overrides))
-
-
-def add_prompts(parser: Parser | argparse._ArgumentGroup) -> None:
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="repeatable (default: eight built-in ones)")
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help=f"UTF-8, a prompt a line, up to {MAX_PROMPTS}")
-
-
-def read_prompts(options: argparse.Namespace) -> list[str]:
-    prompts = list(options.prompt or ())
-    if options.prompts:
-        try:
-            lines = [line.strip() for line in options.prompts.read_text(encoding="utf-8-sig").split("\n")]
-        except OSError as error:
-            raise InputError(f"cannot read {options.prompts}: {error.strerror}") from error
-        except UnicodeDecodeError as error:
-            raise InputError(f"{options.prompts} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
-        if not any(lines) or any("\0" in line for line in lines):
-            raise InputError(f"{options.prompts} holds no prompts in UTF-8; write one on each line")
-        prompts += filter(None, lines)
-    if len(prompts) > MAX_PROMPTS:
-        raise InputError(f"there are {len(prompts)} prompts and the limit is {MAX_PROMPTS}; give fewer")
-    return [Request(prompt).prompt for prompt in prompts]
-
-
-def add_request(parser: Parser) -> argparse._ArgumentGroup:
-    """All but the prompt, which each command takes in its own way."""
-    group = parser.add_argument_group("picture")
-    group.add_argument("--negative", metavar="TEXT", help="what to avoid; '' for nothing (default: the model's)")
-    group.add_argument(
-        "--image-size",
-        type=int,
-        nargs="+",
-        metavar="N",
-        help=f"height and width, multiples of 16 from {MIN_SIDE} to {MAX_SIDE} (default: 1024 1024)",
-    )
-    group.add_argument("--seed", type=int, default=42, metavar="N", help="-1 for a random one (default: 42)")
-    group.add_argument("--batch-size", type=int, default=1, metavar="N", help=f"pictures, up to {MAX_IMAGES}")
-    group.add_argument("--infer-steps", type=int, metavar="N", help="default: 25 for a distilled repository, else 100")
-    group.add_argument("--cfg-scale", type=float, metavar="X", help="guidance, off at 1 or less (default: 6)")
-    group.add_argument("--sampler", choices=SAMPLERS, help="default: ddpm")
-    group.add_argument(
-        "--size-cond", type=int, nargs="+", default=[1024], metavar="N", help="v1.0 and v1.1's source size condition"
-    )
-    cache_help = "run the deep blocks only every N-th step in mid-schedule (default: the preset's)"
-    group.add_argument("--cache-interval", type=int, metavar="N", help=cache_help)
-    interval_help = "guide only at timesteps in this range, of 0 (clean) to 1000 (default: the preset's)"
-    group.add_argument("--guidance-interval", type=int, nargs=2, metavar=("LO", "HI"), help=interval_help)
-    pictures.add_arguments(parser)
-    return group
-
-
-def make_request(options: argparse.Namespace, prompt: str) -> Request:
-    return Request(
-        prompt,
-        negative=options.negative,
-        size=options.image_size and pair(options.image_size, "--image-size"),
-        steps=options.infer_steps,
-        guidance=options.cfg_scale,
-        sampler=options.sampler,
-        seed=options.seed,
-        images=options.batch_size,
-        size_cond=pair(options.size_cond, "--size-cond"),
-        cache_interval=options.cache_interval,
-        guidance_interval=options.guidance_interval,
-        **pictures.request_fields(options),
-    )

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from hydit.cli import options as shared
 from hydit.cli import upstream
+from hydit.cli.request_flags import add_request, make_request
+from hydit.components.rewriting import DEFAULT_REWRITER, enhance
 from hydit.errors import require_range
-from hydit.files import require_writable
-from hydit.request import Request
-from hydit.rewriting import DEFAULT_REWRITER, enhance
+from hydit.host.files import require_writable
+from hydit.request.request import Request
 from hydit.weights.locate import locate
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,7 @@ MAX_COUNT = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    picture = shared.add_request(parser)
-    picture.add_argument("--prompt", metavar="TEXT", help="in Chinese or English (default: a small cat)")
+    picture = add_request(parser, with_prompt=True)
     enhance_help = "first rewrite the prompt with a chat model (default: no)"
     picture.add_argument("--enhance", action=argparse.BooleanOptionalAction, help=enhance_help)
     picture.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
@@ -57,10 +57,10 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 def _prepared(request: Request, options: argparse.Namespace) -> Request:
     """All that can go wrong quickly does so before the model is loaded, and the rewriter is gone by then."""
-    from hydit.adapters.reader import AdapterReader
     from hydit.backends.choose import require_runnable, start_building
-    from hydit.devices import resolve_device, resolve_precision
-    from hydit.weights.checkpoint import read_checkpoint
+    from hydit.host.devices import resolve_device
+    from hydit.model.precision import resolve_precision
+    from hydit.weights.adapter_reader import AdapterReader
 
     settings = shared.make_settings(options)
     device = resolve_device(options.device)
@@ -68,7 +68,7 @@ def _prepared(request: Request, options: argparse.Namespace) -> Request:
     resolve_precision(settings, device)
     start = partial(start_building, settings, device, request=request)
     files = locate(**shared.model_arguments(options), before_download=start)
-    checkpoint = read_checkpoint(files.dit, files.load_key)
+    checkpoint = files.read_checkpoint()
     upstream.check_against(options, checkpoint.arch)
     AdapterReader(files, checkpoint.arch).check(request.resolve(files.defaults))
     start(files, checkpoint)
@@ -79,14 +79,15 @@ def _prepared(request: Request, options: argparse.Namespace) -> Request:
 
 def run(options: argparse.Namespace) -> None:
     upstream.apply(options)
-    request = shared.make_request(options, options.prompt or "").opened()
+    request = make_request(options, options.prompt or "").opened()
     require_range("--count", options.count, 1, MAX_COUNT)
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.pictures import Saver
+    from hydit.pictures.saver import Saver
 
     start = time.perf_counter()
-    request, pipeline = _prepared(request, options), shared.load_pipeline(options)
+    request = _prepared(request, options)
+    pipeline = shared.load_pipeline(options)
     seconds = {"load": time.perf_counter() - start}
     log.info("%s", pipeline)
 
@@ -94,7 +95,8 @@ def run(options: argparse.Namespace) -> None:
         for index in range(options.count):
             with progress_bar() as progress:
                 result = pipeline.generate(request.after(index), progress)
-            seconds |= {phase: seconds.get(phase, 0) + value for phase, value in result.seconds.items()}
+            for phase, value in result.seconds.items():
+                seconds[phase] = seconds.get(phase, 0) + value
             saver.submit(result.pictures)
         start = time.perf_counter()
     seconds["save"] = time.perf_counter() - start

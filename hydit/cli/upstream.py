@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 _IDLE = {
     "--load-4bit": "it applies to upstream's prompt rewriter",
-    "--onnx-workdir": "no ONNX files are kept; see --engine-dir",
+    "--onnx-workdir": "graphs are kept in --engine-dir, and `hydit export` writes them out",
     "--lang": "it applies to the web page",
     "--is-ipa": "--ref-image-path alone turns the IP-Adapter on",
 }
@@ -61,11 +61,11 @@ def check_against(options: argparse.Namespace, arch: Architecture) -> None:
     facts["--use-style-cond"] = arch.style
     facts["--learn-sigma"] = arch.out_channels > LATENT_CHANNELS
     shape = (arch.depth, arch.width)
-    facts["--model"] = next(
-        (name for name in _MODELS if _MODELS[name] == shape), "{} blocks of width {}".format(*shape)
-    )
+    names = {sizes: name for name, sizes in _MODELS.items()}
+    facts["--model"] = names.get(shape, f"{arch.depth} blocks of width {arch.width}")
     for flag, fact in facts.items():
-        if (value := _value(options, flag)) not in (None, fact):
+        value = _value(options, flag)
+        if value not in (None, fact):
             raise InputError(
                 f"{flag} cannot be honoured: it says {value} and these {arch.version} weights say {fact}. "
                 "Drop it, since the architecture is read from the weights"

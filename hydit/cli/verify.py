@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydit.cli import options as shared
+from hydit.cli.prompts import add_prompts, read_prompts
+from hydit.cli.request_flags import add_request, make_request
 from hydit.errors import NonFiniteError, require_range
-from hydit.files import require_writable, write_atomically
-from hydit.presets import ALL_TIMESTEPS
-from hydit.request import Request
-from hydit.settings import FLOAT_PRECISIONS
+from hydit.host.files import require_writable, write_atomically
+from hydit.request.presets import ALL_TIMESTEPS
+from hydit.request.request import Request
+from hydit.request.settings import FLOAT_PRECISIONS
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -27,7 +29,7 @@ THRESHOLDS = {"fp16 or fp32": 40.0, "bf16 or 8 bits": 30.0, "the step cache or a
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_prompts(shared.add_request(parser))
+    add_prompts(add_request(parser))
     group = parser.add_argument_group("comparison")
     defaults = ", ".join(f"{limit:.0f} for {case}" for case, limit in THRESHOLDS.items())
     group.add_argument("--threshold", type=float, metavar="DB", help=f"the least median PSNR (default: {defaults})")
@@ -42,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _threshold(pipeline: "Pipeline", request: Request) -> float:
-    job, (exact, rounded, short_cut) = pipeline.resolve(request), THRESHOLDS.values()
+    job = pipeline.resolve(request)
+    exact, rounded, approximated = THRESHOLDS.values()
     if job.cache_interval > 1 or job.guidance_interval != ALL_TIMESTEPS:
-        return short_cut
+        return approximated
     return exact if pipeline.precision in ("fp16", "fp32") else rounded
 
 
@@ -60,14 +63,15 @@ def _pictures(pipeline: "Pipeline", requests: Sequence[Request]) -> tuple[list["
 
 
 def run(options: argparse.Namespace) -> int:
-    request, prompts = shared.make_request(options, "").opened(), shared.read_prompts(options)
+    request = make_request(options, "").opened()
+    prompts = read_prompts(options)
     if options.threshold is not None:
         require_range("--threshold", options.threshold, 0.0, 200.0)
     require_writable(options.sheet.parent, "--sheet")
 
-    from hydit.verification.layers import first_fault
-    from hydit.verification.metrics import psnr, ssim
-    from hydit.verification.sheet import sheet
+    from hydit.pictures.metrics import psnr, ssim
+    from hydit.tools.verify.layers import first_fault
+    from hydit.tools.verify.sheet import sheet
 
     pipeline = shared.load_pipeline(options)
     request = replace(request, seed=pipeline.resolve(request).seed)  # A random seed is drawn once.
@@ -97,15 +101,14 @@ def run(options: argparse.Namespace) -> int:
     jobs = (job for request in exact for job in reference.resolve(request).singles())
     for number, ((decibels, similarity), job) in enumerate(zip(scores, jobs, strict=True), 1):
         print(f"{number:3}  {decibels:8.1f}  {similarity:.4f}  {job.seed:10}  {job.prompt[:60]!r}")
-    decibels, similarity = map(statistics.median, zip(*scores, strict=True))
+    decibels = statistics.median(score for score, _ in scores)
+    similarity = statistics.median(score for _, score in scores)
     reference_label = f"torch, {reference.precision}, exact"
     write_atomically(options.sheet, sheet(pairs, reference_label, label))
     print(f"Median PSNR {decibels:.1f} dB, SSIM {similarity:.4f}. Sheet: {options.sheet}")
     print(f"A picture takes {seconds:.2f} s ({label}) against {reference_seconds:.2f} s ({reference_label})")
     print(f"Speed-up {reference_seconds / seconds:.2f}")
     passed = sound and decibels >= threshold
-    print(
-        f"{'PASSED' if passed else 'FAILED'}: {decibels:.1f} dB against a threshold of {threshold:g}"
-        + ", and a layer is wrong" * (not sound)
-    )
+    verdict = f"{'PASSED' if passed else 'FAILED'}: {decibels:.1f} dB against a threshold of {threshold:g}"
+    print(verdict if sound else f"{verdict}, and a layer is wrong")
     return int(not passed)

@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hydit.backends.tensorrt.library import TITLES
 from hydit.errors import HyditError, InputError
+from hydit.host.flavors import TITLES
+from hydit.host.gpu import find_gpu
 from hydit.install.activation import ACTIVATE, ROOT, write_scripts
 from hydit.install.assets import Asset, unpack, usable_assets
 from hydit.install.choice import Choice, Torch, choose, usual_flavor
-from hydit.install.host import find_gpu
 
 DEFAULT_ASSETS = ROOT / "ckpts/t2i/model_trt"
 BUILD_BACKEND = "setuptools>=70.1"
@@ -20,7 +20,8 @@ BUILD_BACKEND = "setuptools>=70.1"
 
 class Environment:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.python = folder, folder / "bin/python"
+        self.folder = folder
+        self.python = folder / "bin/python"
 
     def create(self) -> None:
         if not (self.folder / "bin/pip").exists() and not self._has("pip"):
@@ -89,11 +90,13 @@ def _install_tensorrt(environment: Environment, choice: Choice, asset: Asset | N
 
 
 def install(options: argparse.Namespace) -> int:
-    environment, gpu = Environment(options.environment), find_gpu()
+    environment = Environment(options.environment)
+    gpu = find_gpu()
     torch = environment.torch()
     assets = usable_assets(options.folder or DEFAULT_ASSETS, explicit=options.folder is not None)
     at_hand = {asset.flavor for asset in assets}
-    choice = choose(gpu, torch, options.flavor or (at_hand.pop() if len(at_hand) == 1 else usual_flavor(gpu)))
+    default_flavor = at_hand.pop() if len(at_hand) == 1 else usual_flavor(gpu)
+    choice = choose(gpu, torch, options.flavor or default_flavor)
     # With no GPU and no CUDA build of PyTorch, either CUDA major will do.
     majors = (None, choice.cuda) if gpu or (torch and torch.cuda) else (None, 12, 13)
     asset = next((asset for asset in assets if asset.flavor == choice.flavor and asset.cuda in majors), None)
@@ -114,7 +117,8 @@ def install(options: argparse.Namespace) -> int:
 
     environment.create()
     _install_hydit(environment, choice, asset.path.parent if asset else None)
-    write_scripts(environment.folder, choice.flavor, _install_tensorrt(environment, choice, asset))
+    libraries = _install_tensorrt(environment, choice, asset)
+    write_scripts(environment.folder, choice.flavor, libraries)
     print(f"Installed. For the hydit command, run: . {os.path.relpath(ACTIVATE)}", flush=True)
     return subprocess.run(["sh", "-c", '. "$0" && exec hydit doctor', ACTIVATE], check=False).returncode
 

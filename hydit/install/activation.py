@@ -5,11 +5,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from hydit.backends.tensorrt.library import SWITCH
-from hydit.files import write_atomically
+from hydit.host.files import write_atomically
+from hydit.host.flavors import FLAVOR_VARIABLE
 
 ROOT = Path(__file__).parents[2]
-ACTIVATE, DEACTIVATE = ROOT / "trt/activate.sh", ROOT / "trt/deactivate.sh"
+ACTIVATE = ROOT / "trt/activate.sh"
+DEACTIVATE = ROOT / "trt/deactivate.sh"
 _HEADER = "# Written by trt/install.sh. Use it as: . trt/{}"
 
 
@@ -17,7 +18,7 @@ def write_scripts(environment: Path, flavor: str, libraries: Path | None) -> Non
     def before(folder: Path, name: str) -> str:
         return f'{shlex.quote(str(folder))}"${{{name}:+:${name}}}"'
 
-    values = {"PATH": before(environment / "bin", "PATH"), SWITCH: str(int(flavor == "rtx"))}
+    values = {"PATH": before(environment / "bin", "PATH"), FLAVOR_VARIABLE: str(int(flavor == "rtx"))}
     if libraries:
         values["LD_LIBRARY_PATH"] = before(libraries, "LD_LIBRARY_PATH")
     activate = [_HEADER.format(ACTIVATE.name), f". {shlex.quote(str(DEACTIVATE))}"]
@@ -33,7 +34,7 @@ def write_scripts(environment: Path, flavor: str, libraries: Path | None) -> Non
 
 def enter_installed_environment() -> None:
     """Start this script again in the environment that trt/install.sh set up, unless the user has chosen another."""
-    if not ACTIVATE.is_file() or SWITCH in os.environ:
+    if not ACTIVATE.is_file() or FLAVOR_VARIABLE in os.environ:
         return
     in_an_environment = sys.prefix != sys.base_prefix or "CONDA_PREFIX" in os.environ
     if in_an_environment and shlex.quote(str(Path(sys.prefix) / "bin")) not in ACTIVATE.read_text(encoding="utf-8"):

@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydit.backends.tensorrt.library import MODULES, OLDEST, TITLES, version_tuple
 from hydit.errors import InputError
+from hydit.host.flavors import MODULES, OLDEST, TITLES, version_tuple
 
 _ARCHIVE = re.compile(r"TensorRT-(?P<rtx>RTX-)?(\w+-)?(?P<version>\d+(\.\d+)+)(.*cuda-(?P<cuda>\d+))?.*\.tar\.gz")
 _PACKAGE = re.compile(r"tensorrt(?P<rtx>_rtx)?(_cu(?P<cuda>\d+))?-(?P<version>\d+(\.\d+)+).*\.(whl|tar\.gz)")
@@ -34,8 +34,10 @@ class Asset:
 def _assets_in(folder: Path) -> list[Asset]:
     assets = []
     for path in folder.glob("*"):
-        if match := _ARCHIVE.fullmatch(path.name) or _PACKAGE.fullmatch(path.name):
-            flavor, cuda = "rtx" if match["rtx"] else "tensorrt", int(match["cuda"]) if match["cuda"] else None
+        match = _ARCHIVE.fullmatch(path.name) or _PACKAGE.fullmatch(path.name)
+        if match:
+            flavor = "rtx" if match["rtx"] else "tensorrt"
+            cuda = int(match["cuda"]) if match["cuda"] else None
             assets.append(Asset(path, flavor, match["version"], cuda, match.re is _ARCHIVE))
     return sorted(assets, key=lambda asset: (version_tuple(asset.version), asset.cuda or 0), reverse=True)
 
@@ -63,7 +65,8 @@ def unpack(archive: Asset, parent: Path) -> tuple[Path, Path]:
     if not folder.is_dir():
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent) as scratch:
-            (contents := Path(scratch) / "contents").mkdir()
+            contents = Path(scratch) / "contents"
+            contents.mkdir()
             if subprocess.run(["tar", "-xzf", archive.path.resolve(), "-C", contents], check=False).returncode:
                 raise InputError(f"{archive.path} is damaged, or the disk is full; download it again")
             contents.rename(folder)

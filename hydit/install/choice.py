@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-from hydit.backends.tensorrt.library import version_tuple
 from hydit.errors import InputError
-from hydit.install.host import OLDEST_DRIVER, Gpu
+from hydit.host.flavors import ADVISED, HOPPER, RTX_ON_HOPPER, version_tuple
+from hydit.host.gpu import OLDEST_DRIVER, Gpu
 
 OLDEST_TORCH = (2, 10)
 TORCH_FOR_CUDA = {12: "2.10.0", 13: "2.13.0"}  # PyPI has one CUDA build of each release.
 OLDEST_CAPABILITY = (7, 5)
 RTX_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}
-ADVISED = {"tensorrt": "10.15", "rtx": "1.6"}
-"""Earlier TensorRT may reject large tensors or the VAE's norms. Earlier TensorRT-RTX sums linear layers in fp16."""
 TORCH_FOR_OLD_GPUS = "https://download.pytorch.org/whl/cu126"  # PyPI's builds have no kernels for Pascal or Volta.
-HOPPER, RTX_ON_HOPPER = (9, 0), "1.5.0.114"
 
 
 @dataclass(frozen=True)

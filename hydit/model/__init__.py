@@ -1,0 +1,1 @@
+"""The DiT as pure functions of tensors: its architecture, stages and conditioning."""

@@ -9,7 +9,10 @@ PATCH = 2
 LATENT_CHANNELS = 4
 FREQUENCIES = 256
 POOLER_HEADS = 8
-PICTURE_TOKENS = 8
+IP_ADAPTER_TOKENS = 8
+
+DIMENSIONS = ("batch", "tokens")
+"""The only sizes of a stage's tensors that vary from one request to the next."""
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -61,14 +64,20 @@ class Architecture:
     def version(self) -> str:
         return "v1.0/v1.1" if self.style else "v1.2"
 
+    @property
+    def beta_end(self) -> float:
+        """Of the noise schedule that this version was trained with."""
+        return 0.03 if self.style else 0.018
+
     @classmethod
     def from_shapes(cls, shapes: Mapping[str, Sequence[int]]) -> "Architecture":
         """Read the sizes off a state dict with upstream's names. Raises KeyError if a telling tensor is absent."""
         mlp_width, width = shapes["blocks.0.mlp.fc1.weight"]
         text_length, bert_width = shapes["text_embedding_padding"]
         positions, t5_width = shapes["pooler.positional_embedding"]
+        block_indexes = [int(name.split(".")[1]) for name in shapes if name.startswith("blocks.")]
         return cls(
-            depth=1 + max(int(name.split(".")[1]) for name in shapes if name.startswith("blocks.")),
+            depth=1 + max(block_indexes),
             width=width,
             head_size=shapes["blocks.0.attn1.q_norm.weight"][0],
             mlp_width=mlp_width,
@@ -82,8 +91,11 @@ class Architecture:
         )
 
     def shapes(self) -> Shapes:
-        width, t5 = self.width, self.t5_width
-        extra = self.pooled_width + (6 * FREQUENCIES + width if self.style else 0)
+        width = self.width
+        t5 = self.t5_width
+        extra = self.pooled_width
+        if self.style:
+            extra += 6 * FREQUENCIES + width  # The size condition's six numbers, and the style's embedding.
         shapes: Shapes = {
             "text_embedding_padding": (self.text_length, self.bert_width),
             **_linear("mlp_t5.0", t5, 4 * t5),
@@ -112,12 +124,13 @@ class Architecture:
         """The DiT's embedders and its blocks up to the last skip, between linear layers of the ControlNet's own."""
         absent = ("final_layer.", *(f"blocks.{index}." for index in range(self.skips, self.depth)))
         shapes = {name: shape for name, shape in self.shapes().items() if not name.startswith(absent)}
-        for name in ("before_proj", *(f"after_proj_list.{index}" for index in range(self.skips))):
-            shapes |= _linear(name, self.width, self.width)
+        shapes |= _linear("before_proj", self.width, self.width)
+        for index in range(self.skips):
+            shapes |= _linear(f"after_proj_list.{index}", self.width, self.width)
         return shapes
 
     def ip_adapter_shapes(self, embedding: int) -> Shapes:
-        shapes = _linear("ip_adapter_clip_len_trans_block", embedding, PICTURE_TOKENS * self.bert_width)
+        shapes = _linear("ip_adapter_clip_len_trans_block", embedding, IP_ADAPTER_TOKENS * self.bert_width)
         shapes |= _norm("ip_adapter_img_norm_cond", self.bert_width)
         for index in range(self.depth):
             shapes |= _linear(f"blocks.{index}.attn2.kv_proj_ip_adapter", self.bert_width, 2 * self.width)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Format:
+class EightBitFormat:
     name: str
     dtype: torch.dtype
     limit: int
@@ -23,25 +23,27 @@ class Format:
 
     def encode(self, values: Tensor, step: float) -> Tensor:
         scaled = (values.float() / step).clamp_(-self.limit, self.limit)
-        return (scaled if self.dtype.is_floating_point else scaled.round_()).to(self.dtype)
+        if not self.dtype.is_floating_point:
+            scaled.round_()
+        return scaled.to(self.dtype)
 
 
-FP8 = Format("fp8", torch.float8_e4m3fn, 448, input_step=1.0, weight_step=2**-6)
-INT8 = Format("int8", torch.int8, 127, input_step=2**-5, weight_step=2**-10)
+FP8 = EightBitFormat("fp8", torch.float8_e4m3fn, 448, input_step=1.0, weight_step=2**-6)
+INT8 = EightBitFormat("int8", torch.int8, 127, input_step=2**-5, weight_step=2**-10)
 FORMATS = {FP8.dtype: FP8, INT8.dtype: INT8}
 BY_NAME = {FP8.name: FP8, INT8.name: INT8}
 
 
 # These two are operators of their own so that the ONNX export can replace them with Q and DQ nodes.
-@torch.library.custom_op("hydit::encode", mutates_args=())
-def encode(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
+@torch.library.custom_op("hydit::quantize", mutates_args=())
+def quantize(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
     return FORMATS[dtype].encode(x, step)
 
 
-@torch.library.custom_op("hydit::decode", mutates_args=())
-def decode(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
+@torch.library.custom_op("hydit::dequantize", mutates_args=())
+def dequantize(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True).mul_(step)
 
 
-for _operator in (encode, decode):
+for _operator in (quantize, dequantize):
     _operator.register_fake(lambda x, step, dtype: torch.empty_like(x, dtype=dtype))

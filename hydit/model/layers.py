@@ -8,26 +8,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import FREQUENCIES
-from hydit.model.eight_bit import FORMATS, decode, encode
+from hydit.model.eight_bit import FORMATS, dequantize, quantize
 
 EPSILON = 1e-6
 
 Weights = Mapping[str, Tensor]
 
 
+def working_dtype_of(weights: Weights) -> torch.dtype:
+    """The type of the activations that go with these weights. Biases are never in 8 bits."""
+    return next(tensor.dtype for name, tensor in weights.items() if name.endswith(".bias"))
+
+
 def linear(x: Tensor, w: Weights, name: str) -> Tensor:
     """A matrix that --low-vram keeps on the host visits the device for this call."""
-    weight, bias = w[f"{name}.weight"].to(x.device), w[f"{name}.bias"]
-    if (form := FORMATS.get(weight.dtype)) is None:
+    weight = w[f"{name}.weight"].to(x.device)
+    bias = w[f"{name}.bias"]
+    if weight.dtype not in FORMATS:
         return F.linear(x, weight, bias)
+
+    form = FORMATS[weight.dtype]
     if f"{name}.input_scale" in w:
         x = x * w[f"{name}.input_scale"]
-    rounded = decode(encode(x, form.input_step, form.dtype), form.input_step, x.dtype)
-    y = F.linear(rounded, decode(weight, form.weight_step, x.dtype))
-    return (y * w[f"{name}.output_scale"] if f"{name}.output_scale" in w else y) + bias
+    quantized = quantize(x, form.input_step, form.dtype)
+    y = F.linear(dequantize(quantized, form.input_step, x.dtype), dequantize(weight, form.weight_step, x.dtype))
+    if f"{name}.output_scale" in w:
+        y = y * w[f"{name}.output_scale"]
+    return y + bias
 
 
-def perceptron(x: Tensor, w: Weights, name: str) -> Tensor:
+def mlp(x: Tensor, w: Weights, name: str) -> Tensor:
     return linear(F.silu(linear(x, w, f"{name}.0")), w, f"{name}.2")
 
 
@@ -35,7 +45,7 @@ def norm(x: Tensor, w: Weights, name: str) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"], EPSILON)
 
 
-def sinusoid(values: Tensor) -> Tensor:
+def timestep_embedding(values: Tensor) -> Tensor:
     """Cosines, then sines, in float32: 16 bits cannot hold the angles."""
     half = FREQUENCIES // 2
     rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32, device=values.device) / half)
@@ -46,7 +56,8 @@ def sinusoid(values: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each channel with its partner in the head's other half, in float32. Tables are [tokens, head size / 2]."""
     first, second = x.float().chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 

@@ -21,7 +21,9 @@ def rotary_tables(rows: int, columns: int, head_size: int) -> tuple[Tensor, Tens
         positions = start + torch.arange(count, dtype=torch.float64) * extent / count
         return positions.float()[:, None] * rates
 
-    angles = torch.cat([axis(columns).repeat(rows, 1), axis(rows).repeat_interleave(columns, dim=0)], dim=1)
+    horizontal = axis(columns).repeat(rows, 1)
+    vertical = axis(rows).repeat_interleave(columns, dim=0)
+    angles = torch.cat([horizontal, vertical], dim=1)
     return angles.cos(), angles.sin()
 
 
@@ -32,9 +34,11 @@ def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = Fa
     TensorRT does several times as fast. Queries and keys are reordered alike, so their products do not change.
     """
     layer = name.rpartition(".")[0].removesuffix("_ip_adapter")
-    parts = next((count for suffix, count in _ROTATED.items() if layer.endswith(suffix)), 0)
-    if not parts:
+    widths = next((count for suffix, count in _ROTATED.items() if layer.endswith(suffix)), 0)
+    if not widths:
         return tensor
-    rotated, rest = tensor[: parts * arch.width], tensor[parts * arch.width :]
+    rotated = tensor[: widths * arch.width]
+    rest = tensor[widths * arch.width :]
     pairs = (2, arch.head_size // 2) if undo else (arch.head_size // 2, 2)
-    return torch.cat([rotated.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2), rest])
+    reordered = rotated.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
+    return torch.cat([reordered, rest])

@@ -3,115 +3,171 @@
 A backend decides how a stage runs. Because weights are arguments, one engine serves every block and checkpoint.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.model.architecture import LATENT_CHANNELS, PATCH, PICTURE_TOKENS, Architecture
-from hydit.model.layers import EPSILON, Weights, attend, linear, norm, perceptron, rotate, sinusoid
+from hydit.model.architecture import Architecture
+from hydit.model.layers import EPSILON, Weights, attend, linear, mlp, norm, rotate, timestep_embedding
+from hydit.model.ports import UNBATCHED, Port, activation_ports
 
 Outputs = tuple[Tensor, ...]
 
 
 def embed(w: Weights, patches: Tensor, timestep: Tensor, extra: Tensor) -> Outputs:
-    x = F.linear(patches, w["x_embedder.proj.weight"].flatten(1), w["x_embedder.proj.bias"])
-    return x, F.silu(perceptron(sinusoid(timestep).to(extra.dtype), w, "t_embedder.mlp") + extra)
+    """The hidden states x, and the vector c that modulates every block."""
+    x = embed_patches(patches, w)
+    time = mlp(timestep_embedding(timestep).to(extra.dtype), w, "t_embedder.mlp")
+    return x, F.silu(time + extra)
+
+
+def embed_patches(patches: Tensor, w: Weights) -> Tensor:
+    return F.linear(patches, w["x_embedder.proj.weight"].flatten(1), w["x_embedder.proj.bias"])
 
 
 def merge(w: Weights, x: Tensor, skip: Tensor) -> Outputs:
-    return (linear(norm(torch.cat([x, skip], dim=-1), w, "skip_norm"), w, "skip_linear"),)
+    joined = torch.cat([x, skip], dim=-1)
+    return (linear(norm(joined, w, "skip_norm"), w, "skip_linear"),)
 
 
 def before_attention(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
+    head_size = 2 * cos.shape[1]
     shifted = norm(x, w, "norm1") + linear(c, w, "default_modulation.1")[:, None]
-    q, k, v = linear(shifted, w, "attn1.Wqkv").unflatten(-1, (3, -1, 2 * cos.shape[1])).unbind(2)
-    return rotate(norm(q, w, "attn1.q_norm"), cos, sin), rotate(norm(k, w, "attn1.k_norm"), cos, sin), v
+    q, k, v = linear(shifted, w, "attn1.Wqkv").unflatten(-1, (3, -1, head_size)).unbind(2)
+    q = rotate(norm(q, w, "attn1.q_norm"), cos, sin)
+    k = rotate(norm(k, w, "attn1.k_norm"), cos, sin)
+    return q, k, v
 
 
 def after_attention(
-    w: Weights, x: Tensor, mixed: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *picture: Tensor
+    w: Weights, x: Tensor, attended: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *ip_kv: Tensor
 ) -> Outputs:
-    """`picture` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
-    x = x + linear(mixed, w, "attn1.out_proj")
+    """`ip_kv` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
+    x = x + linear(attended, w, "attn1.out_proj")
+
     q = linear(norm(x, w, "norm3"), w, "attn2.q_proj").unflatten(-1, text_k.shape[2:])
     q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
-    mixed = attend(q, text_k, text_v)
-    x = x + linear(mixed + attend(q, *picture) if picture else mixed, w, "attn2.out_proj")
-    # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
-    hidden = F.gelu(linear(norm(x, w, "norm2").flatten(0, 1), w, "mlp.fc1"), approximate="tanh")
+    attended = attend(q, text_k, text_v)
+    if ip_kv:
+        attended = attended + attend(q, *ip_kv)
+    x = x + linear(attended, w, "attn2.out_proj")
+
+    rows = norm(x, w, "norm2").flatten(0, 1)  # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
+    hidden = F.gelu(linear(rows, w, "mlp.fc1"), approximate="tanh")
     return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
 
 
 def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, *context: Tensor) -> Outputs:
-    return after_attention(w, x, attend(*before_attention(w, x, c, cos, sin)), cos, sin, *context)
+    q, k, v = before_attention(w, x, c, cos, sin)
+    return after_attention(w, x, attend(q, k, v), cos, sin, *context)
 
 
 def final(w: Weights, x: Tensor, c: Tensor) -> Outputs:
     shift, scale = linear(c, w, "final_layer.adaLN_modulation.1")[:, None].chunk(2, dim=-1)
-    return (linear(F.layer_norm(x, x.shape[-1:], eps=EPSILON) * (1 + scale) + shift, w, "final_layer.linear"),)
+    modulated = F.layer_norm(x, x.shape[-1:], eps=EPSILON) * (1 + scale) + shift
+    return (linear(modulated, w, "final_layer.linear"),)
 
 
 @dataclass(frozen=True)
 class Stage:
+    name: str
     function: Callable[..., Outputs]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     layers: tuple[str, ...]
     """Prefixes of the weights that it reads."""
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__ + "_with_picture" * ("picture_k" in self.inputs)
+    split: "AttentionSplit | None" = None
+    is_light: bool = False
+    """Whether it does so little arithmetic that float32 costs no time."""
 
     def select(self, weights: Weights) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in weights.items() if name.startswith(self.layers)}
 
+    def input_ports(self, arch: Architecture, dtype: torch.dtype) -> tuple[Port, ...]:
+        return activation_ports(self.inputs, arch, dtype)
 
-EMBED = Stage(embed, ("patches", "timestep", "extra"), ("x", "c"), ("x_embedder", "t_embedder"))
-MERGE = Stage(merge, ("x", "skip"), ("y",), ("skip_",))
+    def output_ports(self, arch: Architecture, dtype: torch.dtype) -> tuple[Port, ...]:
+        return activation_ports(self.outputs, arch, dtype)
+
+    def map_batched(self, function: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Apply `function` to the inputs that have a row for each sample."""
+        named = zip(self.inputs, inputs, strict=True)
+        return [tensor if name in UNBATCHED else function(tensor) for name, tensor in named]
+
+    def queries_keys_values(self, run: "Runner", weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
+        """Run a stage that has a `split` as far as its self-attention."""
+        assert self.split is not None
+        named = dict(zip(self.inputs, inputs, strict=True))
+        return run(self.split.before, weights, *(named[name] for name in self.split.before.inputs))
+
+    def run_split(
+        self, run: "Runner", attention: Callable[..., Tensor], weights: Weights, inputs: Sequence[Tensor]
+    ) -> Outputs:
+        """Run it as its two halves, with the caller's own self-attention between them."""
+        assert self.split is not None
+        named = dict(zip(self.inputs, inputs, strict=True))
+        named["attended"] = attention(*self.queries_keys_values(run, weights, inputs))
+        return run(self.split.after, weights, *(named[name] for name in self.split.after.inputs))
+
+
+class AttentionSplit(NamedTuple):
+    """A stage is the same as `before`, then self-attention over what that returns, then `after`."""
+
+    before: Stage
+    after: Stage
+
+
+EMBED = Stage("embed", embed, ("patches", "timestep", "extra"), ("x", "c"), ("x_embedder", "t_embedder"), is_light=True)
+MERGE = Stage("merge", merge, ("x", "skip"), ("y",), ("skip_",))
+FINAL = Stage("final", final, ("x", "c"), ("prediction",), ("final_layer",), is_light=True)
 BEFORE_ATTENTION = Stage(
+    "before_attention",
     before_attention,
     ("x", "c", "cos", "sin"),
     ("q", "k", "v"),
     ("norm1", "default_modulation", "attn1.Wqkv", "attn1.q_norm", "attn1.k_norm"),
 )
 AFTER_ATTENTION = Stage(
+    "after_attention",
     after_attention,
-    ("x", "mixed", "cos", "sin", "text_k", "text_v"),
+    ("x", "attended", "cos", "sin", "text_k", "text_v"),
     ("y",),
     ("attn1.out_proj", "norm3", "attn2.q_", "attn2.out_proj", "norm2", "mlp"),
 )
 BLOCK = Stage(
-    block, ("x", "c", "cos", "sin", "text_k", "text_v"), ("y",), BEFORE_ATTENTION.layers + AFTER_ATTENTION.layers
+    "block",
+    block,
+    ("x", "c", "cos", "sin", "text_k", "text_v"),
+    ("y",),
+    BEFORE_ATTENTION.layers + AFTER_ATTENTION.layers,
+    AttentionSplit(BEFORE_ATTENTION, AFTER_ATTENTION),
 )
-FINAL = Stage(final, ("x", "c"), ("prediction",), ("final_layer",))
-BLOCK_WITH_PICTURE, AFTER_ATTENTION_WITH_PICTURE = (
-    replace(stage, inputs=(*stage.inputs, "picture_k", "picture_v")) for stage in (BLOCK, AFTER_ATTENTION)
+AFTER_ATTENTION_IP_ADAPTER = replace(
+    AFTER_ATTENTION, name="after_attention_ip_adapter", inputs=(*AFTER_ATTENTION.inputs, "ip_k", "ip_v")
 )
-SECOND_HALVES = {BLOCK: AFTER_ATTENTION, BLOCK_WITH_PICTURE: AFTER_ATTENTION_WITH_PICTURE}
-"""Each kind of block is BEFORE_ATTENTION, self-attention, and then this."""
-
-FLOAT32_ACTIVATIONS = ("timestep", "cos", "sin")
-
-
-def activation_shapes(arch: Architecture) -> dict[str, tuple[int | str, ...]]:
-    """The shape of every input and output of a stage. Only "batch" and "tokens" vary."""
-    heads = (arch.heads, arch.head_size)
-    return {
-        "timestep": ("batch",),
-        "patches": ("batch", "tokens", PATCH**2 * LATENT_CHANNELS),
-        "prediction": ("batch", "tokens", PATCH**2 * arch.out_channels),
-        **dict.fromkeys(("extra", "c"), ("batch", arch.width)),
-        **dict.fromkeys(("x", "y", "skip", "mixed"), ("batch", "tokens", arch.width)),
-        **dict.fromkeys(("q", "k", "v"), ("batch", "tokens", *heads)),
-        **dict.fromkeys(("text_k", "text_v"), ("batch", arch.text_length, *heads)),
-        **dict.fromkeys(("picture_k", "picture_v"), ("batch", PICTURE_TOKENS, *heads)),
-        **dict.fromkeys(("cos", "sin"), ("tokens", arch.head_size // 2)),
-    }
+BLOCK_IP_ADAPTER = replace(
+    BLOCK,
+    name="block_ip_adapter",
+    inputs=(*BLOCK.inputs, "ip_k", "ip_v"),
+    split=AttentionSplit(BEFORE_ATTENTION, AFTER_ATTENTION_IP_ADAPTER),
+)
+STAGES = {
+    stage.name: stage
+    for stage in (
+        EMBED,
+        MERGE,
+        FINAL,
+        BEFORE_ATTENTION,
+        AFTER_ATTENTION,
+        BLOCK,
+        AFTER_ATTENTION_IP_ADAPTER,
+        BLOCK_IP_ADAPTER,
+    )
+}
 
 
 class Runner(Protocol):

@@ -1,16 +1,26 @@
 """Seeded noise that is the same on every device and in every batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 
-def seeded_noise(seeds: Sequence[int], shape: tuple[int, ...], device: torch.device) -> Iterator[Tensor]:
-    """Endless draws of [len(seeds), *shape]. Each row has a CPU generator of its own."""
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    while True:
-        noise = torch.empty(len(seeds), *shape, pin_memory=device.type == "cuda")
-        for row, generator in zip(noise, generators, strict=True):
+class RunNoise:
+    """All the noise of one run, drawn in upstream's order: initial latents, a ControlNet's hint, then each step's."""
+
+    def __init__(
+        self, seeds: Sequence[int], shape: Sequence[int], device: torch.device, has_hint: bool = False
+    ) -> None:
+        """Each draw is [len(seeds), *shape], and each row has a CPU generator of its own."""
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._shape = (len(seeds), *shape)
+        self._device = device
+        self.initial = self.draw()
+        self.hint = self.draw() if has_hint else None
+
+    def draw(self) -> Tensor:
+        noise = torch.empty(self._shape, pin_memory=self._device.type == "cuda")
+        for row, generator in zip(noise, self._generators, strict=True):
             row.normal_(generator=generator)
-        yield noise.to(device, non_blocking=True)
+        return noise.to(self._device, non_blocking=True)

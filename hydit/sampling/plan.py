@@ -1,12 +1,14 @@
-"""Which steps may take a short cut: the step cache and the guidance interval."""
+"""Which steps do less work, under the step cache and the guidance interval."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hydit.request import Job
+from hydit.request.job import Job
+from hydit.sampling.schedule import Sampler, Schedule
 
 # Skip-Cache's window (Chen et al., arXiv 2411.17616). Above it the layout is decided, and below it the last detail.
-CACHE_BELOW, CACHE_DOWN_TO = 700, 50
+CACHE_BELOW = 700
+CACHE_DOWN_TO = 50
 
 
 class StepKind(NamedTuple):
@@ -32,3 +34,8 @@ def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
         age = age + 1 if cached else 0
         kinds.append(StepKind(guided, cached))
     return kinds
+
+
+def sampler_and_plan(job: Job, schedule: Schedule) -> tuple[Sampler, list[StepKind]]:
+    sampler = Sampler(job.sampler, schedule, job.steps, job.strength)
+    return sampler, plan_steps(job, sampler.timesteps.tolist())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hydit.errors import InputError, require_choice, require_range
-from hydit.files import read_json
-from hydit.settings import NOISE_SCHEDULES, PREDICTIONS
+from hydit.host.records import read_json
+from hydit.request.settings import NOISE_SCHEDULES, PREDICTIONS
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.layout import SCHEDULER
 from hydit.weights.locate import ModelFiles
@@ -36,7 +36,7 @@ class Schedule:
 
 def model_schedule(files: ModelFiles, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Schedule:
     """What the user, the folder or the checkpoint says, in that order, or else what the version was trained with."""
-    said = {"beta_end": checkpoint.beta_end or (0.03 if checkpoint.arch.style else 0.018)}
+    said = {"beta_end": checkpoint.beta_end or checkpoint.arch.beta_end}
     if files.own_dit and (files.root / SCHEDULER).is_file():
         config = read_json(files.root / SCHEDULER)
         said |= {field.name: config[field.name] for field in fields(Schedule) if field.name in config}
@@ -59,7 +59,8 @@ class Sampler:
         else:
             self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
         self.scheduler.set_timesteps(steps)
-        self.timesteps: Tensor = self.scheduler.timesteps[-max(1, round(steps * strength)) :]
+        running = max(1, round(steps * strength))
+        self.timesteps: Tensor = self.scheduler.timesteps[-running:]
         self.is_whole = strength == 1  # Just under 1 every step runs too, but from the noised picture.
 
     @property
@@ -72,12 +73,15 @@ class Sampler:
     @cached_property
     def _levels(self) -> list[tuple[float, float]]:
         ones = torch.ones(len(self.timesteps))
-        signal, noise = (self.scheduler.add_noise(a * ones, (1 - a) * ones, self.timesteps).tolist() for a in (1, 0))
+        zeros = torch.zeros(len(self.timesteps))
+        signal = self.scheduler.add_noise(ones, zeros, self.timesteps).tolist()
+        noise = self.scheduler.add_noise(zeros, ones, self.timesteps).tolist()
         return [*zip(signal, noise, strict=True), (1.0, 0.0)]
 
     def noised(self, clean: Tensor, noise: Tensor, index: int) -> Tensor:
         """`clean` as step `index` would be given it. After the last step, that is `clean` itself."""
-        return self._levels[index][0] * clean + self._levels[index][1] * noise
+        signal_level, noise_level = self._levels[index]
+        return signal_level * clean + noise_level * noise
 
     def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
         return self.scheduler.scale_model_input(latents, timestep)

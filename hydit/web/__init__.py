@@ -1,0 +1,1 @@
+"""The Gradio page, a client of the server's queue."""

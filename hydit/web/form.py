@@ -1,4 +1,4 @@
-"""The controls that describe a picture, and the order that their values make."""
+"""The controls that describe a picture, and the request that their values make."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,25 +6,27 @@ from typing import Any
 import gradio as gr
 
 from hydit.errors import InputError
-from hydit.inputs import CONTROL_TYPES, FITS, Control, Lora, Reference
-from hydit.presets import ALL_TIMESTEPS, PRESETS
-from hydit.request import (
+from hydit.request.lora import Lora
+from hydit.request.presets import ALL_TIMESTEPS, PRESETS
+from hydit.request.request import Request
+from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
+from hydit.request.table import (
+    CONTROL_TYPES,
+    FITS,
     MAX_CACHE_INTERVAL,
-    MAX_IMAGES,
-    MAX_SIDE,
     MAX_STEPS,
-    MIN_SIDE,
-    PIXELS_PER_TOKEN,
     SAMPLERS,
     USUAL_STRENGTH,
-    Request,
+    Control,
+    Reference,
 )
+from hydit.server.service import GenerationRequest, GenerationService
 from hydit.web.status import QUIETLY
-from hydit.web.strings import Words
-from hydit.web.studio import Order, Studio
+from hydit.web.strings import Translator
 
 LORA_ROWS = 4
-FREE_SIZE, PICTURE_SIZE = "free_size", "picture_size"
+FREE_SIZE = "free_size"
+PICTURE_SIZE = "picture_size"
 Values = Mapping[Any, Any]
 """For each of Gradio's components, its value."""
 
@@ -44,12 +46,15 @@ def _upload(label: str, name: str) -> gr.Image:
 
 
 class Form:
-    def __init__(self, studio: Studio, say: Words) -> None:
-        self._studio, self._say, self._defaults = studio, say, studio.files.defaults
+    def __init__(self, service: GenerationService, say: Translator) -> None:
+        self._service = service
+        self._say = say
+        self._defaults = service.files.defaults
         self.prompt = gr.Textbox(label=say("prompt"), placeholder=say("prompt_hint"), lines=2, elem_id="prompt")
 
     def lay_out_settings(self) -> None:
-        say, defaults = self._say, self._defaults
+        say = self._say
+        defaults = self._defaults
         self.negative = gr.Textbox(defaults.negative, label=say("negative"))
         self._lay_out_size()
         with gr.Row():
@@ -57,8 +62,8 @@ class Form:
             self.guidance = _slider(say("guidance"), 0, 30, defaults.guidance, 0.1)
         with gr.Row():
             self.sampler = _choice(say("sampler"), SAMPLERS, defaults.sampler)
-            self.preset = _choice(say("preset"), say.choices(PRESETS), self._studio.settings.preset)
-            self.backend = _choice(say("backend"), self._studio.backends, self._studio.backend)
+            self.preset = _choice(say("preset"), say.choices(PRESETS), self._service.settings.preset)
+            self.backend = _choice(say("backend"), self._service.backends, self._service.backend)
         with gr.Row(elem_id="seeds"):
             self.seed = gr.Number(-1, label=say("seed"), precision=0, min_width=150, scale=3)
             random = gr.Button(say("random_seed"), size="md", min_width=70)
@@ -73,7 +78,8 @@ class Form:
             self.high = _slider(say("high"), *ALL_TIMESTEPS, ALL_TIMESTEPS[1], 1)
 
     def _lay_out_size(self) -> None:
-        say, (height, width) = self._say, self._defaults.sizes[0]
+        say = self._say
+        height, width = self._defaults.sizes[0]
         trained = {f"{size[0]} x {size[1]}": size for size in self._defaults.sizes}
         with gr.Row():
             choices = [*((name, name) for name in trained), *say.choices((FREE_SIZE, PICTURE_SIZE))]
@@ -93,7 +99,7 @@ class Form:
     def _lay_out_models(self) -> None:
         say = self._say
         with gr.Accordion(say("checkpoint"), open=False):
-            self.checkpoint = _choice(say("checkpoint"), self._studio.checkpoints(), self._studio.files.name)
+            self.checkpoint = _choice(say("checkpoint"), self._service.checkpoints(), self._service.files.name)
         self.checkpoint.input(self._model_defaults, self.checkpoint, [self.steps, self.guidance], **QUIETLY)
         self.loras: list[tuple[gr.Dropdown, gr.Slider]] = []
         with gr.Accordion(say("loras"), open=False):
@@ -104,19 +110,19 @@ class Form:
                     self.loras.append((name, _slider(say("strength"), -2, 2, 1, 0.05)))
 
     def _lora_choices(self) -> list[tuple[str, str]]:
-        return [(self._say("none"), ""), *((name, name) for name in self._studio.loras())]
+        return [(self._say("none"), ""), *((name, name) for name in self._service.loras())]
 
     def _model_defaults(self, checkpoint: str) -> tuple[int, float]:
         try:
-            defaults = self._studio.model(checkpoint).defaults
+            defaults = self._service.model(checkpoint).defaults
         except InputError:
             return gr.skip()  # Generating says what is wrong with it.
         return defaults.steps, defaults.guidance
 
-    def shelf(self) -> Values:
+    def refreshed_choices(self) -> Values:
         """Files that were added since the server started appear when the page is loaded again."""
         updates = {name: gr.update(choices=self._lora_choices()) for name, _ in self.loras}
-        return updates | {self.checkpoint: gr.update(choices=self._studio.checkpoints())}
+        return updates | {self.checkpoint: gr.update(choices=self._service.checkpoints())}
 
     def _lay_out_pictures(self) -> None:
         say = self._say
@@ -149,32 +155,43 @@ class Form:
 
     def controls(self) -> set[Any]:
         found = {value for value in vars(self).values() if isinstance(value, gr.components.Component)}
-        return found - {self.reuse} | {control for row in self.loras for control in row}
+        found.discard(self.reuse)
+        for row in self.loras:
+            found.update(row)
+        return found
 
-    def order(self, values: Values) -> Order:
-        control, reference, start = values[self.control], values[self.reference], self._start(values)
-        follows = values[self.size] == PICTURE_SIZE and (control or start)
+    def to_request(self, values: Values) -> GenerationRequest:
+        control = values[self.control]
+        reference = values[self.reference]
+        start = self._start(values)
+        follows_picture = values[self.size] == PICTURE_SIZE and (control or start)
         request = Request(
             values[self.prompt] or "",
             negative=values[self.negative] or "",
-            size=None if follows else (values[self.height], values[self.width]),
+            size=None if follows_picture else (values[self.height], values[self.width]),
             seed=-1 if values[self.seed] is None else values[self.seed],
             cache_interval=values[self.cache_interval] or None,
             guidance_interval=(values[self.low], values[self.high]) if values[self.own_interval] else None,
             loras=[Lora(values[name], values[strength]) for name, strength in self.loras if values[name]],
             control=control and Control(control, values[self.control_type], weight=values[self.control_weight]),
             reference=reference and Reference(reference, values[self.reference_scale]),
-            **{name: values[getattr(self, name)] for name in ("steps", "guidance", "sampler", "images", "fit")},
+            steps=values[self.steps],
+            guidance=values[self.guidance],
+            sampler=values[self.sampler],
+            images=values[self.images],
+            fit=values[self.fit],
             **start,
         )
-        return Order(request, values[self.backend], values[self.preset], values[self.checkpoint])
+        return GenerationRequest(request, values[self.backend], values[self.preset], values[self.checkpoint])
 
     def _start(self, values: Values) -> dict[str, Any]:
-        image, canvas = values[self.image], values[self.canvas] or {}
+        image = values[self.image]
+        canvas = values[self.canvas] or {}
         if not canvas.get("background"):
             return {"image": image, "strength": values[self.strength]} if image else {}
         if image:
             raise InputError(self._say("two_starts"))
-        if not (canvas["layers"] and (mask := canvas["layers"][0].getchannel("A")).getbbox()):
+        mask = canvas["layers"][0].getchannel("A") if canvas["layers"] else None
+        if mask is None or not mask.getbbox():
             raise InputError(self._say("nothing_painted"))
         return {"image": canvas["background"], "mask": mask, "strength": values[self.canvas_strength]}

@@ -7,16 +7,17 @@ from pathlib import Path
 import gradio as gr
 
 from hydit.errors import InputError
-from hydit.pictures import numbered, read_settings
+from hydit.pictures.png import numbered, read_settings
 from hydit.web.status import QUIETLY, Updates, caption
-from hydit.web.strings import Words
+from hydit.web.strings import Translator
 
 PER_PAGE = 24
 
 
 class HistoryTab:
-    def __init__(self, results: Path, say: Words, tab: gr.Tab) -> None:
-        self._results, self._say = results, say
+    def __init__(self, results: Path, say: Translator, tab: gr.Tab) -> None:
+        self._results = results
+        self._say = say
         self._gallery = gr.Gallery(
             show_label=False,
             height="65vh",
@@ -31,7 +32,9 @@ class HistoryTab:
             older = gr.Button(say("older"), size="md", min_width=80)
         self._prompt = gr.Textbox(label=say("prompt"), interactive=False, buttons=["copy"], elem_id="history-prompt")
         self.use = gr.Button(say("use_settings"), variant="primary", interactive=False)
-        self._page, self._shown, self.chosen = gr.State(0), gr.State([]), gr.State()
+        self._page = gr.State(0)
+        self._shown = gr.State([])
+        self.chosen = gr.State()
 
         choice = {self._prompt, self.use, self.chosen}
         outputs = {self._gallery, self._place, self._page, self._shown, *choice}
@@ -43,7 +46,9 @@ class HistoryTab:
     def _turn_to(self, page: int) -> Updates:
         paths = [path for _, path in sorted(numbered(self._results).items(), reverse=True)]
         pages = max(1, math.ceil(len(paths) / PER_PAGE))
-        page, pictures, shown = min(max(page, 0), pages - 1), [], []
+        page = min(max(page, 0), pages - 1)
+        pictures = []
+        shown = []
         for path in paths[page * PER_PAGE :][:PER_PAGE]:
             with suppress(InputError, KeyError):  # Another program's picture.
                 settings = read_settings(path)

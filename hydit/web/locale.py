@@ -4,11 +4,12 @@ from starlette.responses import HTMLResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
-class Locale:
+class LocaleMiddleware:
     """Edits the first response, since a script in Gradio's `head` argument runs after the language is chosen."""
 
     def __init__(self, app: ASGIApp, language: str) -> None:
-        self._app, self._language = app, {"zh": "zh-CN"}.get(language, language)
+        self._app = app
+        self._language = {"zh": "zh-CN"}.get(language, language)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (scope.get("method"), scope.get("path")) != ("GET", "/"):

@@ -6,21 +6,25 @@ from typing import Any
 
 import gradio as gr
 
-from hydit.devices import resolve_precision
 from hydit.errors import InputError, require_choice, require_range
-from hydit.inputs import FITS, Control, Lora, Reference
-from hydit.pictures import read_settings
-from hydit.presets import PRESETS
-from hydit.request import Request
+from hydit.model.precision import resolve_precision
+from hydit.pictures.png import read_settings
+from hydit.request.lora import Lora
+from hydit.request.presets import PRESETS
+from hydit.request.request import Request
+from hydit.request.table import FITS, Control, Reference
+from hydit.server.service import GenerationService
 from hydit.web.form import LORA_ROWS, Form
 from hydit.web.status import Status
-from hydit.web.strings import Words
-from hydit.web.studio import Studio
+from hydit.web.strings import Translator
 
 
 class Restorer:
-    def __init__(self, studio: Studio, form: Form, status: Status, say: Words) -> None:
-        self._studio, self._form, self._status, self._say = studio, form, status, say
+    def __init__(self, service: GenerationService, form: Form, status: Status, say: Translator) -> None:
+        self._service = service
+        self._form = form
+        self._status = status
+        self._say = say
         pictures = {form.control, form.image, form.canvas, form.reference}
         self.outputs = form.controls() - pictures | {status.html}
 
@@ -28,17 +32,20 @@ class Restorer:
         try:
             settings = read_settings(path)
             # A record holds no pictures, and one that named a file must not have it opened.
-            request, lacking = Request(**settings["request"] | {"image": None, "mask": None}), list[str]()
+            request = Request(**settings["request"] | {"image": None, "mask": None})
+            lacking: list[str] = []
             values = self._request(request, settings["preset"])
-            values |= self._models(settings, request, lacking) | self._pictures(settings["pictures_used"], lacking)
+            values |= self._models(settings, request, lacking)
+            values |= self._pictures(settings["pictures_used"], lacking)
         except (InputError, KeyError, TypeError, AttributeError):  # Anyone can write anything into a PNG.
             return self._status.fault(self._say("not_ours"))
         notes = [self._say("not_restored", what=", ".join(lacking))] if lacking else []
         return values | self._status.note(self._say("restored"), *notes)
 
     def _request(self, request: Request, preset_name: str) -> dict[Any, Any]:
-        form, preset = self._form, PRESETS[preset_name]
-        job = request.resolve(self._studio.files.defaults, preset)
+        form = self._form
+        preset = PRESETS[preset_name]
+        job = request.resolve(self._service.files.defaults, preset)
         same = ("prompt", "negative", "sampler", "seed", "images", "steps")
         return {getattr(form, name): getattr(job, name) for name in same} | {
             form.guidance: _widened(form.guidance, job.guidance),
@@ -53,20 +60,26 @@ class Restorer:
         }
 
     def _models(self, settings: dict[str, Any], request: Request, lacking: list[str]) -> dict[Any, Any]:
-        form, studio, values = self._form, self._studio, {}
-        if settings["backend"] in studio.backends:
+        form = self._form
+        service = self._service
+        values = {}
+        if settings["backend"] in service.backends:
             values[form.backend] = settings["backend"]
         else:
             lacking.append(str(settings["backend"]))
-        if checkpoint := studio.checkpoint_of(settings["model"]):
+        checkpoint = service.checkpoint_of(settings["model"])
+        if checkpoint:
             values[form.checkpoint] = checkpoint
         else:
             lacking.append(str(settings["model"]))
-        here = resolve_precision(replace(studio.settings, preset=settings["preset"]), studio.pipeline.device)
-        lacking += [str(settings["precision"])] * (settings["precision"] != here)
-        loras, known = list[tuple[str, float]](), studio.loras()
+        here = resolve_precision(replace(service.settings, preset=settings["preset"]), service.pipeline.device)
+        if settings["precision"] != here:
+            lacking.append(str(settings["precision"]))
+        loras: list[tuple[str, float]] = []
+        known = service.loras()
         for name, strength in map(Lora.of, request.loras):
-            if len(loras) < LORA_ROWS and (found := name if name in known else Path(name).stem) in known:
+            found = name if name in known else Path(name).stem
+            if len(loras) < LORA_ROWS and found in known:
                 loras.append((found, strength))
             else:
                 lacking.append(name)
@@ -76,17 +89,23 @@ class Restorer:
 
     def _pictures(self, used: dict[str, Any], lacking: list[str]) -> dict[Any, Any]:
         """How each picture was used. The pictures themselves are not in the file."""
-        form, values = self._form, {}
-        lacking += [self._say("input_pictures")] * bool(used)
-        if image := used.get("image"):
+        form = self._form
+        values = {}
+        if used:
+            lacking.append(self._say("input_pictures"))
+        image = used.get("image")
+        control = used.get("control")
+        reference = used.get("reference")
+        if image:
             require_range("strength", image["strength"], 0.01, 1.0)
             values[form.canvas_strength if image["mask"] else form.strength] = image["strength"]
-        if control := used.get("control"):
+        if control:
             weight = Control("", control["type"], weight=control["weight"]).weights[0]
             values |= {form.control_type: control["type"], form.control_weight: _widened(form.control_weight, weight)}
-        if reference := used.get("reference"):
+        if reference:
             values[form.reference_scale] = _widened(form.reference_scale, Reference("", reference["scale"]).scale)
-        if fitted := image or control:
+        fitted = image or control
+        if fitted:
             require_choice("the fit", fitted["fit"], FITS)
             values[form.fit] = fitted["fit"]
         return values

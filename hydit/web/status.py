@@ -8,8 +8,8 @@ import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
 from hydit.errors import HyditError
-from hydit.web.queue import Queue, QueueFullError, StoppedError, Ticket
-from hydit.web.strings import Words
+from hydit.server.queue import Queue, QueueFullError, StoppedError, Ticket
+from hydit.web.strings import Translator
 
 Updates = dict[Any, Any]
 QUIETLY = {"api_visibility": "private", "show_progress": "hidden"}
@@ -20,15 +20,16 @@ def _paragraphs(*lines: str, kind: str = "") -> str:
     return "".join(f'<p class="{kind}">{escape(line)}</p>' for line in lines)
 
 
-def caption(settings: dict[str, Any], say: Words) -> str:
+def caption(settings: dict[str, Any], say: Translator) -> str:
     seconds = say("seconds", seconds=settings["seconds"]) if "seconds" in settings else ""
     facts = {"seed": settings["request"]["seed"], "backend": settings["backend"], "preset": say(settings["preset"])}
     return say("caption", **facts, seconds=seconds).rstrip(" ·")
 
 
 class Status:
-    def __init__(self, queue: Queue, say: Words, name: str) -> None:
-        self._queue, self._say = queue, say
+    def __init__(self, queue: Queue, say: Translator, name: str) -> None:
+        self._queue = queue
+        self._say = say
         self._tickets: dict[str, Ticket] = {}
         self.html = gr.HTML(elem_id=name, elem_classes="status", padding=False)
 
@@ -39,7 +40,8 @@ class Status:
         return {self.html: _paragraphs(line, kind="fault")}
 
     def stop(self, visitor: gr.Request) -> None:
-        if ticket := self._tickets.get(visitor.session_hash):
+        ticket = self._tickets.get(visitor.session_hash)
+        if ticket:
             ticket.stop()
 
     def _progress(self, ticket: Ticket) -> str:
@@ -60,12 +62,16 @@ class Status:
     ) -> AsyncIterator[Updates]:
         """Updates for the page, from submitting to the result. A run whose page is closed still ends in History."""
         try:
-            self._tickets[visitor.session_hash] = ticket = await run_in_threadpool(submit)
+            ticket = await run_in_threadpool(submit)
+            self._tickets[visitor.session_hash] = ticket
             shown = None
             async for _ in ticket.waiting():
-                if shown != (line := self._progress(ticket)):
-                    yield {self.html: (shown := line)} | during(ticket)
-            yield self.note(self._say("done"), *ticket.warnings) | await run_in_threadpool(finish, ticket.result())
+                line = self._progress(ticket)
+                if line != shown:
+                    shown = line
+                    yield {self.html: line} | during(ticket)
+            results = await run_in_threadpool(finish, ticket.result())
+            yield self.note(self._say("done"), *ticket.warnings) | results
         except StoppedError:
             yield self.note(self._say("stopped"))
         except QueueFullError:

@@ -32,9 +32,9 @@ STRINGS = {
     "fast": ("fast", "快速"),
     "turbo": ("turbo", "极速"),
     "backend": ("Backend", "后端"),
-    "short_cuts": ("Short cuts", "加速选项"),
+    "short_cuts": ("Caching and guidance", "加速选项"),
     "cache_interval": ("Cache interval (0 follows the speed)", "缓存间隔（0 为跟随速度设置）"),
-    "own_interval": ("Guide only between these timesteps", "仅在以下时间步之间引导"),
+    "own_interval": ("GuidedDenoiser only between these timesteps", "仅在以下时间步之间引导"),
     "low": ("From", "起"),
     "high": ("To", "止"),
     "checkpoint": ("Checkpoint", "模型"),
@@ -104,7 +104,7 @@ STRINGS = {
 }
 
 
-class Words:
+class Translator:
     def __init__(self, language: str) -> None:
         self._column = LANGUAGES.index(language)
 

@@ -5,18 +5,19 @@ from html import escape
 
 import gradio as gr
 
-from hydit.health import Finding
+from hydit.server.service import GenerationService
+from hydit.tools.doctor import Finding
 from hydit.web.status import QUIETLY, Status, Updates
-from hydit.web.strings import Words
-from hydit.web.studio import Studio
+from hydit.web.strings import Translator
 
 
 class SystemTab:
-    def __init__(self, studio: Studio, say: Words, tab: gr.Tab) -> None:
-        self._studio, self._say = studio, say
+    def __init__(self, service: GenerationService, say: Translator, tab: gr.Tab) -> None:
+        self._service = service
+        self._say = say
         gr.Markdown(f"### {say('doctor')}")
         start = gr.Button(say("examine"), variant="primary", elem_id="examine")
-        self._status = Status(studio.queue, say, "system-status")
+        self._status = Status(service.queue, say, "system-status")
         self._findings = gr.HTML(elem_id="findings", padding=False)
         gr.Markdown(f"### {say('engines')}")
         engines = gr.HTML(elem_id="engines", padding=False)
@@ -24,10 +25,10 @@ class SystemTab:
         start.click(self._examine, outputs={self._status.html, self._findings}, **QUIETLY)
 
     def _engines(self) -> str:
-        return "<pre>{}</pre>".format(escape("\n".join(self._studio.engines()) or self._say("no_engines")))
+        return "<pre>{}</pre>".format(escape("\n".join(self._service.engines()) or self._say("no_engines")))
 
     async def _examine(self, visitor: gr.Request) -> AsyncIterator[Updates]:
-        async for updates in self._status.follow(visitor, self._studio.examine, self._show):
+        async for updates in self._status.follow(visitor, self._service.examine, self._show):
             yield updates
 
     def _show(self, findings: list[Finding]) -> Updates:

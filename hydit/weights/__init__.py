@@ -1,0 +1,1 @@
+"""Model and adapter files: finding, fetching, reading and converting them."""

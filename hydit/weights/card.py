@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hydit.errors import InputError
-from hydit.files import read_record, write_record
-from hydit.request import Defaults
+from hydit.host.records import read_record, write_record
+from hydit.request.defaults import Defaults
 from hydit.weights.layout import CARD
 
 FORMAT = 1
@@ -45,15 +45,20 @@ class Card:
 
     def vocabulary_note(self, prompt: str) -> str | None:
         """What to tell someone whose prompt has words that the model never saw."""
-        known = words(" ".join(phrase for phrases in self.vocabulary.values() for phrase in phrases))
+        known: set[str] = set()
+        listing = ""
+        for group, phrases in self.vocabulary.items():
+            known |= set(words(" ".join(phrases)))
+            listing += f"\n  {group}: {', '.join(phrases)}"
         unknown = [word for word in dict.fromkeys(words(prompt)) if word not in known]
-        if not (known and unknown):
+        if not known or not unknown:
             return None
-        groups = "".join(f"\n  {group}: {', '.join(phrases)}" for group, phrases in self.vocabulary.items())
-        return f"This is {self.description}. It does not know {', '.join(unknown[:10])}. Its vocabulary:{groups}"
+        return f"This is {self.description}. It does not know {', '.join(unknown[:10])}. Its vocabulary:{listing}"
 
     def resolve(self, distilled: bool) -> Defaults:
-        fields: dict[str, Any] = ({"steps": 25} if distilled else {}) | self.defaults
-        sizes = tuple((height, width) for height, width in self.defaults.get("sizes", Defaults.sizes))
-        fields |= {"sizes": sizes, "prompts": tuple(self.defaults.get("prompts", Defaults.prompts))}
+        fields = dict(self.defaults)
+        if distilled:
+            fields.setdefault("steps", 25)
+        fields["sizes"] = tuple((height, width) for height, width in fields.get("sizes", Defaults.sizes))
+        fields["prompts"] = tuple(fields.get("prompts", Defaults.prompts))
         return Defaults(**fields)

@@ -2,15 +2,20 @@
 
 from typing import NamedTuple
 
-from hydit.inputs import CONTROL_TYPES
+from hydit.request.table import CONTROL_TYPES
 
 OWNER = "Tencent-Hunyuan"
-LORAS, CONTROLNETS, IP_ADAPTER = "t2i/lora", "t2i/controlnet", "t2i/ip_adapter"
+LORAS = "t2i/lora"
+CONTROLNETS = "t2i/controlnet"
+IP_ADAPTER = "t2i/ip_adapter"
 
 MODELS = {
-    f"{version}{kind.lower()}": f"{OWNER}/HunyuanDiT{'' if version == 'v1.0' else f'-{version}'}-Diffusers{kind}"
-    for version in ("v1.2", "v1.1", "v1.0")
-    for kind in ("-Distilled", "")
+    "v1.2-distilled": f"{OWNER}/HunyuanDiT-v1.2-Diffusers-Distilled",
+    "v1.2": f"{OWNER}/HunyuanDiT-v1.2-Diffusers",
+    "v1.1-distilled": f"{OWNER}/HunyuanDiT-v1.1-Diffusers-Distilled",
+    "v1.1": f"{OWNER}/HunyuanDiT-v1.1-Diffusers",
+    "v1.0-distilled": f"{OWNER}/HunyuanDiT-Diffusers-Distilled",
+    "v1.0": f"{OWNER}/HunyuanDiT-Diffusers",
 }
 DEFAULT_REPOSITORY = MODELS["v1.2-distilled"]
 
@@ -26,19 +31,18 @@ def controlnet_entry(kind: str, style: bool) -> str:
     return f"{kind}-v1.1" if style else kind
 
 
+def _controlnet(kind: str, version: str, folder: str) -> Adapter:
+    return Adapter(f"{OWNER}/HYDiT-ControlNet-{version}", (f"pytorch_model_{kind}_distill.pt",), folder)
+
+
+def _lora(name: str) -> Adapter:
+    return Adapter(f"{OWNER}/HYDiT-LoRA", (f"{name}/adapter_config.json", f"{name}/adapter_model.safetensors"), LORAS)
+
+
 ADAPTERS = {
-    **{
-        controlnet_entry(kind, version == "v1.1"): Adapter(
-            f"{OWNER}/HYDiT-ControlNet-{version}", (f"pytorch_model_{kind}_distill.pt",), folder
-        )
-        for version, folder in (("v1.2", CONTROLNETS), ("v1.1", f"{CONTROLNETS}/v1.1"))
-        for kind in CONTROL_TYPES
-    },
-    **{
-        name: Adapter(
-            f"{OWNER}/HYDiT-LoRA", (f"{name}/adapter_config.json", f"{name}/adapter_model.safetensors"), LORAS
-        )
-        for name in ("jade", "porcelain")
-    },
+    **{controlnet_entry(kind, style=False): _controlnet(kind, "v1.2", CONTROLNETS) for kind in CONTROL_TYPES},
+    **{controlnet_entry(kind, style=True): _controlnet(kind, "v1.1", f"{CONTROLNETS}/v1.1") for kind in CONTROL_TYPES},
+    "jade": _lora("jade"),
+    "porcelain": _lora("porcelain"),
     "ip-adapter": Adapter(f"{OWNER}/IP-Adapter", ("ipa.pt", "clip_img_encoder.pt"), IP_ADAPTER),
 }

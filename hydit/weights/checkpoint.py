@@ -30,8 +30,10 @@ class Checkpoint(NamedTuple):
     """What a training checkpoint was trained with."""
 
     def on(self, device: torch.device, dtype: torch.dtype) -> Weights:
-        moved = ((name, tensor.to(device, dtype)) for name, tensor in self.weights.items())
-        return {name: reorder_heads(name, tensor, self.arch).contiguous() for name, tensor in moved}
+        moved = {}
+        for name, tensor in self.weights.items():
+            moved[name] = reorder_heads(name, tensor.to(device, dtype), self.arch).contiguous()
+        return moved
 
     def load(self, device: torch.device, dtype: torch.dtype) -> DiT:
         return DiT(self.arch, self.on(device, dtype))
@@ -50,11 +52,15 @@ def read_state(path: Path) -> Weights:
 
 
 def _read_shards(path: Path) -> dict[str, Any]:
-    return {key: value for file in shards(path) for key, value in read_file(file).items()}
+    content = {}
+    for file in shards(path):
+        content.update(read_file(file))
+    return content
 
 
 def _tensors(content: dict[str, Any], path: Path, load_key: str | None) -> Weights:
-    if nested := [key for key in ("ema", "module", "state_dict") if isinstance(content.get(key), dict)]:
+    nested = [key for key in ("ema", "module", "state_dict") if isinstance(content.get(key), dict)]
+    if nested:
         if load_key and load_key not in nested:
             raise InputError(f"{path} has no {load_key!r} state, only {' and '.join(nested)}; change --load-key")
         content = content[load_key or nested[0]]
@@ -79,19 +85,23 @@ def read_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def some(names: Iterable[str]) -> str:
+def name_a_few(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")
+    text = ", ".join(ordered[:4])
+    if len(ordered) > 4:
+        text += f" and {len(ordered) - 4} more"
+    return text
 
 
 def upstream_names(state: Weights) -> tuple[Weights, Shapes]:
     """The tensors of a state in either naming, and their shapes, which cost no reading."""
     for wrapper in _WRAPPERS:
         state = {name.replace(wrapper, ""): tensor for name, tensor in state.items()}
-    outline: Weights = {name: tensor.to("meta") for name, tensor in state.items()}
+    meta: Weights = {name: tensor.to("meta") for name, tensor in state.items()}
     if has_diffusers_names(state):
-        state, outline = from_diffusers(state), from_diffusers(outline)
-    return state, {name: tuple(tensor.shape) for name, tensor in outline.items()}
+        state = from_diffusers(state)
+        meta = from_diffusers(meta)
+    return state, {name: tuple(tensor.shape) for name, tensor in meta.items()}
 
 
 def require_shapes(shapes: Shapes, expected: Shapes, failure: str) -> None:
@@ -100,7 +110,8 @@ def require_shapes(shapes: Shapes, expected: Shapes, failure: str) -> None:
         "has the unknown": shapes.keys() - expected.keys(),
         "has the wrong shape for": {name for name in expected.keys() & shapes.keys() if expected[name] != shapes[name]},
     }
-    if found := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
+    found = [f"{fault} {name_a_few(names)}" for fault, names in faults.items() if names]
+    if found:
         raise InputError(f"{failure}: it {'; it '.join(found)}")
 
 

@@ -33,7 +33,8 @@ class _Repository:
             info = HfApi().model_info(repository, files_metadata=True, timeout=30)
         except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
             raise InputError(f"cannot list {repository} on the hub ({first_line(error)}). {self._remedy}") from error
-        self.sizes, self._revision = {file.rfilename: file.size or 0 for file in info.siblings or []}, info.sha
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        self._revision = info.sha
 
     def fetch(self, wanted: Iterable[str], folder: Path, card: Card | None = None) -> None:
         """Run again, it carries on from where it stopped."""
@@ -43,7 +44,8 @@ class _Repository:
         size = sum(self.sizes[name] for name in names) / 1e9
         log.info("Downloading %s to %s: %d files, %.2f GB.\n%s", self.id, folder, len(names), size, LICENCE)
         folder.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(folder).free / 1e9):
+        free = shutil.disk_usage(folder).free / 1e9
+        if size > free:
             raise InputError(f"the download needs {size:.1f} GB and {folder} has {free:.1f} GB free; make room")
         if card:
             card.write(folder)
@@ -59,7 +61,8 @@ def download(repository: str, folder: Path, load_key: str | None = None, with_di
     source = _Repository(repository, repository)
     listing = source.sizes.keys()
     layout = UPSTREAM if any(name.startswith("t2i/") for name in listing) else DIFFUSERS
-    if absent := [choices[0] for choices in layout.needs(load_key, with_dit) if listing.isdisjoint(choices)]:
+    absent = [choices[0] for choices in layout.needs(load_key, with_dit) if listing.isdisjoint(choices)]
+    if absent:
         raise InputError(f"{repository} is not a whole HunyuanDiT: it lacks {', '.join(absent)}")
     source.fetch(layout.pick(listing, load_key, with_dit), folder, Card(repository=repository))
 
@@ -69,6 +72,7 @@ def download_adapter(name: str, folder: Path) -> None:
     if all((folder / file).is_file() for file in files):
         return
     source = _Repository(repository, name)
-    if absent := [file for file in files if file not in source.sizes]:
+    absent = [file for file in files if file not in source.sizes]
+    if absent:
         raise HyditError(f"{repository} no longer holds {', '.join(absent)}; fetch its files by hand into {folder}")
     source.fetch(files, folder)

@@ -12,5 +12,6 @@ def fingerprint_of(weights: Weights) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         values = weights[name].flatten()
-        digest.update(values[:: len(values) // 61 + 1].to("cpu", torch.float16).numpy().tobytes())
+        samples = values[:: len(values) // 61 + 1]
+        digest.update(samples.to("cpu", torch.float16).numpy().tobytes())
     return digest.hexdigest()[:16]

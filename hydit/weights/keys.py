@@ -35,8 +35,12 @@ _BLOCK = {
     "attn1.Wqkv": ("attn1.to_q", "attn1.to_k", "attn1.to_v"),
     "attn2.q_proj": ("attn2.to_q",),
     "attn2.kv_proj": ("attn2.to_k", "attn2.to_v"),
-    **{f"attn{n}.{side}_norm": (f"attn{n}.norm_{side}",) for n in (1, 2) for side in "qk"},
-    **{f"attn{n}.out_proj": (f"attn{n}.to_out.0",) for n in (1, 2)},
+    "attn1.q_norm": ("attn1.norm_q",),
+    "attn1.k_norm": ("attn1.norm_k",),
+    "attn2.q_norm": ("attn2.norm_q",),
+    "attn2.k_norm": ("attn2.norm_k",),
+    "attn1.out_proj": ("attn1.to_out.0",),
+    "attn2.out_proj": ("attn2.to_out.0",),
     "mlp.fc1": ("ff.net.0.proj",),
     "mlp.fc2": ("ff.net.2",),
     "skip_norm": ("skip_norm",),
@@ -49,14 +53,16 @@ _FUSED_COPIES = (".to_qkv.", ".to_kv.")
 def diffusers_names(names: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """Upstream's name to diffusers' names, for every tensor that a DiT or ControlNet with these blocks could have."""
     layers = dict(_MODEL)
-    for block in {".".join(name.split(".")[:2]) for name in names if name.startswith("blocks.")}:
-        layers |= {f"{block}.{ours}": tuple(f"{block}.{part}" for part in parts) for ours, parts in _BLOCK.items()}
-        layers[block.replace("blocks", "after_proj_list")] = (f"controlnet_{block}",)
-    return {
-        f"{ours}.{kind}": tuple(f"{part}.{kind}" for part in parts)
-        for ours, parts in layers.items()
-        for kind in ("weight", "bias", "positional_embedding")
-    }
+    indexes = {name.split(".")[1] for name in names if name.startswith("blocks.")}
+    for index in indexes:
+        for ours, theirs in _BLOCK.items():
+            layers[f"blocks.{index}.{ours}"] = tuple(f"blocks.{index}.{layer}" for layer in theirs)
+        layers[f"after_proj_list.{index}"] = (f"controlnet_blocks.{index}",)
+    tensors = {}
+    for ours, theirs in layers.items():
+        for kind in ("weight", "bias", "positional_embedding"):
+            tensors[f"{ours}.{kind}"] = tuple(f"{layer}.{kind}" for layer in theirs)
+    return tensors
 
 
 def _reorder(name: str, tensor: Tensor) -> Tensor:

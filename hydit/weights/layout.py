@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from hydit.errors import InputError
-from hydit.files import read_json
+from hydit.host.records import read_json
 
 LOAD_KEYS = ("ema", "module", "distill", "merge")
 CARD = "hydit.json"
@@ -45,7 +45,8 @@ class Layout:
     optional: tuple[str, ...]
 
     def dit_choices(self, load_key: str | None) -> Choices:
-        return _within(self.dit, *(DIFFUSERS_WEIGHTS if self is DIFFUSERS else _upstream_dits(load_key)))
+        names = DIFFUSERS_WEIGHTS if self is DIFFUSERS else _upstream_dits(load_key)
+        return _within(self.dit, *names)
 
     def needs(self, load_key: str | None, with_dit: bool) -> Iterator[Choices]:
         if with_dit:
@@ -60,7 +61,10 @@ class Layout:
         absent = []
         for choices in self.needs(load_key, with_dit):
             found = first_file(root, choices)
-            absent += [file for file in shards(found) if not file.is_file()] if found else [root / choices[0]]
+            if found:
+                absent += [file for file in shards(found) if not file.is_file()]
+            else:
+                absent.append(root / choices[0])
         return absent
 
     def pick(self, listing: Collection[str], load_key: str | None, with_dit: bool) -> list[str]:
@@ -79,16 +83,22 @@ class Layout:
 
 SCHEDULER = "scheduler/scheduler_config.json"
 UPSTREAM = Layout(
-    "t2i/model", "t2i/clip_text_encoder", "t2i/tokenizer", "t2i/mt5", "t2i/mt5", "t2i/sdxl-vae-fp16-fix", ("LICENSE*",)
+    dit="t2i/model",
+    bert="t2i/clip_text_encoder",
+    bert_tokenizer="t2i/tokenizer",
+    t5="t2i/mt5",
+    t5_tokenizer="t2i/mt5",
+    vae="t2i/sdxl-vae-fp16-fix",
+    optional=("LICENSE*",),
 )
 DIFFUSERS = Layout(
-    "transformer",
-    "text_encoder",
-    "tokenizer",
-    "text_encoder_2",
-    "tokenizer_2",
-    "vae",
-    ("model_index.json", "transformer/config.json", SCHEDULER, "LICENSE*"),
+    dit="transformer",
+    bert="text_encoder",
+    bert_tokenizer="tokenizer",
+    t5="text_encoder_2",
+    t5_tokenizer="tokenizer_2",
+    vae="vae",
+    optional=("model_index.json", "transformer/config.json", SCHEDULER, "LICENSE*"),
 )
 
 
@@ -108,7 +118,8 @@ def shards(path: Path) -> list[Path]:
     """The files that an index names, or else the file itself."""
     if not path.name.endswith(".index.json"):
         return [path]
-    return [path.with_name(Path(name).name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))]
+    names = set(read_json(path).get("weight_map", {}).values())
+    return [path.with_name(Path(name).name) for name in sorted(names)]
 
 
 def find_dit(path: Path, load_key: str | None = None) -> Path:
@@ -119,6 +130,7 @@ def find_dit(path: Path, load_key: str | None = None) -> Path:
         raise InputError(f"there is no DiT at {path}; give a .pt or .safetensors file, or a folder that holds one")
     training = tuple(sorted(file.name for file in path.glob("*_model_states.pt")))
     choices = _upstream_dits(load_key) + training + DIFFUSERS_WEIGHTS
-    if found := first_file(path, choices + DIFFUSERS.dit_choices(load_key) + UPSTREAM.dit_choices(load_key)):
+    found = first_file(path, choices + DIFFUSERS.dit_choices(load_key) + UPSTREAM.dit_choices(load_key))
+    if found:
         return found
     raise InputError(f"{path} holds no {choices[0]}, *_model_states.pt or {DIFFUSERS_WEIGHTS[0]}; name the file itself")

@@ -5,14 +5,18 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydit.errors import InputError, require_choice
-from hydit.files import user_path
-from hydit.request import Defaults
+from hydit.host.files import user_path
+from hydit.request.defaults import Defaults
 from hydit.weights.card import Card
 from hydit.weights.catalogue import DEFAULT_REPOSITORY, MODELS, OWNER
 from hydit.weights.download import download, folder_for
 from hydit.weights.layout import DIFFUSERS, LOAD_KEYS, Layout, find_dit, first_file, layout_of
+
+if TYPE_CHECKING:
+    from hydit.weights.checkpoint import Checkpoint
 
 DEFAULT_ROOT = Path("ckpts")
 DEMO_ROOT = Path(__file__).parents[1] / "demo_model"
@@ -31,6 +35,15 @@ class ModelFiles:
     own_dit: bool
     """False when the DiT comes from elsewhere, so that the folder's steps and schedule do not describe it."""
     card: Card
+
+    @property
+    def vae(self) -> Path:
+        return self.root / self.layout.vae
+
+    def read_checkpoint(self) -> "Checkpoint":
+        from hydit.weights.checkpoint import read_checkpoint  # It imports PyTorch.
+
+        return read_checkpoint(self.dit, self.load_key)
 
     @property
     def defaults(self) -> Defaults:
@@ -53,7 +66,8 @@ def _folder_and_repository(model_root: str | Path) -> tuple[Path, str | None]:
         return root.parent, None
     if root.resolve() == DEFAULT_ROOT.resolve():
         return folder_for(DEFAULT_REPOSITORY, root), DEFAULT_REPOSITORY
-    if repository := MODELS.get(str(model_root)):
+    if str(model_root) in MODELS:
+        repository = MODELS[str(model_root)]
         return folder_for(repository, DEFAULT_ROOT), repository
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model_root)) and not root.parent.exists():
         return folder_for(str(model_root), DEFAULT_ROOT), str(model_root)
@@ -85,7 +99,8 @@ def locate(
         raise NotDownloadedError(f"there are no weights in {root} yet. Get them with: hydit download {repository}")
 
     card = Card.read(root)
-    if missing := layout.missing(root, load_key, with_dit=not dit):
+    missing = layout.missing(root, load_key, with_dit=not dit)
+    if missing:
         listing = "".join(f"  {path}\n" for path in missing)
         raise InputError(f"the model lacks these files:\n{listing}{_remedy(root, layout, card, load_key, missing)}")
     own = first_file(root, layout.dit_choices(load_key))
@@ -101,10 +116,14 @@ def locate(
 def _remedy(root: Path, layout: Layout, card: Card, load_key: str | None, missing: list[Path]) -> str:
     repository = card.repository or (DEFAULT_REPOSITORY if layout is DIFFUSERS else f"{OWNER}/HunyuanDiT-v1.2")
     command = f"hydit download {repository} --to {shlex.quote(str(root))}"
-    lines = [f"Get them with: {command}" + (" --load-key module" if load_key == "module" else "")]
-    if any(path.name == "pytorch_model_distill.pt" for path in missing):
+    if load_key == "module":
+        command += " --load-key module"
+    lacks_distilled_dit = any(path.name == "pytorch_model_distill.pt" for path in missing)
+    lines = []
+    if len(missing) > 1 or not lacks_distilled_dit:
+        lines.append(f"Get them with: {command}")
+    if lacks_distilled_dit:
         target = shlex.quote(str(root / layout.dit))
-        lines = lines[: len(missing) - 1]
         lines.append(f"Get the DiT with: hf download {OWNER}/Distillation-v1.2 {missing[0].name} --local-dir {target}")
     if not card.repository:
         lines.append("If the folder holds another release, name that release's repository instead.")

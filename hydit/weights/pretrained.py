@@ -5,8 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hydit.errors import InputError, first_line
-from hydit.weights.checkpoint import some
+from hydit.model.architecture import Shapes
+from hydit.weights.checkpoint import name_a_few
+
+
+def _hidden_progress_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return factory(*args, **(kwargs | {"disable": True}))
 
 
 @contextmanager
@@ -19,7 +26,7 @@ def reading(folder: Path) -> Iterator[None]:
     before = [library.get_verbosity() for library in libraries]
     for library in libraries:
         library.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **{**kwargs, "disable": True}))
+    hook = transformers_logging.set_tqdm_hook(_hidden_progress_bar)
     try:
         yield
     except MemoryError:
@@ -37,6 +44,19 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     """Both libraries would fill a missing tensor with noise and carry on."""
     with reading(folder):
         model, info = model_class.from_pretrained(folder, local_files_only=True, output_loading_info=True, **options)
-    if missing := info["missing_keys"]:
-        raise InputError(f"the weights in {folder} lack {some(missing)}; download them again")
+    missing = info["missing_keys"]
+    if missing:
+        raise InputError(f"the weights in {folder} lack {name_a_few(missing)}; download them again")
     return model.eval().requires_grad_(False)
+
+
+def linear_shapes(model_class: Any, folder: Path) -> Shapes:
+    """The linear layers of a text encoder, from its config alone."""
+    with reading(folder), torch.device("meta"):
+        config = model_class.config_class.from_pretrained(folder, local_files_only=True)
+        encoder = model_class(config).encoder
+    shapes: Shapes = {}
+    for name, module in encoder.named_modules(prefix="encoder"):
+        if isinstance(module, torch.nn.Linear):
+            shapes[f"{name}.weight"] = tuple(module.weight.shape)
+    return shapes

@@ -14,7 +14,7 @@ from hydit.backends.measurements import remembered
 from hydit.backends.tensorrt.profiles import Profiles, Use, use_counts
 from hydit.backends.tensorrt.store import Store
 from hydit.pictures import read_settings
-from hydit.verification.metrics import psnr
+from hydit.pictures.metrics import psnr
 from hydit.weights.card import Card
 
 (PICTURE,) = FILES.glob("batch/*.png")

@@ -1,0 +1,1 @@
+"""`--infer-mode fa`: Triton kernels around cuBLAS and cuDNN."""

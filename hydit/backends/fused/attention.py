@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hydit.backends.fused.outlet import Outlet, convert
+from hydit.backends.fused.output_quantization import OutputQuantization, convert
 
-QUERIES, KEYS = tl.constexpr(128), tl.constexpr(64)
+QUERIES = tl.constexpr(128)
+KEYS = tl.constexpr(64)
 MIN_TILE = 16
 REGISTERS = 128  # So that two programs share a multiprocessor, and one's softmax overlaps the other's products.
 
@@ -33,10 +34,13 @@ def _accumulate(
     """One tile of keys, in the running softmax of Dao's FlashAttention."""
     peak, total, main, rest = state
     new_peak = tl.maximum(peak, tl.max(logits, 1) * RATE)
-    shares, decay = tl.exp2(logits * RATE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    shares = tl.exp2(logits * RATE - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
     total = total * decay + tl.sum(shares, 1)
     shares = shares.to(v_main.dtype)
-    return new_peak, total, tl.dot(shares, v_main, main * decay[:, None]), tl.dot(shares, v_rest, rest * decay[:, None])
+    main = tl.dot(shares, v_main, main * decay[:, None])
+    rest = tl.dot(shares, v_rest, rest * decay[:, None])
+    return new_peak, total, main, rest
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -61,8 +65,11 @@ def _attention(
     RATE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    first, head, sample = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2).to(tl.int64)
-    left, right = _tile(q_main, first, 0), _tile(q_rest, first, MAIN)
+    first = tl.program_id(0) * QUERIES
+    head = tl.program_id(1)
+    sample = tl.program_id(2).to(tl.int64)
+    left = _tile(q_main, first, 0)
+    right = _tile(q_rest, first, MAIN)
     zeros = tl.zeros([QUERIES], tl.float32)
     state = zeros - float("inf"), zeros, tl.zeros([QUERIES, MAIN], tl.float32), tl.zeros([QUERIES, REST], tl.float32)
     WHOLE: tl.constexpr = (LENGTH - 1) // KEYS * KEYS
@@ -70,24 +77,22 @@ def _attention(
         logits = tl.dot(right, _tile(k_rest, start, MAIN).T, tl.dot(left, _tile(k_main, start, 0).T))
         state = _accumulate(state, logits, _tile(v_main, start, 0), _tile(v_rest, start, MAIN), RATE)
 
-    main_columns, rest_columns = (
-        head * HEAD + tl.arange(0, MAIN)[None, :],
-        head * HEAD + MAIN + tl.arange(0, REST)[None, :],
-    )
+    main_columns = head * HEAD + tl.arange(0, MAIN)[None, :]
+    rest_columns = head * HEAD + MAIN + tl.arange(0, REST)[None, :]
     in_head = tl.arange(0, REST)[None, :] < HEAD - MAIN
     keys = WHOLE + tl.arange(0, TAIL)
-    at, real = (sample * LENGTH + keys[:, None]) * (HEADS * HEAD), keys[:, None] < LENGTH
+    at = (sample * LENGTH + keys[:, None]) * (HEADS * HEAD)
+    real = keys[:, None] < LENGTH
     logits = tl.dot(left, tl.load(k + at + main_columns, real, 0.0).T)
     logits = tl.dot(right, tl.load(k + at + rest_columns, real & in_head, 0.0).T, logits)
     logits = tl.where(keys[None, :] < LENGTH, logits, -float("inf"))
-    tail_main, tail_rest = (
-        tl.load(v + at + main_columns, real, 0.0),
-        tl.load(v + at + rest_columns, real & in_head, 0.0),
-    )
+    tail_main = tl.load(v + at + main_columns, real, 0.0)
+    tail_rest = tl.load(v + at + rest_columns, real & in_head, 0.0)
     _, total, main, rest = _accumulate(state, logits, tail_main, tail_rest, RATE)
 
     token = first + tl.arange(0, QUERIES)[:, None]
-    rows, share = out + (sample * tokens + token) * (HEADS * HEAD), 1 / total[:, None]
+    rows = out + (sample * tokens + token) * (HEADS * HEAD)
+    share = 1 / total[:, None]
     DTYPE: tl.constexpr = out.dtype.element_ty
     tl.store(rows + main_columns, convert(main * share, scale, main_columns, None, STEP, DTYPE), token < tokens)
     rest = convert(rest * share, scale, rest_columns, in_head, STEP, DTYPE)
@@ -100,19 +105,38 @@ def suits(q: Tensor) -> bool:
     return hopper and q.element_size() == 2 and q.shape[-1] % 8 == 0 and MIN_TILE < q.shape[-1] <= 96
 
 
-def attend_to_text(q: Tensor, k: Tensor, v: Tensor, outlet: Outlet) -> Tensor:
+def attend_to_text(q: Tensor, k: Tensor, v: Tensor, quantization: OutputQuantization) -> Tensor:
     """`layers.attend`, for contiguous keys and values."""
     batch, tokens, heads, size = q.shape
-    length, main = k.shape[1], triton.next_power_of_2(size) // 2
-    rest, tail = (max(triton.next_power_of_2(n), MIN_TILE) for n in (size - main, (length - 1) % KEYS.value + 1))
-    out = torch.empty(batch, tokens, heads * size, dtype=outlet.dtype, device=q.device)
+    length = k.shape[1]
+    main = triton.next_power_of_2(size) // 2
+    rest = max(triton.next_power_of_2(size - main), MIN_TILE)
+    last_keys = (length - 1) % KEYS.value + 1
+    tail = max(triton.next_power_of_2(last_keys), MIN_TILE)
+    out = torch.empty(batch, tokens, heads * size, dtype=quantization.dtype, device=q.device)
     sources = [
         TensorDescriptor.from_tensor(tensor, [1, rows.value, 1, channels])
         for tensor, rows in ((q, QUERIES), (k, KEYS), (v, KEYS))
         for channels in (main, rest)
     ]
-    _attention[triton.cdiv(tokens, QUERIES.value), heads, batch](
-        *sources, k, v, outlet.scale, out, tokens, length, heads, size, main, rest, tail,
-        math.log2(math.e) / math.sqrt(size), outlet.step, num_warps=8, num_stages=3, maxnreg=REGISTERS,
-    )  # fmt: skip
+    grid = (triton.cdiv(tokens, QUERIES.value), heads, batch)
+    _attention[grid](
+        *sources,
+        k,
+        v,
+        quantization.scale,
+        out,
+        tokens,
+        LENGTH=length,
+        HEADS=heads,
+        HEAD=size,
+        MAIN=main,
+        REST=rest,
+        TAIL=tail,
+        RATE=math.log2(math.e) / math.sqrt(size),
+        STEP=quantization.step,
+        num_warps=8,
+        num_stages=3,
+        maxnreg=REGISTERS,
+    )
     return out

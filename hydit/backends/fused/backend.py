@@ -4,9 +4,8 @@ The kernels take the batch and the token count as arguments, so a new size compi
 compiled on disk for later processes.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,24 +17,24 @@ from hydit.backends.fused.block import block, merge
 from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.probes import require_correct, require_decodes
 from hydit.backends.verdicts import Verdicts
+from hydit.components.vae_decoder import Decoder, VaeDecoder
+from hydit.host.sources import source_digest
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
-from hydit.model.stages import BLOCK, BLOCK_WITH_PICTURE, MERGE, Outputs, Runner, Stage
-from hydit.request import MIN_SIDE, Size
-from hydit.vae import Decoder, Vae
+from hydit.model.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE, Outputs, Runner, Stage
+from hydit.request.sizes import MIN_SIDE, Size
 from hydit.weights.fingerprint import fingerprint_of
 
-_FUSED: dict[Stage, Callable[..., Outputs]] = {BLOCK: block, BLOCK_WITH_PICTURE: block, MERGE: merge}
+_FUSED: dict[Stage, Callable[..., Outputs]] = {BLOCK: block, BLOCK_IP_ADAPTER: block, MERGE: merge}
 
 
 def run_fused(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-    return _FUSED.get(stage, stage.function)(weights, *(tensor.contiguous() for tensor in inputs))
+    function = _FUSED.get(stage, stage.function)
+    return function(weights, *(tensor.contiguous() for tensor in inputs))
 
 
-@cache
 def kernel_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    return source_digest(__name__)
 
 
 class FusedBackend(Backend):
@@ -47,25 +46,31 @@ class FusedBackend(Backend):
         super().__init__()
         self.library += f", Triton {triton.__version__}"
         self._verdicts = Verdicts(folder)
-        self._decoders: dict[Vae, Vae] = {}
+        self._decoder: tuple[VaeDecoder, VaeDecoder] | None = None
+        """The last VAE, and its fused copy."""
 
-    def decoder(self, vae: Vae, size: Size) -> Decoder:
-        if vae not in self._decoders:
+    def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
+        if self._decoder is None or self._decoder[0] is not vae:
+            self._decoder = None
             fused = fused_decoder(vae)
             remedy = "Use --infer-mode trt or torch"
             check = partial(require_decodes, fused, vae, (MIN_SIDE, MIN_SIDE), "the fused VAE", remedy)
             self._check_once([fingerprint_of(vae.state_dict()), vae.dtype], check)
-            self._decoders[vae] = fused
-        return self._decoders[vae]
+            self._decoder = (vae, fused)
+        return self._decoder[1]
 
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         yield Variant(self, self.name, kernel_digest(), partial(self.runner, dit, batch, tokens))
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
-        kinds = {(stage, *(t.dtype for t in w.values())): (stage, w) for stage, w in dit.calls() if stage in _FUSED}
+        examples = {}  # One for each stage and mix of precisions.
+        for stage, weights in dit.calls():
+            if stage in _FUSED:
+                dtypes = tuple(tensor.dtype for tensor in weights.values())
+                examples[stage, dtypes] = weights
         shape = (batch, tokens)
         remedy = f"Use --infer-mode trt or torch on {torch.cuda.get_device_name()}"
-        for (_, *dtypes), (stage, weights) in kinds.items():
+        for (stage, dtypes), weights in examples.items():
             subject = f"the fused {stage.name}"
             check = partial(require_correct, run_fused, stage, dit.arch, weights, shape, subject, remedy)
             self._check_once([stage.name, dit.arch, dtypes, shape], check)

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydit.vae import Vae
+from hydit.components.vae_decoder import VaeDecoder
 
-TILE, TILES_PER_SUM = 8192, tl.constexpr(16)
+TILE = 8192
+TILES_PER_SUM = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -20,13 +21,16 @@ def _moments(
     x: tl.tensor, out: tl.tensor, pixels: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     """Each channel's sum and sum of squares, over this program's pixels."""
-    part, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    sums, squares = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    part = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK)
+    sums = tl.zeros([ROWS, BLOCK], tl.float32)
+    squares = tl.zeros([ROWS, BLOCK], tl.float32)
     for tile in range(TILES_PER_SUM):
         rows = (part * TILES_PER_SUM + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         valid = (rows < pixels) & (channels[None, :] < CHANNELS)
         values = tl.load(x + rows * CHANNELS + channels[None, :], valid, 0.0).to(tl.float32)
-        sums, squares = sums + values, squares + values * values
+        sums = sums + values
+        squares = squares + values * values
     tl.store(out + 2 * part * CHANNELS + channels, tl.sum(sums, 0), channels < CHANNELS)
     tl.store(out + (2 * part + 1) * CHANNELS + channels, tl.sum(squares, 0), channels < CHANNELS)
 
@@ -42,8 +46,10 @@ def _affine(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, channels = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, inside = rows * CHANNELS + channels, channels < CHANNELS
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.arange(0, BLOCK)[None, :]
+    at = rows * CHANNELS + channels
+    inside = channels < CHANNELS
     values = tl.load(x + at, (rows < pixels) & inside) * tl.load(scale + channels, inside)
     tl.store(out + at, values + tl.load(shift + channels, inside), (rows < pixels) & inside)
 
@@ -53,19 +59,24 @@ class GroupNorm(torch.nn.Module):
 
     def __init__(self, plain: torch.nn.GroupNorm) -> None:
         super().__init__()
-        self.groups, self.epsilon = plain.num_groups, plain.eps
-        self.weight, self.bias = (
-            tensor.detach().double().view(self.groups, -1) for tensor in (plain.weight, plain.bias)
-        )
+        self.groups = plain.num_groups
+        self.epsilon = plain.eps
+        self.weight = plain.weight.detach().double().view(self.groups, -1)
+        self.bias = plain.bias.detach().double().view(self.groups, -1)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1).contiguous()
-        pixels, channels, block = x[..., 0].numel(), x.shape[-1], triton.next_power_of_2(x.shape[-1])
-        rows, out = TILE // block, torch.empty_like(x)
+        pixels = x[..., 0].numel()
+        channels = x.shape[-1]
+        block = triton.next_power_of_2(x.shape[-1])
+        rows = TILE // block
+        out = torch.empty_like(x)
         parts = torch.empty(triton.cdiv(pixels, rows * TILES_PER_SUM.value), 2, channels, device=x.device)
         _moments[len(parts),](x, parts, pixels, channels, block, rows, num_warps=8)
-        mean, square = parts.sum(0, dtype=torch.float64).view(2, self.groups, -1).mean(2, keepdim=True) / pixels
-        scale = self.weight * ((square - mean * mean).clamp(min=0) + self.epsilon).rsqrt()
+        totals = parts.sum(0, dtype=torch.float64).view(2, self.groups, -1)
+        mean, square = totals.mean(2, keepdim=True) / pixels
+        variance = (square - mean * mean).clamp(min=0)
+        scale = self.weight * (variance + self.epsilon).rsqrt()
         shift = self.bias - mean * scale
         _affine[triton.cdiv(pixels, rows),](
             x, scale.float(), shift.float(), out, pixels, channels, block, rows, num_warps=8
@@ -73,7 +84,7 @@ class GroupNorm(torch.nn.Module):
         return out.movedim(-1, 1)
 
 
-def fused_decoder(vae: Vae) -> Vae:
+def fused_decoder(vae: VaeDecoder) -> VaeDecoder:
     fused = copy.deepcopy(vae)
     for name, module in vae.named_modules():
         if isinstance(module, torch.nn.GroupNorm):

@@ -6,14 +6,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hydit.backends.fused.outlet import Outlet, convert
+from hydit.backends.fused.output_quantization import OutputQuantization, convert
 from hydit.model.eight_bit import FORMATS
 from hydit.model.layers import Weights
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Three stages of these tiles take 96 KB. That fits Ampere, and on Hopper lets one tile's epilogue overlap another's
 # product, which beat every larger and every persistent tiling.
-TILE, STAGES = tl.constexpr(128), 3
+TILE = tl.constexpr(128)
+NUM_STAGES = 3
 
 
 @triton.jit
@@ -29,7 +30,8 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pointers(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    rows, columns = row + tl.arange(0, TILE)[:, None], column + tl.arange(0, TILE)[None, :]
+    rows = row + tl.arange(0, TILE)[:, None]
+    columns = column + tl.arange(0, TILE)[None, :]
     return matrix + rows.to(tl.int64) * WIDTH + columns, (rows < height) & (columns < WIDTH)
 
 
@@ -64,10 +66,12 @@ def _matmul(
     STEP: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(1) * TILE, tl.program_id(0) * TILE
+    row = tl.program_id(1) * TILE
+    column = tl.program_id(0) * TILE
     product = tl.zeros([TILE, TILE], SUM)
     for start in range(0, INPUTS, TILE):
-        left, right = _read(x, row, start, rows, INPUTS, TMA), _read(weight, column, start, OUTPUTS, INPUTS, TMA)
+        left = _read(x, row, start, rows, INPUTS, TMA)
+        right = _read(weight, column, start, OUTPUTS, INPUTS, TMA)
         product = tl.dot(left, right.T, product, out_dtype=SUM)
     columns = column + tl.arange(0, TILE)[None, :]
     valid = columns < OUTPUTS
@@ -92,21 +96,44 @@ def has_tma(device: torch.device) -> bool:
 
 
 def project(
-    x: Tensor, w: Weights, name: str, outlet: Outlet, gelu: bool = False, residual: Tensor | None = None
+    x: Tensor,
+    w: Weights,
+    name: str,
+    quantization: OutputQuantization,
+    gelu: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`layers.linear`, for an x that is already in the layer's format."""
-    weight, tma, rows, side = w[f"{name}.weight"], has_tma(x.device), x[..., 0].numel(), TILE.value
+    weight = w[f"{name}.weight"]
+    tma = has_tma(x.device)
+    rows = x[..., 0].numel()
+    side = TILE.value
     form = FORMATS[weight.dtype]
-    out = torch.empty(*x.shape[:-1], len(weight), dtype=outlet.dtype, device=x.device)
+    out = torch.empty(*x.shape[:-1], len(weight), dtype=quantization.dtype, device=x.device)
 
     def tiled(tensor: Tensor | None) -> Tensor | TensorDescriptor | None:
-        return (
-            TensorDescriptor.from_tensor(tensor.flatten(0, -2), [side, side]) if tma and tensor is not None else tensor
-        )
+        if not tma or tensor is None:
+            return tensor
+        return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [side, side])
 
-    _matmul[triton.cdiv(len(weight), side), triton.cdiv(rows, side)](
-        tiled(x), tiled(weight), w[f"{name}.bias"], w.get(f"{name}.output_scale"), tiled(residual), outlet.scale,
-        tiled(out), rows, *weight.shape, tl.float32 if form.dtype.is_floating_point else tl.int32,
-        form.input_step * form.weight_step, gelu, outlet.step, tma, num_stages=STAGES, num_warps=4 if tma else 8,
-    )  # fmt: skip
+    grid = (triton.cdiv(len(weight), side), triton.cdiv(rows, side))
+    _matmul[grid](
+        tiled(x),
+        tiled(weight),
+        w[f"{name}.bias"],
+        w.get(f"{name}.output_scale"),
+        tiled(residual),
+        quantization.scale,
+        tiled(out),
+        rows,
+        OUTPUTS=weight.shape[0],
+        INPUTS=weight.shape[1],
+        SUM=tl.float32 if form.dtype.is_floating_point else tl.int32,
+        UNIT=form.input_step * form.weight_step,
+        GELU=gelu,
+        STEP=quantization.step,
+        TMA=tma,
+        num_stages=NUM_STAGES,
+        num_warps=4 if tma else 8,
+    )
     return out

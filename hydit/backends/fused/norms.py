@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydit.backends.fused.outlet import Outlet, convert
+from hydit.backends.fused.output_quantization import OutputQuantization, convert
 from hydit.model import layers
 from hydit.model.layers import Weights
 
@@ -27,12 +27,14 @@ def _norm_rows(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     valid = columns < WIDTH
     if right is None:
         values = tl.load(x + row * WIDTH + columns, valid, 0).to(tl.float32)
     else:
-        at, left = row * (WIDTH // 2) + columns, columns < WIDTH // 2
+        at = row * (WIDTH // 2) + columns
+        left = columns < WIDTH // 2
         values = (tl.load(x + at, left, 0) + tl.load(right + at - WIDTH // 2, valid & ~left, 0)).to(tl.float32)
     if carry is not None:
         tl.store(stream + row * WIDTH + columns, values + tl.load(carry + columns, valid), valid)
@@ -48,7 +50,7 @@ def norm_rows(
     x: Tensor,
     w: Weights,
     name: str,
-    outlet: Outlet,
+    quantization: OutputQuantization,
     *,
     right: Tensor | None = None,
     shift: Tensor | None = None,
@@ -60,13 +62,24 @@ def norm_rows(
     """
     batch, tokens, _ = x.shape
     width = len(w[f"{name}.weight"])
-    out = torch.empty(batch, tokens, width, dtype=outlet.dtype, device=x.device)
+    out = torch.empty(batch, tokens, width, dtype=quantization.dtype, device=x.device)
     stream = x if carry is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _norm_rows[batch * tokens,](
-        x, right, w[f"{name}.weight"], w[f"{name}.bias"], shift, carry, stream, out, tokens,
-        width, block, outlet.step, num_warps=max(block // 1024, 1),
-    )  # fmt: skip
+        x,
+        right,
+        w[f"{name}.weight"],
+        w[f"{name}.bias"],
+        shift,
+        carry,
+        stream,
+        out,
+        tokens,
+        WIDTH=width,
+        BLOCK=block,
+        STEP=quantization.step,
+        num_warps=max(block // 1024, 1),
+    )
     return out, stream
 
 
@@ -84,25 +97,40 @@ def _norm_heads(
     HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    row, heads, channels = tl.program_id(0), tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    row = tl.program_id(0)
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    channels = tl.arange(0, HALF_BLOCK)[None, :]
     inside = channels < HALF
-    at, valid = x + row.to(tl.int64) * STRIDE + heads * 2 * HALF + channels, (heads < HEADS) & inside
-    first, second = tl.load(at, valid, 0).to(tl.float32), tl.load(at + HALF, valid, 0).to(tl.float32)
+    at = x + row.to(tl.int64) * STRIDE + heads * 2 * HALF + channels
+    valid = (heads < HEADS) & inside
+    first = tl.load(at, valid, 0).to(tl.float32)
+    second = tl.load(at + HALF, valid, 0).to(tl.float32)
     mean = tl.sum(first + second, 1, keep_dims=True) / (2 * HALF)
-    first, second = tl.where(inside, first - mean, 0), tl.where(inside, second - mean, 0)
+    first = tl.where(inside, first - mean, 0)
+    second = tl.where(inside, second - mean, 0)
     factor = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + EPSILON)
     first = first * factor * tl.load(weight + channels, inside) + tl.load(bias + channels, inside)
     second = second * factor * tl.load(weight + HALF + channels, inside) + tl.load(bias + HALF + channels, inside)
     angle = row % tokens * HALF + channels
-    c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
+    c = tl.load(cos + angle, inside)
+    s = tl.load(sin + angle, inside)
     tl.store(at, first * c - second * s, valid)
     tl.store(at + HALF, second * c + first * s, valid)
 
 
-def norm_heads_(x: Tensor, w: Weights, name: str, cos: Tensor, sin: Tensor) -> Tensor:
+def norm_and_rotate_(x: Tensor, w: Weights, name: str, cos: Tensor, sin: Tensor) -> None:
     """Query or key norm, then rotation, in place. x may be a slice of a fused projection."""
     batch, tokens, heads, size = x.shape
-    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
-    weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
-    _norm_heads[batch * tokens,](x, weight, bias, cos, sin, tokens, x.stride(1), heads, size // 2, *blocks)
-    return x
+    _norm_heads[batch * tokens,](
+        x,
+        w[f"{name}.weight"],
+        w[f"{name}.bias"],
+        cos,
+        sin,
+        tokens,
+        STRIDE=x.stride(1),
+        HEADS=heads,
+        HALF=size // 2,
+        HEADS_BLOCK=triton.next_power_of_2(heads),
+        HALF_BLOCK=triton.next_power_of_2(size // 2),
+    )

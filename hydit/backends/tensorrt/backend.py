@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.attention import time_kernels
 from hydit.backends.base import Backend, Variant
-from hydit.backends.graphs import side_stream, time_ms
 from hydit.backends.probes import random_arguments
-from hydit.backends.tensorrt.build import Builder, buildable_attention, shared_signatures, signatures, stage_signatures
+from hydit.backends.sdpa import time_kernels
+from hydit.backends.tensorrt.build import Builder, buildable_attention
 from hydit.backends.tensorrt.decoder import decoder_signature
 from hydit.backends.tensorrt.decoding import choose_decoder, wants_engine
 from hydit.backends.tensorrt.engine import Engine
@@ -20,14 +19,16 @@ from hydit.backends.tensorrt.loader import EngineLoader
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, Use, record_use
 from hydit.backends.tensorrt.recipes import graph_digest
 from hydit.backends.tensorrt.runner import IN_ENGINE, EngineRunner
+from hydit.backends.tensorrt.signature import shared_signatures, signatures, stage_signatures
 from hydit.backends.tensorrt.sizing import choose_ranges
-from hydit.devices import device_guard, needs_low_vram
+from hydit.components.graphs import side_stream, time_ms
+from hydit.components.low_vram import needs_low_vram
+from hydit.components.vae_decoder import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError, is_out_of_memory
+from hydit.host.devices import device_guard
 from hydit.model.dit import DiT
-from hydit.model.stages import BEFORE_ATTENTION, BLOCK
-from hydit.request import Size
-from hydit.settings import Settings
-from hydit.vae import Decoder, Vae
+from hydit.request.settings import Settings
+from hydit.request.sizes import Size
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class TensorRTBackend(Backend):
         self._profiles = Profiles.read(self._builder.store.folder)
         self.library = self._builder.library.title
         self._prefetched: dict[Shape, Ranges] = {}
-        self._decoder: tuple[Vae, Size, Decoder] | None = None
+        self._decoder: tuple[VaeDecoder, Size, Decoder] | None = None
 
     def record_use(self, batch: int, size: Size) -> None:
         record_use(self._builder.store.folder, Use(batch, *size))
@@ -65,7 +66,7 @@ class TensorRTBackend(Backend):
         self._builder.start((signature, ranges) for signature in signatures(dit, self.settings.attention))
         self._prefetched[shape] = ranges
 
-    def prefetch_decoder(self, vae: Vae, size: Size) -> None:
+    def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
         if not self._has_decoder(vae, size) and self._decodes_in_engine(size):
             self._builder.start([(decoder_signature(vae, size), ONE_SHAPE)])
 
@@ -99,7 +100,7 @@ class TensorRTBackend(Backend):
         for attention in sorted(times, key=times.__getitem__) or [IN_ENGINE]:
             yield Variant(self, f"trt with {_describe(attention)}", graph_digest(), partial(load, attention))
 
-    def decoder(self, vae: Vae, size: Size) -> Decoder:
+    def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         if not self._has_decoder(vae, size):
             self._decoder = None
             decoder: Decoder = vae
@@ -111,7 +112,7 @@ class TensorRTBackend(Backend):
         assert self._decoder is not None
         return self._decoder[2]
 
-    def _has_decoder(self, vae: Vae, size: Size) -> bool:
+    def _has_decoder(self, vae: VaeDecoder, size: Size) -> bool:
         return self._decoder is not None and self._decoder[:2] == (vae, size)
 
     def _decodes_in_engine(self, size: Size) -> bool:
@@ -127,7 +128,8 @@ class TensorRTBackend(Backend):
         attention = buildable_attention(self._builder, dit, ranges, self.settings.attention)
         if attention == "engine":
             return {}
-        holder = stage_signatures(BLOCK, dit.arch, dit.blocks[0], attention)[0]
+        stage, weights = dit.typical_call()
+        holder = stage_signatures(stage, dit.arch, weights, attention)[0]
         choices = ["split", "engine"] if attention == "auto" else [attention]
 
         def measure() -> dict[str, float]:
@@ -145,16 +147,16 @@ class TensorRTBackend(Backend):
 
     def _time_block(self, dit: DiT, ranges: Ranges, shape: Shape, choice: str, held: list[Engine]) -> dict[str, float]:
         """The engines join `held`, so that the faster variant need not load them again."""
-        block = dit.blocks[dit.arch.depth // 2]
-        runner = self._loader.bind(dit.arch, stage_signatures(BLOCK, dit.arch, block, choice), ranges, shape)
+        stage, like = dit.typical_call()
+        runner = self._loader.bind(dit.arch, stage_signatures(stage, dit.arch, like, choice), ranges, shape)
         held += runner.engines
-        weights, inputs = random_arguments(BLOCK, dit.arch, block, *shape, self.device)
+        weights, inputs = random_arguments(stage, dit.arch, like, *shape, self.device)
         if choice == "split":
-            kernels = time_kernels(*runner(BEFORE_ATTENTION, weights, *inputs[:4]))
+            kernels = time_kernels(*stage.queries_keys_values(runner, weights, inputs))
             if not kernels:
                 raise InputError("PyTorch has no fused attention for this model here; use --trt-attention engine")
             runner.attention = min(kernels, key=kernels.__getitem__)
-        return {runner.attention: time_ms(partial(runner, BLOCK, weights, *inputs))}
+        return {runner.attention: time_ms(partial(runner, stage, weights, *inputs))}
 
 
 def _describe(attention: str) -> str:

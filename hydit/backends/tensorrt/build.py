@@ -1,4 +1,4 @@
-"""From a DiT's outline to plans in the engine folder, through Polygraphy."""
+"""From signatures to plans in the engine folder, through Polygraphy."""
 
 import logging
 import threading
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.tensorrt.decoder import DECODE
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.history import BuildHistory
 from hydit.backends.tensorrt.library import load_library
@@ -17,25 +16,23 @@ from hydit.backends.tensorrt.plans import TURING, TURING_TARGET, ProfileShapes, 
 from hydit.backends.tensorrt.pool import pool_for
 from hydit.backends.tensorrt.profiles import Ranges
 from hydit.backends.tensorrt.recipes import graph_digest
-from hydit.backends.tensorrt.signature import Signature
-from hydit.backends.tensorrt.sources import STAGES, GraphSource
+from hydit.backends.tensorrt.signature import Signature, shared_signatures, signatures
+from hydit.backends.tensorrt.sources import GraphSource
 from hydit.backends.tensorrt.store import Recipe, Store
 from hydit.backends.tensorrt.worker import Outcome, Task
-from hydit.devices import DTYPES
+from hydit.components.vae_decoder import DECODE
 from hydit.errors import BuildError, EngineError, InputError
-from hydit.files import require_writable
-from hydit.model.architecture import Architecture
+from hydit.host.activity import activity
+from hydit.host.files import require_writable
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights
-from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Stage
+from hydit.model.precision import DTYPES
+from hydit.model.stages import STAGES, Stage
 
 log = logging.getLogger(__name__)
 
 Wanted = tuple[Signature, Ranges]
 
-# Their kernels take seconds to compile, which is worth a worker's own CUDA context.
-SLOW_TO_COMPILE = (DECODE, *(stage.name for stage in (*SECOND_HALVES, *SECOND_HALVES.values())))
 ROOM_FOR_WORKERS = 4e9  # Bytes of free GPU memory.
 
 _started: dict[tuple[Path, str], Future[Outcome]] = {}
@@ -43,45 +40,18 @@ _started: dict[tuple[Path, str], Future[Outcome]] = {}
 _started_lock = threading.Lock()
 
 
-def stage_signatures(stage: Stage, arch: Architecture, weights: Weights, attention: str) -> list[Signature]:
-    parts = [stage]
-    if stage in SECOND_HALVES:
-        halves = [BEFORE_ATTENTION, SECOND_HALVES[stage]]
-        parts = {"engine": parts, "split": halves, "auto": parts + halves}[attention]
-    return [Signature.of(part, arch, weights) for part in parts]
-
-
-def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
-    """One for each engine that a step of `dit` may call."""
-    found = (one for stage, weights in dit.calls() for one in stage_signatures(stage, dit.arch, weights, attention))
-    return list(dict.fromkeys(found))
-
-
-def shared_signatures(dit: DiT) -> list[Signature]:
-    """The engines that every attention variant calls."""
-    split = signatures(dit, "split")
-    return [signature for signature in signatures(dit, "engine") if signature in split]
-
-
-def buildable_attention(builder: "Builder", dit: DiT, ranges: Ranges, wish: str) -> str:
-    """Build the engines for this value of --trt-attention. "auto" narrows to one variant if the other is rejected."""
-    builder.start((signature, ranges) for signature in signatures(dit, wish))
-    builder.ensure((signature, ranges) for signature in shared_signatures(dit))
-    if wish == "auto":
-        built = []
-        for attention in ("engine", "split"):
-            wanted = [(signature, ranges) for signature in signatures(dit, attention)]
-            if builder.ensure_optional(wanted, f"--trt-attention {attention} is dropped"):
-                built.append(attention)
-        if built:
-            return "auto" if len(built) == 2 else built[0]
-    builder.ensure((signature, ranges) for signature in signatures(dit, wish))
-    return wish
+def _is_slow_to_compile(stage: Stage) -> bool:
+    """Kernels with attention take seconds to compile, which is worth a worker's own CUDA context."""
+    second_halves = [one.split.after for one in STAGES.values() if one.split]
+    return stage.name == DECODE or stage.split is not None or stage in second_halves
 
 
 def _profile_shapes(signature: Signature, ranges: Ranges) -> list[ProfileShapes]:
     ports = signature.inputs + signature.weights
-    return [{port.name: [port.at(sizes) for sizes in triple] for port in ports} for triple in ranges.triples()]
+    profiles: list[ProfileShapes] = []
+    for triple in ranges.triples():
+        profiles.append({port.name: [port.at(sizes) for sizes in triple] for port in ports})
+    return profiles
 
 
 class Builder:
@@ -109,7 +79,8 @@ class Builder:
 
     def recipe(self, signature: Signature, ranges: Ranges) -> Recipe:
         types = {port.dtype for port in signature.weights}
-        names = {form.dtype: form.name for form in FORMATS.values()} | {dtype: name for name, dtype in DTYPES.items()}
+        names = {form.dtype: form.name for form in FORMATS.values()}  # 8 bits first, since biases never are.
+        names |= {dtype: name for name, dtype in DTYPES.items()}
         return Recipe(
             stage=signature.stage.name,
             precision=next(name for dtype, name in names.items() if dtype in types),
@@ -187,9 +158,9 @@ class Builder:
         for engine in engines:
             self.store.require_not_newer(self.recipe(*engine).name)
         require_writable(self.store.folder, "--engine-dir")
-        log.info("Building engines for %s ...", ", ".join(signature.stage.name for signature, _ in engines))
+        activity.info("Building engines for %s ...", ", ".join(signature.stage.name for signature, _ in engines))
         may_compile = self.library.is_rtx and self.has_room_on_gpu()
-        for signature, ranges in sorted(engines, key=lambda engine: engine[0].stage.name not in SLOW_TO_COMPILE):
+        for signature, ranges in sorted(engines, key=lambda engine: not _is_slow_to_compile(engine[0].stage)):
             recipe = self.recipe(signature, ranges)
             source = self.graph_source(signature)
             if signature.stage not in STAGES.values() and source.stage != DECODE:  # A worker could not look it up.
@@ -200,7 +171,7 @@ class Builder:
                 graph=asdict(source),
                 recipe=asdict(recipe),
                 shapes=_profile_shapes(signature, ranges),
-                compile_kernels=may_compile and source.stage in SLOW_TO_COMPILE,
+                compile_kernels=may_compile and _is_slow_to_compile(signature.stage),
             )
             self._submit(recipe.name, task)
 
@@ -234,3 +205,19 @@ class Builder:
             size = self.store.manifest(recipe.name).size
             log.info("Built %s (%s): %.1f MB in %.1f s", recipe.stage, ranges, size / 1e6, outcome.seconds)
         return outcome.built
+
+
+def buildable_attention(builder: Builder, dit: DiT, ranges: Ranges, wish: str) -> str:
+    """Build the engines for this value of --trt-attention. "auto" narrows to one variant if the other is rejected."""
+    builder.start((signature, ranges) for signature in signatures(dit, wish))
+    builder.ensure((signature, ranges) for signature in shared_signatures(dit))
+    if wish == "auto":
+        built = []
+        for attention in ("engine", "split"):
+            wanted = [(signature, ranges) for signature in signatures(dit, attention)]
+            if builder.ensure_optional(wanted, f"--trt-attention {attention} is dropped"):
+                built.append(attention)
+        if built:
+            return "auto" if len(built) == 2 else built[0]
+    builder.ensure((signature, ranges) for signature in signatures(dit, wish))
+    return wish

@@ -11,19 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydit.backends.graphs import side_stream
 from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.profiles import Profiles
-from hydit.backends.tensorrt.signature import Port, Signature, weight_ports
-from hydit.model.architecture import LATENT_CHANNELS
-from hydit.model.layers import Weights
-from hydit.model.stages import Outputs, Stage
-from hydit.request import Size
-from hydit.vae import SCALE, Vae
+from hydit.backends.tensorrt.signature import Signature
+from hydit.components.graphs import side_stream
+from hydit.components.vae_decoder import VaeDecoder, decoder_input_ports, decoder_output_ports
+from hydit.model.ports import weight_ports
+from hydit.model.stages import Outputs
+from hydit.request.sizes import Size
 
 # TensorRT cannot fuse the decoder's attention, whose memory grows with the square of the area.
 MAX_AREA = 1280 * 1280
-DECODE = "decode"
 _CONFIG_KEYS = (
     "act_fn",
     "block_out_channels",
@@ -43,35 +41,29 @@ def decoder_source(config: Mapping[str, Any]) -> str:
     return json.dumps({"diffusers": version("diffusers"), "config": shape})
 
 
-def meta_vae(source: str, dtype: torch.dtype) -> Vae:
+def meta_vae(source: str, dtype: torch.dtype) -> VaeDecoder:
     from diffusers import AutoencoderKL
 
     with torch.device("meta"):
-        return Vae(AutoencoderKL(**json.loads(source)["config"]).eval()).to(dtype)
+        return VaeDecoder(AutoencoderKL(**json.loads(source)["config"]).eval()).to(dtype)
 
 
-def latents_port(size: Size, dtype: torch.dtype) -> Port:
-    return Port("latents", (1, LATENT_CHANNELS, size[0] // SCALE, size[1] // SCALE), dtype)
-
-
-def decoder_signature(vae: Vae, size: Size) -> Signature:
-    def decode(w: Weights, latents: Tensor) -> Outputs:
-        return torch.func.functional_call(vae, dict(w), (latents,))
-
-    latents = latents_port(size, vae.dtype)
-    outputs = Port("rgb", (*size, 3), torch.uint8), Port("total", (1,), torch.float32)
-    stage = Stage(decode, (latents.name,), tuple(port.name for port in outputs), ("",))
-    return Signature(stage, (latents,), weight_ports(vae.state_dict()), outputs, decoder_source(vae.config))
+def decoder_signature(vae: VaeDecoder, size: Size) -> Signature:
+    inputs = decoder_input_ports(size, vae.dtype)
+    weights = weight_ports(vae.state_dict())
+    return Signature(vae.stage(), inputs, weights, decoder_output_ports(size), decoder_source(vae.config))
 
 
 def decoder_sizes(profiles: Profiles) -> list[Size]:
     """The sizes that are used often enough to earn an engine."""
-    return list(dict.fromkeys((use.height, use.width) for use in profiles.fixed if use.height * use.width <= MAX_AREA))
+    sizes = [(use.height, use.width) for use in profiles.fixed if use.height * use.width <= MAX_AREA]
+    return list(dict.fromkeys(sizes))
 
 
 class EngineDecoder:
-    def __init__(self, engine: Engine, vae: Vae) -> None:
-        self.weights, self.context = vae.state_dict(), Context(engine, 0, {})
+    def __init__(self, engine: Engine, vae: VaeDecoder) -> None:
+        self.weights = vae.state_dict()
+        self.context = Context(engine, 0, {})
 
     def __call__(self, latents: Tensor) -> Outputs:
         """Scratch memory, 2 GB at 1024x1024, goes back to PyTorch after each picture."""

@@ -3,16 +3,16 @@
 import logging
 from functools import partial
 
-from hydit.backends.graphs import time_once_ms
 from hydit.backends.probes import random_latents, require_decodes
 from hydit.backends.tensorrt.decoder import MAX_AREA, EngineDecoder, decoder_signature, decoder_sizes
 from hydit.backends.tensorrt.loader import EngineLoader
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
 from hydit.backends.tensorrt.runner import IN_ENGINE
 from hydit.backends.tensorrt.signature import Signature
+from hydit.components.graphs import time_once_ms
+from hydit.components.vae_decoder import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError
-from hydit.request import Size
-from hydit.vae import Decoder, Vae
+from hydit.request.sizes import Size
 from hydit.weights.fingerprint import fingerprint_of
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def wants_engine(wish: str, profiles: Profiles, size: Size) -> bool:
     return wish == "engine" or (wish == "auto" and size in decoder_sizes(profiles))
 
 
-def choose_decoder(loader: EngineLoader, wish: str, vae: Vae, size: Size) -> Decoder:
+def choose_decoder(loader: EngineLoader, wish: str, vae: VaeDecoder, size: Size) -> Decoder:
     signature = decoder_signature(vae, size)
     if wish == "engine":
         return _engine_decoder(loader, signature, vae, size)
@@ -47,7 +47,7 @@ def choose_decoder(loader: EngineLoader, wish: str, vae: Vae, size: Size) -> Dec
     return decoders[min(decoders, key=lambda name: times.get(name, float("inf")))]
 
 
-def _engine_decoder(loader: EngineLoader, signature: Signature, vae: Vae, size: Size) -> EngineDecoder:
+def _engine_decoder(loader: EngineLoader, signature: Signature, vae: VaeDecoder, size: Size) -> EngineDecoder:
     engine = loader.load(signature, ONE_SHAPE)
     decoder = EngineDecoder(engine, vae)
     check = partial(require_decodes, decoder, vae, size, f"the engine {engine.name}", "Use --trt-vae torch")

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from hydit.backends.tensorrt.library import Library, checked, reporting
 from hydit.backends.tensorrt.plans import LoadedPlan
-from hydit.backends.tensorrt.signature import Signature, Sizes
+from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.model.layers import Weights
+from hydit.model.ports import Sizes
 from hydit.model.stages import Outputs
 
 
@@ -25,7 +26,8 @@ class Context:
     """An engine bound to one shape for good, as a CUDA graph requires."""
 
     def __init__(self, engine: Engine, profile: int, sizes: Sizes) -> None:
-        self.engine, self.sizes = engine, sizes
+        self.engine = engine
+        self.sizes = sizes
         self._failure = f"the engine {engine.name} failed" + "".join(f", {name} {size}" for name, size in sizes.items())
         with reporting(self._failure):
             self._context = checked(engine.engine.create_execution_context(engine.config), "create_execution_context")
@@ -38,13 +40,14 @@ class Context:
     def __call__(self, weights: Weights, inputs: Sequence[Tensor], scratch: Tensor) -> Outputs:
         """`scratch` has at least `scratch_size` bytes. Contexts that run in turn on one stream may share it."""
         signature = self.engine.signature
-        tensors = [tensor.contiguous() for tensor in (*inputs, *(weights[port.name] for port in signature.weights))]
+        tensors = [tensor.contiguous() for tensor in inputs]
+        tensors += [weights[port.name].contiguous() for port in signature.weights]
         device = tensors[0].device
         outputs = [torch.empty(port.at(self.sizes), dtype=port.dtype, device=device) for port in signature.outputs]
         with reporting(self._failure):
             for port, tensor in zip(signature.ports, tensors + outputs, strict=True):
                 # TensorRT sees only an address, and would read a wrong tensor as a right one.
-                if (tensor.shape, tensor.dtype, tensor.is_cuda) != (port.at(self.sizes), port.dtype, True):
+                if tensor.shape != port.at(self.sizes) or tensor.dtype != port.dtype or not tensor.is_cuda:
                     given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
                     raise EngineError(f"{self._failure}: it takes {port}, and was given {given}")
                 checked(self._context.set_tensor_address(port.name, tensor.data_ptr()), "set_tensor_address")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydit.backends.tensorrt.decoder import DECODE
 from hydit.backends.tensorrt.signature import Signature
-from hydit.model.stages import EMBED, FINAL, Outputs, Stage
+from hydit.components.vae_decoder import DECODE
+from hydit.model.architecture import DIMENSIONS
+from hydit.model.stages import Outputs, Stage
 
 OPSET = 21  # Opset 23's Attention needs TensorRT 10.14, and does not build in float32.
 
@@ -30,10 +31,10 @@ def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
 
     table: dict[Any, Any] = {
         torch.ops.aten.scaled_dot_product_attention.default: translations.attention,
-        torch.ops.hydit.encode.default: translations.quantize,
-        torch.ops.hydit.decode.default: translations.dequantize,
+        torch.ops.hydit.quantize.default: translations.quantize,
+        torch.ops.hydit.dequantize.default: translations.dequantize,
     }
-    if stage in (EMBED, FINAL) and float32_products:
+    if stage.is_light and float32_products:
         table[torch.ops.aten.linear.default] = translations.float32_linear
     elif stage.name != DECODE:  # Its queries, keys and values would share a cast, and become float32 products.
         table[torch.ops.aten.linear.default] = translations.linear
@@ -43,9 +44,11 @@ def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
 def export(signature: Signature, float32_products: bool = True) -> bytes:
     """`float32_products` is false for Turing, where TensorRT-RTX has none."""
     ports = signature.inputs + signature.weights
-    example = {"batch": 3, "tokens": 20}
-    dims = {name: torch.export.Dim(name) for name in example}
-    dynamic = tuple({axis: dims[n] for axis, n in enumerate(port.shape) if isinstance(n, str)} for port in ports)
+    example = dict(zip(DIMENSIONS, (3, 20), strict=True))
+    dims = {name: torch.export.Dim(name) for name in DIMENSIONS}
+    dynamic_axes = []
+    for port in ports:
+        dynamic_axes.append({axis: dims[size] for axis, size in enumerate(port.shape) if isinstance(size, str)})
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists every optional package that is absent.
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -53,7 +56,7 @@ def export(signature: Signature, float32_products: bool = True) -> bytes:
             tuple(torch.empty(port.at(example), dtype=port.dtype) for port in ports),
             input_names=[port.name for port in ports],
             output_names=[port.name for port in signature.outputs],
-            dynamic_shapes=(dynamic,),
+            dynamic_shapes=(tuple(dynamic_axes),),
             opset_version=OPSET,
             custom_translation_table=_translation_table(signature.stage, float32_products),
             dynamo=True,

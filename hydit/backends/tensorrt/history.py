@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hydit.backends.tensorrt.store import Recipe
-from hydit.files import editing_record, read_observations
+from hydit.host.records import editing_record, read_observations
 
 FORMAT = 1
 FILE = "builds.json"

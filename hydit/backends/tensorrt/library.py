@@ -12,18 +12,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from hydit.errors import EngineError, InputError
+from hydit.host.flavors import FLAVOR_VARIABLE, MODULES, OLDEST, TITLES, version_tuple
 
 log = logging.getLogger(__name__)
 
-MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
-TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-OLDEST = {"tensorrt": (10, 8), "rtx": (1, 5)}
-SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
 HOW_TO_INSTALL = "Run `sh trt/install.sh` in a checkout, or: pip install polygraphy onnxscript tensorrt-rtx-cu13"
-
-
-def version_tuple(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
 
 
 def installed_flavors() -> list[str]:
@@ -56,20 +49,24 @@ class Library:
 @cache
 def load_library() -> Library:
     """With both flavours installed, Polygraphy's own variable decides; trt/activate.sh sets it."""
-    if not (flavors := installed_flavors()):
+    flavors = installed_flavors()
+    if not flavors:
         raise InputError(f"TensorRT and Polygraphy are not installed. {HOW_TO_INSTALL}")
-    wanted = "tensorrt" if os.environ.setdefault(SWITCH, str(int(flavors == ["rtx"]))) == "0" else "rtx"
+    os.environ.setdefault(FLAVOR_VARIABLE, "1" if flavors == ["rtx"] else "0")
+    wanted = "tensorrt" if os.environ[FLAVOR_VARIABLE] == "0" else "rtx"
     if wanted not in flavors:
-        raise InputError(f"{SWITCH} selects {TITLES[wanted]}, which is not installed; unset it")
+        raise InputError(f"{FLAVOR_VARIABLE} selects {TITLES[wanted]}, which is not installed; unset it")
 
     from polygraphy import config
     from polygraphy.logger import G_LOGGER
     from polygraphy.mod.trt_importer import lazy_import_trt
 
     if bool(config.USE_TENSORRT_RTX) != (wanted == "rtx"):
-        raise InputError(f"Polygraphy was imported for the other TensorRT; set {SWITCH}={os.environ[SWITCH]} first")
+        setting = f"{FLAVOR_VARIABLE}={os.environ[FLAVOR_VARIABLE]}"
+        raise InputError(f"Polygraphy was imported for the other TensorRT; set {setting} first")
     G_LOGGER.module_severity = G_LOGGER.WARNING
-    G_LOGGER.colors = G_LOGGER.letter = False
+    G_LOGGER.colors = False
+    G_LOGGER.letter = False
     G_LOGGER.use_python_logging_system = True
     G_LOGGER.python_logger = log
     library = Library(wanted, lazy_import_trt())
@@ -98,7 +95,8 @@ def reporting(failure: str) -> Iterator[None]:
     try:
         yield
     except (PolygraphyException, Refused, ImportError) as error:
-        raise EngineError("\n  ".join([f"{failure}:", *(causes[:3] or [str(error)])])) from error
+        lines = causes[:3] or [str(error)]
+        raise EngineError("\n  ".join([f"{failure}:", *lines])) from error
     finally:
         log.removeFilter(hold)
     for cause in causes:

@@ -73,7 +73,7 @@ class EngineLoader:
                 "TensorRT version, or --infer-mode fa"
             )
             stage = engine.signature.stage
-            like = engine.signature.outline()
+            like = engine.signature.meta_weights()
             require_correct(runner, stage, runner.arch, like, shape, f"the engine {engine.name}", remedy)
             torch.cuda.empty_cache()
 

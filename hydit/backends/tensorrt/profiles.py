@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hydit.errors import InputError, require_range
-from hydit.files import editing_record, is_count, read_observations, read_record, write_record
-from hydit.request import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
+from hydit.host.records import editing_record, is_count, read_observations, read_record, write_record
+from hydit.model.architecture import DIMENSIONS
+from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
 
 FORMAT = 1
-FILE, USAGE = "profiles.json", "usage.json"
+FILE = "profiles.json"
+USAGE = "usage.json"
 MAX_TUNED = 8  # Each takes about 10 MB of plans.
 
 Shape = tuple[int, int]
 """Batch and tokens. Guidance doubles the batch, and a token covers 16 x 16 pixels."""
 
-DIMENSIONS = ("batch", "tokens")
 COMMONEST: Shape = (2, token_count((1024, 1024)))
 FIXED = "fixed "
 """How the description of a lone fixed profile starts."""
@@ -75,7 +76,8 @@ class Profiles:
         """The profiles to build for one model and precision."""
         settled = self
         if float32:
-            batch, tokens = min(self.max_batch, FLOAT32_LIMIT[0]), min(self.max_tokens, FLOAT32_LIMIT[1])
+            batch = min(self.max_batch, FLOAT32_LIMIT[0])
+            tokens = min(self.max_tokens, FLOAT32_LIMIT[1])
             settled = replace(self, max_batch=batch, max_tokens=tokens, min_tokens=min(self.min_tokens, tokens))
         uses = dict.fromkeys((*one_picture(usual_size), *sorted(self.fixed)))
         return replace(settled, fixed=tuple(use for use in uses if settled.covers(use.shape)))
@@ -125,8 +127,9 @@ class Ranges:
     def triples(self) -> list[list[dict[str, int]]]:
         """The least, best and greatest sizes of each profile."""
         best = self.best or (self.fixed[0] if self.fixed else self.greatest)
-        dynamic = (self.least, best, self.greatest)
-        return [list(map(self.sizes, shapes)) for shapes in (*((shape,) * 3 for shape in self.fixed), dynamic)]
+        triples = [(shape, shape, shape) for shape in self.fixed]
+        triples.append((self.least, best, self.greatest))
+        return [list(map(self.sizes, triple)) for triple in triples]
 
     def index(self, shape: tuple[int, ...]) -> int:
         return self.fixed.index(shape) if shape in self.fixed else len(self.fixed)

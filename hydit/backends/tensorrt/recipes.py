@@ -1,39 +1,27 @@
 """What this installation would build today, against which a stored plan is fresh or stale."""
 
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
 from hydit.backends.tensorrt.library import load_library
-from hydit.backends.tensorrt.store import Store, digest
+from hydit.backends.tensorrt.store import Store
 from hydit.errors import HyditError
+from hydit.host.sources import source_digest
 
 READY = "ready"
 NEWER = "newer: a later hydit built it"
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = (
-    "model/eight_bit.py",
-    "model/layers.py",
-    "model/stages.py",
-    "vae.py",
-    "backends/tensorrt/decoder.py",
-    "backends/tensorrt/export.py",
-    "backends/tensorrt/translations.py",
-    "backends/tensorrt/plans.py",
-)
 
 
-@cache
 def graph_digest() -> str:
-    """Hashing the source, and not the exported graph, spares every start an export."""
-    return digest("".join((_PACKAGE / source).read_text(encoding="utf-8") for source in _SOURCES))[:12]
+    """Of all the code that exports and builds. Hashing it, and not the exported graph, spares every start an export."""
+    return source_digest("hydit.backends.tensorrt.worker")
 
 
 def status(store: Store, name: str) -> str:
     """READY, or why the engine would not be used."""
     if store.is_newer(name):
         return NEWER
-    if damage := store.damage(name):
+    damage = store.damage(name)
+    if damage:
         return f"damaged: {damage}"
     recipe = store.manifest(name).recipe
     if recipe.graph != graph_digest():

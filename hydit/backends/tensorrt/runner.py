@@ -1,23 +1,25 @@
 """The engines of a DiT at one shape, sharing one scratch buffer."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from hydit.backends.attention import attend_with
+from hydit.backends.sdpa import attend_with
 from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.signature import Signature
 from hydit.model.architecture import Architecture
 from hydit.model.layers import Weights
-from hydit.model.stages import BEFORE_ATTENTION, SECOND_HALVES, Outputs, Stage
+from hydit.model.stages import Outputs, Stage
 
 IN_ENGINE = "engine"
 
 
 class EngineRunner:
     def __init__(self, arch: Architecture, contexts: Mapping[Signature, Context]) -> None:
-        self.arch, self.contexts = arch, contexts
+        self.arch = arch
+        self.contexts = contexts
         self.attention = IN_ENGINE
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         size = max(context.scratch_size for context in contexts.values())
@@ -28,8 +30,7 @@ class EngineRunner:
         return [context.engine for context in self.contexts.values()]
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-        if stage in SECOND_HALVES and self.attention != IN_ENGINE:
-            x, c, cos, sin, *context = inputs
-            mixed = attend_with(self.attention, *self(BEFORE_ATTENTION, weights, x, c, cos, sin))
-            return self(SECOND_HALVES[stage], weights, x, mixed, cos, sin, *context)
-        return self.contexts[Signature.of(stage, self.arch, weights)](weights, inputs, self.scratch)
+        if stage.split and self.attention != IN_ENGINE:
+            return stage.run_split(self, partial(attend_with, self.attention), weights, inputs)
+        context = self.contexts[Signature.of(stage, self.arch, weights)]
+        return context(weights, inputs, self.scratch)

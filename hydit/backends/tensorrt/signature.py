@@ -1,33 +1,14 @@
 """The inputs and outputs of one engine."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from hydit.model.architecture import Architecture
-from hydit.model.layers import Weights
-from hydit.model.stages import FLOAT32_ACTIVATIONS, Stage, activation_shapes
-
-Sizes = Mapping[str, int]
-"""A value for each dimension that varies."""
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    shape: tuple[int | str, ...]
-    dtype: torch.dtype
-
-    def at(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
-
-    def __str__(self) -> str:
-        return f"{self.name} {str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
-
-
-def weight_ports(weights: Weights) -> tuple[Port, ...]:
-    return tuple(Port(name, tuple(weights[name].shape), weights[name].dtype) for name in sorted(weights))
+from hydit.model.dit import DiT
+from hydit.model.layers import Weights, working_dtype_of
+from hydit.model.ports import Port, weight_ports
+from hydit.model.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -43,17 +24,37 @@ class Signature:
 
     @classmethod
     def of(cls, stage: Stage, arch: Architecture, weights: Weights) -> "Signature":
-        shapes, used = activation_shapes(arch), weight_ports(stage.select(weights))
-        dtype = next(port.dtype for port in used if port.name.endswith(".bias"))
-
-        def ports(names: tuple[str, ...]) -> tuple[Port, ...]:
-            return tuple(Port(n, shapes[n], torch.float32 if n in FLOAT32_ACTIVATIONS else dtype) for n in names)
-
-        return cls(stage, ports(stage.inputs), used, ports(stage.outputs))
+        used = stage.select(weights)
+        dtype = working_dtype_of(used)
+        return cls(stage, stage.input_ports(arch, dtype), weight_ports(used), stage.output_ports(arch, dtype))
 
     @property
     def ports(self) -> tuple[Port, ...]:
         return self.inputs + self.weights + self.outputs
 
-    def outline(self) -> Weights:
+    def meta_weights(self) -> Weights:
         return {port.name: torch.empty(port.at({}), dtype=port.dtype, device="meta") for port in self.weights}
+
+
+def stage_signatures(stage: Stage, arch: Architecture, weights: Weights, attention: str) -> list[Signature]:
+    """`attention` is the value of --trt-attention."""
+    stages = []
+    if stage.split is None or attention != "split":
+        stages.append(stage)
+    if stage.split is not None and attention != "engine":
+        stages += stage.split
+    return [Signature.of(one, arch, weights) for one in stages]
+
+
+def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
+    """One for each engine that a step of `dit` may call."""
+    found = []
+    for stage, weights in dit.calls():
+        found += stage_signatures(stage, dit.arch, weights, attention)
+    return list(dict.fromkeys(found))
+
+
+def shared_signatures(dit: DiT) -> list[Signature]:
+    """The engines that every attention variant calls."""
+    split = signatures(dit, "split")
+    return [signature for signature in signatures(dit, "engine") if signature in split]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from hydit.backends.tensorrt.build import Builder, signatures
+from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.pool import worker_count
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Shape, use_counts
-from hydit.backends.tensorrt.signature import Signature
+from hydit.backends.tensorrt.signature import Signature, signatures
 from hydit.model.dit import DiT
-from hydit.settings import Settings
+from hydit.request.settings import Settings
 
 MULTIPROCESSOR_FLOPS = 1e12  # A second: about a GeForce card's peak in fp16, with float32 sums.
 SHARE_SAVED = 0.25  # Of sampling time, by a fixed profile.

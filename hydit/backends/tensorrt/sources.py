@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 
-from hydit.backends.tensorrt.decoder import DECODE, decoder_signature, latents_port, meta_vae
+from hydit.backends.tensorrt.decoder import decoder_signature, meta_vae
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.recipes import graph_digest
-from hydit.backends.tensorrt.signature import Port, Signature
+from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import digest
-from hydit.model.stages import BEFORE_ATTENTION, EMBED, FINAL, MERGE, SECOND_HALVES
-from hydit.request import Size
-from hydit.vae import SCALE
-
-STAGES = {
-    stage.name: stage for stage in (EMBED, MERGE, FINAL, BEFORE_ATTENTION, *SECOND_HALVES, *SECOND_HALVES.values())
-}
+from hydit.components.vae_decoder import DECODE, SCALE, decoder_input_ports
+from hydit.model.ports import Port
+from hydit.model.stages import STAGES
+from hydit.request.sizes import Size
 
 PlainPorts = list[list[Any]]
 """The name, shape and type of each."""
@@ -52,16 +49,16 @@ class GraphSource:
 
     @classmethod
     def of_decoder(cls, source: str, size: Size, dtype: torch.dtype, float32_products: bool) -> "GraphSource":
-        return cls(DECODE, _plain((latents_port(size, dtype),)), [], [], source, float32_products)
+        return cls(DECODE, _plain(decoder_input_ports(size, dtype)), [], [], source, float32_products)
 
     @property
     def name(self) -> str:
         return f"{self.stage}-{digest(json.dumps([graph_digest(), asdict(self)]))[:12]}"
 
     def export(self) -> bytes:
-        return export(self._signature(), self.float32_products)
+        return export(self.signature(), self.float32_products)
 
-    def _signature(self) -> Signature:
+    def signature(self) -> Signature:
         inputs = _ports(self.inputs)
         if self.stage != DECODE:
             return Signature(STAGES[self.stage], inputs, _ports(self.weights), _ports(self.outputs))

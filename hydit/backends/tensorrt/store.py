@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from hydit.backends.measurements import are_timings
 from hydit.errors import InputError, NewerFormatError
-from hydit.files import editing_record, read_record, require_writable, write_atomically, write_record
+from hydit.host.files import require_writable, write_atomically
+from hydit.host.records import editing_record, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ class Recipe:
         return f"{self.stage}-{self.precision}-{digest(json.dumps(asdict(self)))[:12]}"
 
     def differences(self, wanted: "Recipe") -> list[str]:
-        old, new = asdict(self), asdict(wanted)
+        old = asdict(self)
+        new = asdict(wanted)
         return [f"its {key} is {old[key]}, not {new[key]}" for key in old if old[key] != new[key]]
 
 
@@ -106,7 +108,8 @@ class Store:
     def damage(self, name: str) -> str | None:
         """Why the plan cannot be trusted, if it cannot."""
         try:
-            manifest, plan = self.manifest(name), self.plan(name)
+            manifest = self.manifest(name)
+            plan = self.plan(name)
         except (InputError, OSError):
             return "it or its manifest is missing or unreadable"
         if manifest.recipe.name != name:
@@ -122,13 +125,14 @@ class Store:
             return False
         require_writable(self.folder, "--engine-dir")
         with self.lock(recipe.name):
-            if (damage := self.damage(recipe.name)) is None:
+            damage = self.damage(recipe.name)
+            if damage is None:
                 return False
             self.require_not_newer(recipe.name)
             if any(self.folder.glob(f"{recipe.name}.*")):
                 log.warning("Rebuilding the damaged engine %s: %s.", recipe.name, damage)
-            elif reason := self._nearest(recipe):
-                log.info("Building a new %s engine, since the last one is stale: %s.", recipe.stage, reason)
+            else:
+                self._say_if_stale(recipe)
             plan = build()
             self._unlink(recipe.name)
             write_atomically(self.folder / f"{recipe.name}.plan", plan)
@@ -182,7 +186,9 @@ class Store:
         """TensorRT-RTX's runtime cache. It holds machine code, so a damaged one is never handed over."""
         path = self.folder / f"{name}.kernels"
         data = path.read_bytes() if path.is_file() else b""
-        return data[64:] if data[:64] == digest(data[64:]).encode() else None
+        checksum = data[:64]
+        kernels = data[64:]
+        return kernels if checksum == digest(kernels).encode() else None
 
     def write_kernels(self, name: str, kernels: bytes) -> None:
         write_atomically(self.folder / f"{name}.kernels", digest(kernels).encode() + kernels)
@@ -194,11 +200,15 @@ class Store:
         for path in self.folder.glob(f"{name}.*"):
             path.unlink(missing_ok=True)
 
-    def _nearest(self, wanted: Recipe) -> str | None:
+    def _say_if_stale(self, wanted: Recipe) -> None:
         """How the closest engine with the same inputs and shapes differs from the one wanted."""
-        siblings = (n for n in self.names() if n.startswith(f"{wanted.stage}-") and self.damage(n) is None)
-        recipes = (self.manifest(name).recipe for name in siblings)
-        alike = (recipe for recipe in recipes if (recipe.ports, recipe.profiles) == (wanted.ports, wanted.profiles))
-        differences = [recipe.differences(wanted) for recipe in alike]
-        fewest: list[str] = min(differences, key=len, default=[])
-        return "; ".join(fewest) or None
+        differences = []
+        for name in self.names():
+            if name.startswith(f"{wanted.stage}-") and self.damage(name) is None:
+                recipe = self.manifest(name).recipe
+                if recipe.ports == wanted.ports and recipe.profiles == wanted.profiles:
+                    differences.append(recipe.differences(wanted))
+        if differences:
+            fewest = min(differences, key=len)
+            reason = "; ".join(fewest)
+            log.info("Building a new %s engine, since the last one is stale: %s.", wanted.stage, reason)

@@ -1,0 +1,33 @@
+"""Many tensors cut from few allocations.
+
+One at a time, PyTorch would round away a tenth of a model's size on the GPU, and a third in pinned memory.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from hydit.model.layers import Weights
+
+ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
+PINNED_SLAB = 2**28  # PyTorch rounds pinned allocations up to a power of two.
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / ALIGNMENT) * ALIGNMENT
+
+
+def allocate_like(templates: Weights, device: torch.device, pinned: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Empty tensors, whose memory is taken as they are asked for. A GPU reads `pinned` host memory much faster."""
+    remaining = sum(_aligned(template.nbytes) for template in templates.values())
+    slab = torch.empty(0)
+    for name, template in templates.items():
+        space = _aligned(template.nbytes)
+        if len(slab) < space:
+            size = max(space, min(remaining, PINNED_SLAB)) if pinned else remaining
+            slab = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+        yield name, slab[: template.nbytes].view(template.dtype).view(template.shape)
+        slab = slab[space:]
+        remaining -= space

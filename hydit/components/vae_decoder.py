@@ -1,0 +1,101 @@
+"""From latents to 8-bit RGB."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hydit.errors import InputError, NonFiniteError
+from hydit.model.architecture import LATENT_CHANNELS
+from hydit.model.layers import Weights
+from hydit.model.ports import Port
+from hydit.model.stages import Outputs, Stage
+from hydit.request.sizes import Size
+from hydit.weights.pretrained import load_pretrained
+
+SCALE = 8
+"""Pixels to a side of one latent."""
+
+DECODE = "decode"
+"""The name of the decoder's stage."""
+
+Decoder = Callable[[Tensor], tuple[Tensor, ...]]
+"""What `VaeDecoder.forward` does, by any means."""
+
+
+def to_bytes(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """For one sample: [height, width, 3] bytes, and a sum that shows a NaN which the bytes would hide."""
+    pixels = pixels.float()
+    levels = (pixels * 127.5 + 127.5).clamp(0, 255).round()
+    rgb = levels[0].permute(1, 2, 0).to(torch.uint8)
+    return rgb, pixels.sum(dim=(1, 2, 3))
+
+
+def decoder_input_ports(size: Size, dtype: torch.dtype) -> tuple[Port, ...]:
+    return (Port("latents", (1, LATENT_CHANNELS, size[0] // SCALE, size[1] // SCALE), dtype),)
+
+
+def decoder_output_ports(size: Size) -> tuple[Port, ...]:
+    return Port("rgb", (*size, 3), torch.uint8), Port("total", (1,), torch.float32)
+
+
+def vae_dtype(wanted: torch.dtype, force_upcast: bool) -> torch.dtype:
+    """The stock SDXL VAE overflows in fp16 and says so in its config. The released fp16-fix weights do not."""
+    return torch.float32 if wanted == torch.float16 and force_upcast else wanted
+
+
+class VaeDecoder(torch.nn.Module):
+    """The decoding half of diffusers' `AutoencoderKL`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.config = model.config
+        self.layers = torch.nn.Sequential(model.post_quant_conv, model.decoder)
+        for module in self.modules():
+            if isinstance(module, torch.nn.SiLU):
+                module.inplace = True  # Each follows a norm, whose result is up to 0.5 GB at 1024x1024.
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype) -> "VaeDecoder":
+        from diffusers import AutoencoderKL
+
+        model = load_pretrained(AutoencoderKL, folder)
+        scale = 2 ** (len(model.config.block_out_channels) - 1)
+        if scale != SCALE:
+            raise InputError(f"the VAE in {folder} scales by {scale}, and HunyuanDiT needs {SCALE}; use the SDXL VAE")
+        return cls(model).to(device, vae_dtype(dtype, model.config.force_upcast))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def forward(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """For one unscaled sample."""
+        return to_bytes(self.layers(latents))
+
+    def stage(self) -> Stage:
+        """`forward` as a pure function of its weights, like the DiT's stages."""
+
+        def decode(w: Weights, latents: Tensor) -> Outputs:
+            return torch.func.functional_call(self, dict(w), (latents,))
+
+        return Stage(DECODE, decode, ("latents",), ("rgb", "total"), layers=("",))
+
+    def unscale(self, latents: Tensor) -> Tensor:
+        return (latents / self.config.scaling_factor).to(self.dtype)
+
+    @torch.no_grad()
+    def images(self, latents: Tensor, decoder: Decoder) -> list[Image.Image]:
+        """One picture at a time, which bounds memory and makes each independent of its batch."""
+        images = []
+        for single in self.unscale(latents).split(1):
+            rgb, total = decoder(single)
+            if not total.isfinite():
+                raise NonFiniteError(
+                    "the VAE gave a NaN or an infinity, so no picture was written; try --precision bf16"
+                )
+            images.append(Image.fromarray(rgb.contiguous().cpu().numpy()))
+        return images

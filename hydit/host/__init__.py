@@ -1,0 +1,1 @@
+"""Files, devices and packages of this machine. Nothing here knows the model."""

@@ -1,0 +1,62 @@
+"""From the user's words to a PyTorch device, and guards for the work on it."""
+
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from hydit.errors import HyditError, InputError
+
+_turns: dict[int, AbstractContextManager[bool]] = {}
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise InputError(f"--device {name} is not a device; give cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise InputError(f"--device {name} is not supported; give cpu, cuda or cuda:N")
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise InputError(f"--device {name}: PyTorch sees {count} GPUs. Use --device cpu, or run `hydit doctor`")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+@contextmanager
+def device_guard(device: torch.device) -> Iterator[None]:
+    """Make `device` the current one, where Triton, TensorRT and CUDA graphs launch whatever their tensors say.
+
+    Threads take turns on a GPU, because one's wait for the device would abort another's capture of a graph.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), _turns.setdefault(torch.cuda.current_device(), threading.RLock()):
+        yield
+
+
+@contextmanager
+def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # Frees the failed run's tensors, so that the next one fits.
+        torch.cuda.empty_cache()
+        raise HyditError(
+            f"{describe(device)} ran out of memory for {purpose}. One 1024x1024 picture in fp16 takes about 11 GB; "
+            "ask for fewer or smaller pictures, use --low-vram, or stop other programs that use the GPU"
+        ) from None

@@ -1,0 +1,18 @@
+"""Packages that only some commands need."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from hydit.errors import InputError
+
+_FOLDERS = {"gradio": "web", "ray": "batch"}
+
+
+def require_extra(package: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        requirements = Path(__file__).parents[1] / _FOLDERS[package] / "requirements.txt"
+        wanted = requirements.read_text(encoding="utf-8").split()
+        command = shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+        raise InputError(f"{purpose} needs {package.title()}, which is not installed. Run: {command}")

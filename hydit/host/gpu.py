@@ -1,0 +1,50 @@
+"""The GPU and its driver, as nvidia-smi reports them."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from hydit.errors import InputError
+from hydit.host.flavors import version_tuple
+
+OLDEST_DRIVER = {12: 535, 13: 580}
+"""For each CUDA major version."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, ...]
+    driver: str
+
+    @property
+    def newest_cuda(self) -> int | None:
+        driver = version_tuple(self.driver)[0]
+        supported = [cuda for cuda, oldest in OLDEST_DRIVER.items() if driver >= oldest]
+        return max(supported, default=None)
+
+    def __str__(self) -> str:
+        return f"{self.name}, compute capability {'.'.join(map(str, self.capability))}, driver {self.driver}"
+
+
+def find_gpu() -> Gpu | None:
+    """The first that CUDA_VISIBLE_DEVICES names, or else the first."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if first in ("", "-1"):
+        return None
+    reply = subprocess.run([*query, f"--id={first}"], capture_output=True, text=True, check=False)
+    said = (reply.stdout + reply.stderr).strip()
+    if "No devices were found" in said:
+        return None
+    try:
+        name, capability, driver = reply.stdout.splitlines()[0].rsplit(", ", 2)
+        return Gpu(name, version_tuple(capability), driver)
+    except (ValueError, IndexError) as error:
+        raise InputError(
+            f"nvidia-smi says: {said}\nInstall NVIDIA's driver {min(OLDEST_DRIVER.values())} or later, and restart. "
+            "To go on without the GPU, set CUDA_VISIBLE_DEVICES=-1"
+        ) from error

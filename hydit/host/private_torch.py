@@ -1,0 +1,47 @@
+"""Every use of a private part of PyTorch. Each has a test that fails when PyTorch changes it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.utils._pytree
+from torch import Tensor
+
+
+def linear_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """For a matrix `x`. On a GPU, cuBLAS applies the tanh form of GELU in the product's epilogue."""
+    return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+
+
+def flatten_tensors(nested: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The tensors in nested tuples, and a function that puts others in their places. A None stays where it is."""
+    leaves, structure = torch.utils._pytree.tree_flatten(nested)
+    is_tensor = [leaf is not None for leaf in leaves]
+
+    def rebuild(tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        new_leaves = [next(remaining) if wanted else None for wanted in is_tensor]
+        return torch.utils._pytree.tree_unflatten(new_leaves, structure)
+
+    return [leaf for leaf in leaves if leaf is not None], rebuild
+
+
+def allow_recompiles(count: int) -> None:
+    """Past this many shapes of one function, `torch.compile` runs it eagerly."""
+    torch._dynamo.config.recompile_limit = count
+
+
+def subtract_each_(tensors: list[Tensor], amounts: list[Tensor]) -> None:
+    """In one kernel."""
+    torch._foreach_sub_(tensors, amounts)
+
+
+class MoveAwareModule(torch.nn.Module):
+    """Learns of `.to()`, `.cuda()`, `.half()` and the like, whether they are called on it or on a parent."""
+
+    def after_move(self) -> None:
+        """Called even if nothing changed."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.after_move()
+        return self

@@ -1,0 +1,82 @@
+"""JSON records with a format version."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydit.errors import InputError, NewerFormatError
+from hydit.host.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as JSON ({error}); mend or remove it") from error
+    if not isinstance(record, dict):
+        raise InputError(f"{path} holds a {type(record).__name__}, not a JSON object; mend or remove it")
+    return record
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    record = read_json(path)
+    found = record.pop("format", None)
+    if found != version:
+        is_newer = isinstance(found, int) and found > version
+        error = NewerFormatError if is_newer else InputError
+        raise error(f"{path} has format {found!r} and this hydit reads {version}; upgrade hydit or remove it")
+    return record
+
+
+def read_observations(path: Path, version: int) -> dict[str, Any]:
+    """A record of what can be observed again, and so is never worth failing for."""
+    try:
+        return read_record(path, version)
+    except InputError:
+        return {}
+
+
+def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+    text = json.dumps({"format": version, **record}, indent=1, ensure_ascii=False)
+    write_atomically(path, text.encode() + b"\n")
+
+
+@contextmanager
+def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
+    """Read, change and write a record of observations, one process at a time.
+
+    A damaged record starts afresh. One that is read-only or of a newer format stays as it is. Each costs a warning.
+    """
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_name(".records.lock")))
+        except OSError as error:
+            log.warning("Cannot update %s (%s), so the next run will not learn from this one.", path, error.strerror)
+            yield {}
+            return
+        try:
+            record = read_record(path, version) if path.is_file() else {}
+        except NewerFormatError:
+            log.warning("A newer hydit wrote %s, so this one neither uses nor updates it.", path)
+            yield {}
+            return
+        except InputError:
+            log.warning("%s is damaged, and starts afresh.", path)
+            record = {}
+        yield record
+        try:
+            write_record(path, version, record)
+        except OSError as error:
+            log.warning("Cannot update %s (%s), so the next run will not learn from this one.", path, error.strerror)
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0

@@ -1,0 +1,1 @@
+"""hydit inside other libraries."""

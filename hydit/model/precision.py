@@ -1,0 +1,48 @@
+"""From the name of a precision to the types that a GPU computes in."""
+
+import torch
+
+from hydit.errors import InputError
+from hydit.host.devices import describe
+from hydit.request.presets import PRESETS
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+OLDEST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
+
+
+def best_eight_bit(device: torch.device) -> str | None:
+    """The CPU only imitates 8 bits, which is slower than not."""
+    if device.type != "cuda":
+        return None
+    for precision in EIGHT_BIT_PRECISIONS:
+        if torch.cuda.get_device_capability(device) >= OLDEST_CAPABILITY[precision]:
+            return precision
+    return None
+
+
+def require_precision(precision: str, gpu: str, capability: tuple[int, int]) -> None:
+    needed = OLDEST_CAPABILITY.get(precision, (0, 0))
+    if capability < needed:
+        other = "int8" if precision == "fp8" and capability >= OLDEST_CAPABILITY["int8"] else "fp16"
+        raise InputError(
+            f"{gpu} has compute capability {capability[0]}.{capability[1]}, and {precision} needs "
+            f"{needed[0]}.{needed[1]}; use --precision {other}"
+        )
+
+
+def resolve_precision(settings: Settings, device: torch.device) -> str:
+    precision = settings.precision
+    if precision is None and PRESETS[settings.preset].eight_bit:
+        precision = best_eight_bit(device)
+    if device.type != "cuda":
+        return precision or "fp32"
+    precision = precision or "fp16"
+    require_precision(precision, describe(device), torch.cuda.get_device_capability(device))
+    return precision
+
+
+def working_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """In 8-bit precision, the type of all that is not converted."""
+    return DTYPES.get(precision, torch.float16 if device.type == "cuda" else torch.float32)

@@ -1,0 +1,177 @@
+"""Measuring, on real sampling runs, what an 8-bit conversion needs to know."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from tqdm import tqdm
+
+from hydit.backends.base import Backend
+from hydit.backends.denoiser import Denoiser
+from hydit.backends.probes import relative_error
+from hydit.components.device_weights import DeviceWeights
+from hydit.components.text_encoders import TextEncoders
+from hydit.host.activity import activity
+from hydit.host.devices import device_guard
+from hydit.host.files import require_writable
+from hydit.model.architecture import LATENT_CHANNELS, PATCH
+from hydit.model.conditioning import PROMPT_MATRICES
+from hydit.model.dit import Conditioning, DiT, Step
+from hydit.model.eight_bit import BY_NAME, EightBitFormat
+from hydit.model.stages import run_eagerly
+from hydit.pipeline.conditioning import branch_prompts, job_noise, latent_shape, prompt_conditioning
+from hydit.pipeline.model_config import ModelConfig
+from hydit.request.request import Request
+from hydit.sampling.guidance import GuidedDenoiser
+from hydit.sampling.loop import denoise
+from hydit.sampling.plan import sampler_and_plan
+from hydit.weights.quantize import CONVERTED_LAYERS, SUBLAYERS, block_peaks, convert_sublayer
+from hydit.weights.scales import Scales, default_path, fingerprint, stored_scales
+
+log = logging.getLogger(__name__)
+
+STEPS = 8  # For each prompt. They span the schedule, which is all that ranges depend on.
+SAMPLES = 4  # Sensitivity is judged on this many steps,
+SAMPLE_SIDE = 64  # cropped to this many latents a side.
+# Converting a sublayer alone moves the output by some relative error. It is sensitive if that is over HARMFUL, or if
+# it is over HARMLESS and makes up more than SHARE of the summed squares of all sublayers' errors.
+HARMLESS = 2e-3
+HARMFUL = 0.1
+SHARE = 0.1
+
+
+class _Peaks(TorchFunctionMode):
+    """Notes the largest magnitude in each input channel of the layers that can be converted."""
+
+    def __init__(self, dit: DiT) -> None:
+        super().__init__()
+        self._names = {  # By the bias, which is always on the device.
+            id(block[f"{layer}.bias"]): f"blocks.{index}.{layer}"
+            for index, block in enumerate(dit.blocks)
+            for layer in CONVERTED_LAYERS
+        }
+        self.peaks: dict[str, Tensor] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = self._names.get(id(args[-1])) if func is F.linear else None
+        if name:
+            peak = args[0].abs().flatten(0, -2).amax(dim=0).float()
+            self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
+        return func(*args, **(kwargs or {}))
+
+
+class _Sample(NamedTuple):
+    latents: Tensor
+    timestep: Tensor
+    conditioning: Conditioning
+    rotary: tuple[Tensor, Tensor]
+
+
+class _Recorder(Denoiser):
+    """Keeps the prompt's branch of the chosen calls, cropped."""
+
+    def __init__(self, dit: DiT, chosen: Sequence[int]) -> None:
+        super().__init__(dit, Backend())
+        self._chosen = chosen
+        self._calls = 0
+        self.samples: list[_Sample] = []
+
+    def __call__(
+        self, latents: Tensor, timestep: Tensor, conditioning: Conditioning, rotary: Any, *_: Any, **__: Any
+    ) -> Step:
+        if self._calls in self._chosen:
+            side = SAMPLE_SIDE // PATCH
+            grid = (latents.shape[2] // PATCH, latents.shape[3] // PATCH)
+            cos, sin = (table.unflatten(0, grid)[:side, :side].flatten(0, 1) for table in rotary)
+            crop = latents[-1:, :, :SAMPLE_SIDE, :SAMPLE_SIDE]
+            self.samples.append(_Sample(crop, timestep[-1:], conditioning.rows(slice(-1, None)), (cos, sin)))
+        self._calls += 1
+        return super().__call__(latents, timestep, conditioning, rotary)
+
+
+def _batched(samples: list[_Sample]) -> _Sample:
+    conditioning = Conditioning(
+        torch.cat([sample.conditioning.extra for sample in samples]),
+        torch.cat([sample.conditioning.text_k for sample in samples], dim=1),
+        torch.cat([sample.conditioning.text_v for sample in samples], dim=1),
+    )
+    latents = torch.cat([sample.latents for sample in samples])
+    timesteps = torch.cat([sample.timestep for sample in samples])
+    return _Sample(latents, timesteps, conditioning, samples[0].rotary)
+
+
+def _sublayer_errors(dit: DiT, batch: _Sample, peaks: dict[str, Tensor], form: EightBitFormat) -> dict[str, float]:
+    def predict(model: DiT) -> Tensor:
+        return model.step(run_eagerly, *batch).output[:, :LATENT_CHANNELS]
+
+    expected = predict(dit)
+    errors = {}
+    for index in tqdm(range(dit.arch.depth), "Finding sensitive layers", unit="block", leave=False):
+        block = {name: tensor.to(dit.device) for name, tensor in dit.blocks[index].items()}
+        for sublayer in SUBLAYERS:
+            trial = copy.copy(dit)
+            trial.blocks = list(dit.blocks)
+            trial.blocks[index] = convert_sublayer(block, sublayer, block_peaks(peaks, index), form)
+            errors[f"blocks.{index}.{sublayer}"] = min(relative_error(predict(trial), expected), 1e9)
+    return errors
+
+
+def _sampled_calls(prompts: int) -> list[int]:
+    """Different prompts, and a different stretch of the schedule for each."""
+    calls = []
+    for index in range(SAMPLES):
+        prompt = index * prompts // SAMPLES
+        step = index * STEPS // SAMPLES + 1
+        calls.append(prompt * STEPS + step)
+    return calls
+
+
+@torch.no_grad()
+def calibrate(
+    config: ModelConfig, encoders: TextEncoders, dit: DiT, form: EightBitFormat, prompts: Sequence[str]
+) -> Scales:
+    """`dit` is the config's DiT before any conversion."""
+    recorder = _Recorder(dit, _sampled_calls(len(prompts)))
+    with device_guard(dit.device), _Peaks(dit) as seen:
+        for seed, prompt in enumerate(tqdm(prompts, "Measuring ranges", unit="prompt", leave=False)):
+            job = Request(prompt, steps=STEPS, sampler="euler", seed=seed).resolve(config.defaults)
+            conditioning = prompt_conditioning(job, dit, encoders(*branch_prompts(job)))
+            guided = GuidedDenoiser(recorder, conditioning, job.guidance, latent_shape(job))
+            sampler, plan = sampler_and_plan(job, config.schedule)
+            denoise(guided, sampler, plan, job_noise(job, dit.device))
+    errors = _sublayer_errors(dit, _batched(recorder.samples), seen.peaks, form)
+    limit = min(HARMFUL, max(HARMLESS, math.sqrt(SHARE) * math.hypot(*errors.values())))
+    sensitive = [sublayer for sublayer, error in errors.items() if error > limit]
+    log.info("%d of %d sublayers stay in 16 bits: %s", len(sensitive), len(errors), ", ".join(sensitive) or "none")
+    peaks = {name: peak.cpu() for name, peak in seen.peaks.items()}
+    weights = fingerprint(config.files.read_checkpoint())
+    return Scales(weights, form.name, list(prompts), errors, sensitive, peaks)
+
+
+def _unconverted_dit(config: ModelConfig) -> DiT:
+    """With --low-vram its large matrices stay on the host, so that it fits where 8 bits do."""
+    large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layer in CONVERTED_LAYERS))
+    on_host = large if config.low_vram else ()
+    return DeviceWeights(config.files, config.device, config.dtype, None, on_host).dit
+
+
+def scales_for(config: ModelConfig, encoders: TextEncoders) -> Scales:
+    """The stored ones, made first if there are none."""
+    scales = stored_scales(config.settings, config.files.read_checkpoint(), config.precision)
+    if scales is None:
+        engine_dir = Path(config.settings.engine_dir)
+        path = default_path(engine_dir, fingerprint(config.files.read_checkpoint()), config.precision)
+        require_writable(path.parent, "--engine-dir")
+        activity.info("Calibrating %s for these weights, once. The scales go to %s", config.precision, path)
+        form = BY_NAME[config.precision]
+        scales = calibrate(config, encoders, _unconverted_dit(config), form, config.defaults.prompts)
+        scales.write(path)
+        torch.cuda.empty_cache()
+    return scales

@@ -1,0 +1,40 @@
+"""A picture to start from, and the part of it that must stay."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from hydit.components.full_vae import FullVae
+from hydit.components.vae_decoder import SCALE
+from hydit.pictures.fitting import fitted
+from hydit.request.job import Job
+from hydit.sampling.loop import InitImage
+
+
+def _pictures(job: Job, size: tuple[int, int]) -> tuple[Image.Image, Image.Image | None]:
+    """Padding counts as masked, so that it is painted in."""
+    assert job.image is not None
+    image = fitted(job.image, size, job.fit)
+    mask = fitted(job.mask, size, job.fit, padding="white") if job.mask else None
+    return image, mask
+
+
+def encode_init_image(job: Job, full_vae: FullVae) -> InitImage | None:
+    if job.image is None:
+        return None
+    image, mask = _pictures(job, job.size)
+    latents = full_vae.encode(image)
+    if mask is None:
+        return InitImage(latents, None)
+    masked = F.max_pool2d(torch.from_numpy(np.array(mask)).float()[None], SCALE)
+    return InitImage(latents, (masked == 0).to(latents.device))
+
+
+def paste_back(job: Job, generated: Image.Image) -> Image.Image:
+    """The VAE alters every pixel a little, so the unmasked ones are taken from the user's picture."""
+    if job.image is None or job.mask is None:
+        return generated
+    image, mask = _pictures(job, job.size) if job.size_asked else (job.image, job.mask)
+    assert mask is not None
+    return Image.composite(generated.resize(image.size, Image.Resampling.LANCZOS), image, mask)

@@ -1,0 +1,88 @@
+"""The one owner of all that a pipeline keeps on its device."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from hydit.backends.base import Backend
+from hydit.backends.choose import choose_backend
+from hydit.backends.denoiser import Denoiser
+from hydit.backends.weight_check import WeightCheck
+from hydit.components.adapters import ActiveAdapters
+from hydit.components.device_weights import DeviceWeights
+from hydit.components.full_vae import FullVae
+from hydit.components.text_encoders import TextEncoders
+from hydit.components.vae_decoder import VaeDecoder
+from hydit.host.devices import synchronize
+from hydit.model.conditioning import PROMPT_MATRICES
+from hydit.pipeline.calibration import scales_for
+from hydit.pipeline.model_config import ModelConfig
+from hydit.request.job import Job
+from hydit.request.settings import EIGHT_BIT_PRECISIONS
+from hydit.weights.adapter_reader import AdapterReader
+
+
+@dataclass(frozen=True)
+class Reusable:
+    """The components that pass from one loaded model to the next. All else is freed first."""
+
+    encoders: TextEncoders | None = None
+    vae: VaeDecoder | None = None
+    full_vae: FullVae | None = None
+    backends: Mapping[Hashable, Backend] = field(default_factory=dict)
+    """They hold decoders, and so go with the VAE."""
+    adapters: ActiveAdapters | None = None
+    """With the DiT's weights."""
+    denoiser: Denoiser | None = None
+
+    def shared_by(self, old: ModelConfig, new: ModelConfig) -> "Reusable":
+        """Of components that were made for `old`, those that suit `new` too."""
+        if old.encoders_key != new.encoders_key:
+            return Reusable()
+        if old.weights_key != new.weights_key:
+            return replace(self, adapters=None, denoiser=None)
+        if old.backend_key != new.backend_key:
+            return replace(self, denoiser=None)
+        return self
+
+
+class LoadedModel:
+    def __init__(self, config: ModelConfig, kept: Reusable) -> None:
+        self.config = config
+        files = config.files
+        device = config.device
+        self.encoders = kept.encoders or TextEncoders(files, config.arch, device, config.dtype, config.low_vram)
+        self.vae = kept.vae or VaeDecoder.load(files.vae, device, config.dtype)
+        self.full_vae = kept.full_vae or FullVae(files.vae, self.vae, device, tiled=config.low_vram)
+        self.adapters = kept.adapters or _load_dit(config, self.encoders)
+        self._backends = dict(kept.backends)
+        if config.backend_key not in self._backends:
+            usual_size = config.defaults.sizes[0]
+            self._backends[config.backend_key] = choose_backend(config.settings, self.adapters.dit, usual_size)
+        self.backend = self._backends[config.backend_key]
+        self.denoiser = kept.denoiser or self._new_denoiser()
+
+    def components(self) -> Reusable:
+        return Reusable(self.encoders, self.vae, self.full_vae, self._backends, self.adapters, self.denoiser)
+
+    def use_adapters(self, job: Job) -> None:
+        self.adapters.use(job)
+        if self.denoiser.dit is not self.adapters.dit:
+            synchronize(self.config.device)  # The old one's graphs may still be running.
+            self.denoiser = self._new_denoiser()
+
+    def _new_denoiser(self) -> Denoiser:
+        """Its graphs serve one DiT on one backend."""
+        check = WeightCheck(Path(self.config.settings.engine_dir), self.adapters.weights.fingerprint)
+        return Denoiser(self.adapters.dit, self.backend, graphs=not self.config.low_vram, check=check)
+
+
+def _load_dit(config: ModelConfig, encoders: TextEncoders) -> ActiveAdapters:
+    encoders.change({}, {})  # They may still hold the last model's LoRAs.
+    scales = scales_for(config, encoders) if config.precision in EIGHT_BIT_PRECISIONS else None
+    on_host = PROMPT_MATRICES if config.low_vram else ()
+    weights = DeviceWeights(config.files, config.device, config.dtype, scales, on_host)
+    torch.cuda.empty_cache()
+    return ActiveAdapters(AdapterReader(config.files, config.arch), weights, encoders, config.low_vram)

@@ -1,0 +1,69 @@
+"""What to load and how to run it, settled before any memory is taken."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hydit.backends.choose import require_runnable
+from hydit.host.files import Stamp, stamp
+from hydit.model.architecture import Architecture
+from hydit.model.precision import resolve_precision, working_dtype
+from hydit.request.defaults import Defaults
+from hydit.request.settings import Settings
+from hydit.sampling.schedule import Schedule, model_schedule
+from hydit.weights.locate import ModelFiles
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    files: ModelFiles
+    settings: Settings
+    device: torch.device
+    low_vram: bool
+    precision: str
+    arch: Architecture
+    schedule: Schedule
+    defaults: Defaults
+    dit_stamp: Stamp
+
+    @classmethod
+    def resolve(
+        cls, files: ModelFiles, settings: Settings, device: torch.device, low_vram: bool, schedule: Mapping[str, Any]
+    ) -> "ModelConfig":
+        """`schedule` overrides the fields of the model's own."""
+        precision = resolve_precision(settings, device)
+        require_runnable(settings.mode, device)
+        checkpoint = files.read_checkpoint()
+        return cls(
+            files=files,
+            settings=settings,
+            device=device,
+            low_vram=low_vram,
+            precision=precision,
+            arch=checkpoint.arch,
+            schedule=model_schedule(files, checkpoint, schedule),
+            defaults=files.defaults,
+            dit_stamp=stamp(files.dit),
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return working_dtype(self.precision, self.device)
+
+    # Two configs with the same key can share that component.
+
+    @property
+    def encoders_key(self) -> Hashable:
+        """For the VAE too."""
+        return self.files.root, replace(self.arch, style=False), self.dtype
+
+    @property
+    def weights_key(self) -> Hashable:
+        return self.encoders_key, self.dit_stamp, self.files.load_key, self.precision, self.settings.scales
+
+    @property
+    def backend_key(self) -> Hashable:
+        """Presets differ in precision and in the steps that run, and neither makes another backend."""
+        return replace(self.settings, preset="exact", precision=self.precision), self.defaults.sizes[0]

@@ -1,0 +1,96 @@
+"""The table as a flat list, which is how flags, prompt files and the APIs see it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hydit.errors import InputError
+from hydit.request.option import Option
+from hydit.request.table import GROUPS, RequestFields
+
+Values = Mapping[str, Any]
+"""By `Field.column`. A field that is absent keeps its default."""
+
+
+def _column_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    group: str | None
+    """The key in GROUPS of the record that holds it, or None if the request does."""
+    option: Option
+
+    @property
+    def flags(self) -> list[str]:
+        return [self.option.flag, *self.option.other_flags] if self.option.flag else []
+
+    @property
+    def column(self) -> str:
+        """Its name in a prompt file, and in argparse's namespace."""
+        return _column_of(self.flags[0])
+
+    @property
+    def other_columns(self) -> list[str]:
+        return [*map(_column_of, self.option.other_flags), *self.option.other_columns]
+
+    @property
+    def is_about_a_picture(self) -> bool:
+        return self.group is not None or self.option.needs_image
+
+
+def _fields_of(record: type, group: str | None = None) -> Iterator[Field]:
+    for entry in dataclasses.fields(record):
+        if entry.name in GROUPS:
+            yield from _fields_of(GROUPS[entry.name], entry.name)
+        else:
+            yield Field(entry.name, group, entry.metadata["option"])
+
+
+FIELDS = tuple(_fields_of(RequestFields))
+BY_COLUMN = {field.column: field for field in FIELDS if field.flags}
+RECORDED_FIELDS = tuple(field for field in FIELDS if not field.is_about_a_picture)
+API_FIELDS = {field.name: field for field in RECORDED_FIELDS if field.option.kind.json_type}
+
+SIDES = ("height", "width")
+"""Flags and columns that give the size in two parts."""
+
+
+def join_sides(values: Values) -> dict[str, Any]:
+    """With `height` and `width` made into `image_size`."""
+    joined = {column: value for column, value in values.items() if column not in SIDES}
+    sides = tuple(values[side] for side in SIDES if side in values)
+    if sides:
+        if len(sides) == 1 or "image_size" in values:
+            raise InputError("the size is given in part or twice; give both height and width, or the image size alone")
+        joined["image_size"] = sides
+    return joined
+
+
+def request_arguments(values: Values) -> dict[str, Any]:
+    """Keyword arguments for a `Request`."""
+    arguments = _arguments_of(None, values)
+    for group, record in GROUPS.items():
+        members = _arguments_of(group, values)
+        if members:
+            _require_image(group, members)
+            arguments[group] = record(**members)
+    return arguments
+
+
+def _arguments_of(group: str | None, values: Values) -> dict[str, Any]:
+    arguments = {}
+    for column, field in BY_COLUMN.items():
+        if field.group == group and column in values:
+            arguments[field.name] = values[column]
+    return arguments
+
+
+def _require_image(group: str, members: Mapping[str, Any]) -> None:
+    if "image" not in members:
+        flags = {field.name: field.option.flag for field in FIELDS if field.group == group}
+        given = next(iter(members))
+        raise InputError(f"{flags[given]} needs a picture; give {flags['image']} too")

@@ -1,0 +1,236 @@
+"""The kinds of value that a request's fields take: each one's limits, and how flags, cells and JSON spell it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydit.errors import InputError, require_choice, require_range
+from hydit.request.lora import MAX_LORAS
+from hydit.request.sizes import Size, require_size
+
+MAX_PROMPT = 20_000
+NOTHING = "none"
+"""In a prompt file a blank cell leaves the choice to the command, so asking for nothing needs a word."""
+
+
+class Kind:
+    json_type: Any = None
+    """None if the APIs cannot take it."""
+    form = "text"
+    """What a cell has to hold, for messages."""
+
+    def check(self, what: str, value: Any) -> None:
+        """Raise an InputError if `value` is out of bounds."""
+
+    def flag_options(self) -> dict[str, Any]:
+        """For argparse's `add_argument`."""
+        return {}
+
+    def from_flag(self, flag: str, value: Any) -> Any:
+        return value
+
+    def from_cell(self, text: str) -> Any:
+        """Raises ValueError if `text` lacks the `form`."""
+        return text
+
+    def from_list(self, cell: list[Any]) -> Any:
+        """For a list in a JSON Lines file."""
+        raise ValueError(cell)
+
+
+@dataclass(frozen=True)
+class String(Kind):
+    may_be_nothing: bool = False
+    json_type = str
+
+    def check(self, what: str, value: Any) -> None:
+        if not isinstance(value, str):
+            raise InputError(f"{what} is {value!r}; give a string")
+        if len(value) > MAX_PROMPT:
+            raise InputError(f"{what} has {len(value)} characters and the limit is {MAX_PROMPT}; shorten it")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{what} is not valid text at character {error.start + 1}; pass it as UTF-8") from error
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"metavar": "TEXT"}
+
+    def from_cell(self, text: str) -> str:
+        return "" if self.may_be_nothing and text.lower() == NOTHING else text
+
+
+@dataclass(frozen=True)
+class OneOf(Kind):
+    choices: tuple[str, ...]
+    json_type = str
+
+    def check(self, what: str, value: Any) -> None:
+        require_choice(what, value, self.choices)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"choices": self.choices}
+
+    def from_cell(self, text: str) -> str:
+        return text.lower()
+
+
+def _plain_digits(text: str) -> str:
+    """A Chinese keyboard types full-width digits and commas."""
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+@dataclass(frozen=True)
+class Integer(Kind):
+    low: int
+    high: int
+    json_type = int
+    form = "a whole number"
+
+    def check(self, what: str, value: Any) -> None:
+        require_range(what, value, self.low, self.high)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"type": int, "metavar": "N"}
+
+    def from_cell(self, text: str) -> int:
+        """Tools that saw a blank in the column write 7 as 7.0. Excel's 1.23E+09 has lost digits, so it is refused."""
+        return int(re.sub(r"[.,]00?$", "", _plain_digits(text)))
+
+
+@dataclass(frozen=True)
+class Number(Kind):
+    low: float
+    high: float
+    json_type = float
+    form = "a number"
+
+    def check(self, what: str, value: Any) -> None:
+        require_range(what, value, self.low, self.high)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"type": float, "metavar": "X"}
+
+    def from_cell(self, text: str) -> float:
+        text = _plain_digits(text)
+        if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):  # A thousand, or one?
+            raise ValueError(text)
+        return float(text.replace(",", "."))
+
+
+@dataclass(frozen=True)
+class Pair(Kind):
+    """Two whole numbers. One stands for both."""
+
+    low: int
+    high: int
+    json_type = list[int]
+    form = "two whole numbers, as in 768x1280"
+
+    def check(self, what: str, value: Any) -> None:
+        self._require_two(what, value)
+        for number in value:
+            require_range(what, number, self.low, self.high)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"type": int, "nargs": "+", "metavar": "N"}
+
+    def from_flag(self, flag: str, value: Any) -> tuple[int, int]:
+        return height_and_width(flag, value)
+
+    def from_cell(self, text: str) -> tuple[int, int]:
+        numbers = [int(part) for part in re.split(r"[\sxX×*,;]+", _plain_digits(text))]
+        if len(numbers) > 2:
+            raise ValueError(text)
+        return numbers[0], numbers[-1]
+
+    def from_list(self, cell: list[Any]) -> tuple[int, int]:
+        return self.from_cell(" ".join(map(str, cell)))
+
+    def _require_two(self, what: str, value: Any) -> None:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise InputError(f"{what} is {str(value)[:80]}; give two whole numbers")
+
+
+def height_and_width(flag: str, numbers: Sequence[int]) -> Size:
+    if len(numbers) > 2:
+        raise InputError(f"{flag} has {len(numbers)} numbers; give a height and a width, or one number for a square")
+    return numbers[0], numbers[-1]
+
+
+class PictureSize(Pair):
+    def check(self, what: str, value: Any) -> None:
+        require_size(value)
+
+
+class Interval(Pair):
+    def check(self, what: str, value: Any) -> None:
+        self._require_two(what, value)
+        start, end = value
+        require_range(f"{what}'s low end", start, self.low, self.high)
+        require_range(f"{what}'s high end", end, start, self.high)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"type": int, "nargs": 2, "metavar": ("LO", "HI")}
+
+
+@dataclass(frozen=True)
+class File(Kind):
+    """A path, or in Python a PIL image. It is checked when it is opened, and the APIs never take one."""
+
+    metavar: str = "FILE"
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"type": Path, "metavar": self.metavar}
+
+
+class LoraList(Kind):
+    json_type = list[str]
+
+    def check(self, what: str, value: Any) -> None:
+        if not isinstance(value, tuple | list) or len(value) > MAX_LORAS:
+            raise InputError(f"{what} are {str(value)[:80]!r}; give a list of at most {MAX_LORAS}")
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"action": "append", "metavar": "PATH[:STRENGTH]"}
+
+    def from_cell(self, text: str) -> list[str]:
+        if text.lower() == NOTHING:
+            return []
+        return [part.strip() for part in text.split("|")]
+
+    def from_list(self, cell: list[Any]) -> list[Any]:
+        return cell
+
+
+class BlockWeights(Number):
+    """One number for all of a ControlNet's blocks, or one for each."""
+
+    def check(self, what: str, value: Any) -> None:
+        weights = value if isinstance(value, Sequence) else [value]
+        for weight in weights or [None]:
+            super().check(what, weight)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"metavar": "X"}
+
+    def from_flag(self, flag: str, value: Any) -> tuple[float, ...]:
+        return parse_weights(value)
+
+    def from_cell(self, text: str) -> Any:
+        return parse_weights(text)
+
+    def from_list(self, cell: list[Any]) -> tuple[float, ...]:
+        return parse_weights(" ".join(map(str, cell)))
+
+
+def parse_weights(text: str) -> tuple[float, ...]:
+    """Numbers between commas or spaces, in brackets or not. Upstream runs this text as Python; hydit never does."""
+    words = text.strip().strip("[]()").replace(",", " ").split()
+    try:
+        return tuple(float(word) for word in words)
+    except ValueError as error:
+        raise InputError(f"the control weight is {text[:80]!r}; give one number, or 19 between commas") from error

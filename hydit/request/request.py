@@ -1,0 +1,81 @@
+"""What varies from one picture to the next. The fields themselves are in `request.table`."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hydit.errors import InputError
+from hydit.request.defaults import Defaults
+from hydit.request.job import Job, offset_seed
+from hydit.request.lora import Lora
+from hydit.request.option import check_options
+from hydit.request.presets import PRESETS, Preset
+from hydit.request.sizes import Size
+from hydit.request.table import GROUPS, USUAL_STRENGTH, RequestFields
+
+
+def settled_seed(seed: int) -> int:
+    return secrets.randbelow(2**31) if seed == -1 else seed
+
+
+@dataclass(frozen=True)
+class Request(RequestFields):
+    """One to four pictures of a prompt. None leaves a choice to the model."""
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        object.__setattr__(self, "loras", tuple(map(Lora.of, self.loras)))
+        for name, record in GROUPS.items():
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, record):
+                raise InputError(f"the {name} is {value!r}; give a hydit.{record.__name__}")
+        if self.image is None and (self.mask is not None or self.strength is not None):
+            raise InputError("a mask or a strength applies to a picture to start from; give the image too")
+
+    def opened(self) -> "Request":
+        """With its pictures read, so that it no longer depends on their files."""
+        from hydit.pictures.reading import read_mask, read_photo
+
+        opened: dict[str, Any] = {}
+        if self.image is not None:
+            opened["image"] = read_photo(self.image, "the image")
+        if self.mask is not None:
+            opened["mask"] = read_mask(self.mask, opened["image"])
+        if self.control:
+            image = read_photo(self.control.image, "the control image", background="black")
+            opened["control"] = replace(self.control, image=image)
+        if self.reference:
+            image = read_photo(self.reference.image, "the reference image")
+            opened["reference"] = replace(self.reference, image=image)
+        return replace(self, **opened)
+
+    def after(self, requests: int) -> "Request":
+        """The same request with the seeds that follow those of so many like it."""
+        if self.seed == -1:
+            return self
+        return replace(self, seed=offset_seed(self.seed, requests * self.images))
+
+    def resolve(self, defaults: Defaults, preset: Preset = PRESETS["exact"]) -> Job:
+        opened = self.opened()
+        negative = defaults.negative if self.negative is None else self.negative
+        is_image_to_image = self.image is not None and self.mask is None
+        resolved: dict[str, Any] = {
+            "prompt": self.prompt.strip(),
+            "negative": negative.strip(),
+            "size": tuple(self.size or opened._default_size(defaults)),
+            "size_asked": self.size is not None,
+            "fit": self.fit if self.size else "resize",
+            "steps": self.steps or defaults.steps,
+            "guidance": defaults.guidance if self.guidance is None else self.guidance,
+            "sampler": self.sampler or defaults.sampler,
+            "seed": settled_seed(self.seed),
+            "cache_interval": self.cache_interval or preset.cache_interval,
+            "guidance_interval": tuple(self.guidance_interval or preset.guidance_interval),
+            "strength": self.strength or (USUAL_STRENGTH if is_image_to_image else 1.0),
+        }
+        return Job(**(vars(opened) | resolved))
+
+    def _default_size(self, defaults: Defaults) -> Size:
+        """For an opened request: after its input picture, if it has one."""
+        picture: Any = self.image or (self.control and self.control.image)
+        return defaults.size_like(picture.height, picture.width) if picture else defaults.sizes[0]

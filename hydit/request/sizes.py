@@ -1,0 +1,30 @@
+"""The sizes of pictures, as height and width."""
+
+from hydit.errors import InputError, require_range
+
+Size = tuple[int, int]
+
+PIXELS_PER_TOKEN = 16
+MIN_SIDE = 256
+MAX_SIDE = 2048
+MAX_IMAGES = 4
+
+
+def require_size(size: Size) -> None:
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise InputError(f"size is {size!r}; give a height and a width")
+    for name, side in zip(("height", "width"), size, strict=True):
+        require_range(name, side, MIN_SIDE, MAX_SIDE)
+        if side % PIXELS_PER_TOKEN:
+            below = side - side % PIXELS_PER_TOKEN
+            above = below + PIXELS_PER_TOKEN
+            raise InputError(f"{name} is {side}, not a multiple of {PIXELS_PER_TOKEN}; use {below} or {above}")
+
+
+def nearest_side(pixels: float) -> int:
+    side = PIXELS_PER_TOKEN * round(pixels / PIXELS_PER_TOKEN)
+    return min(max(side, MIN_SIDE), MAX_SIDE)
+
+
+def token_count(size: Size) -> int:
+    return size[0] * size[1] // PIXELS_PER_TOKEN**2

@@ -1,0 +1,205 @@
+"""The one table of request fields, with their types, limits, help and other names.
+
+Flags, batch columns, both APIs and the PNG's record are made from it, through `request.fields`. Batch keys hash the
+names of these fields and leave out their defaults, so neither may change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from hydit.request.kinds import (
+    BlockWeights,
+    File,
+    Integer,
+    Interval,
+    Kind,
+    LoraList,
+    Number,
+    OneOf,
+    Pair,
+    PictureSize,
+    String,
+)
+from hydit.request.lora import MAX_STRENGTH, Lora
+from hydit.request.option import check_options, option
+from hydit.request.presets import ALL_TIMESTEPS
+from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+Source: TypeAlias = "str | Path | Image.Image"
+"""A picture, or its file."""
+
+SAMPLERS = ("ddpm", "ddim", "dpmms", "euler")
+CONTROL_TYPES = ("canny", "depth", "pose")
+EDGES = ("auto", "make", "given")
+FITS = ("resize", "crop", "pad")
+MAX_STEPS = 500  # Beyond this, ddpm and ddim would skip the noisiest part of the schedule.
+MAX_SEED = 2**32 - 1  # PyTorch's CPU generator ignores higher bits.
+MAX_CACHE_INTERVAL = 20
+USUAL_STRENGTH = 0.6
+
+
+@dataclass(frozen=True)
+class Control:
+    """A picture for a ControlNet to follow."""
+
+    image: Source = option(
+        MISSING, File(), "the control image", "--condition-image-path", "a picture for a ControlNet to follow"
+    )
+    type: str = option("canny", OneOf(CONTROL_TYPES), "the control type", "--control-type", "default: canny")
+    _: KW_ONLY
+    weight: float | Sequence[float] = option(
+        1.0,
+        BlockWeights(-MAX_STRENGTH, MAX_STRENGTH),
+        "a control weight",
+        "--control-weight",
+        "one number, or 19 between commas (default: 1)",
+    )
+    edges: str = option(
+        "auto",
+        OneOf(EDGES),
+        "the control edges",
+        "--control-edges",
+        "make canny edges from the picture, or take it as given (default: tell from its looks)",
+    )
+    model: str | Path | None = option(
+        None, File("PATH"), "the ControlNet", "--controlnet", "a file or folder (default: the one in ckpts)"
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return tuple(self.weight) if isinstance(self.weight, Sequence) else (self.weight,)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A picture whose subject and style the IP-Adapter carries over."""
+
+    image: Source = option(
+        MISSING, File(), "the reference image", "--ref-image-path", "a picture for the IP-Adapter to take after"
+    )
+    scale: float = option(
+        1.0,
+        Number(-MAX_STRENGTH, MAX_STRENGTH),
+        "the reference's scale",
+        "--i-scale",
+        "the weight of that picture (default: 1)",
+    )
+    _: KW_ONLY
+    model: str | Path | None = option(
+        None,
+        File("DIR"),
+        "the IP-Adapter",
+        "--ip-adapter",
+        "a folder with ipa.pt and clip_img_encoder.pt (default: the one in ckpts)",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+@dataclass(frozen=True)
+class RequestFields:
+    """What `Request` and `Job` both hold. None leaves a choice to the model or the preset."""
+
+    prompt: str = option(MISSING, String(), "the prompt", "--prompt", "in Chinese or English (default: a small cat)")
+    _: KW_ONLY
+    negative: str | None = option(
+        None,
+        String(may_be_nothing=True),
+        "the negative prompt",
+        "--negative",
+        "what to avoid; '' for nothing (default: the model's)",
+        other_flags=("--negative-prompt",),
+    )
+    size: Size | None = option(
+        None,
+        PictureSize(MIN_SIDE, MAX_SIDE),
+        "size",
+        "--image-size",
+        f"height and width, multiples of 16 from {MIN_SIDE} to {MAX_SIDE} (default: 1024 1024, or an input picture's)",
+        other_columns=("size",),
+    )
+    steps: int | None = option(
+        None,
+        Integer(1, MAX_STEPS),
+        "steps",
+        "--infer-steps",
+        "default: 25 for a distilled repository, else 100",
+        other_flags=("--steps",),
+    )
+    guidance: float | None = option(
+        None,
+        Number(0.0, 100.0),
+        "guidance",
+        "--cfg-scale",
+        "guidance, off at 1 or less (default: 6)",
+        other_columns=("guidance",),
+    )
+    sampler: str | None = option(None, OneOf(SAMPLERS), "sampler", "--sampler", "default: ddpm")
+    seed: int = option(
+        42, Integer(-1, MAX_SEED), "seed", "--seed", "picture i uses seed + i, and -1 draws one (default: 42)"
+    )
+    images: int = option(
+        1,
+        Integer(1, MAX_IMAGES),
+        "the number of images",
+        "--batch-size",
+        f"pictures, up to {MAX_IMAGES}",
+        other_columns=("images",),
+    )
+    size_cond: Size = option(
+        (1024, 1024), Pair(1, 16384), "the size condition", "--size-cond", "v1.0 and v1.1's source size condition"
+    )
+    cache_interval: int | None = option(
+        None,
+        Integer(1, MAX_CACHE_INTERVAL),
+        "the cache interval",
+        "--cache-interval",
+        "run the deep blocks only every N-th step in mid-schedule (default: the preset's)",
+    )
+    guidance_interval: tuple[int, int] | None = option(
+        None,
+        Interval(*ALL_TIMESTEPS),
+        "the guidance interval",
+        "--guidance-interval",
+        "guide only at timesteps in this range, of 0 (clean) to 1000 (default: the preset's)",
+    )
+    original_prompt: str | None = option(None, Kind(), "the prompt before `enhance` rewrote it")
+    loras: Sequence[Lora | str | Path] = option(
+        (),
+        LoraList(),
+        "the LoRAs",
+        "--lora",
+        "a file, a PEFT folder, or a name in ckpts/t2i/lora; repeatable",
+        other_flags=("--lora-ckpt",),
+        other_columns=("loras",),
+    )
+    control: Control | None = None
+    reference: Reference | None = None
+    image: "Source | None" = option(None, File(), "the image", "--image", "a picture to start from", needs_image=True)
+    strength: float | None = option(
+        None,
+        Number(0.01, 1.0),
+        "strength",
+        "--strength",
+        f"how much of --image changes, up to 1 (default: {USUAL_STRENGTH}, or 1 with --mask)",
+        needs_image=True,
+    )
+    mask: "Source | None" = option(
+        None, File(), "the mask", "--mask", "white where --image is repainted", needs_image=True
+    )
+    fit: str = option(
+        "resize", OneOf(FITS), "the fit", "--fit", "how pictures meet --image-size (default: resize)", needs_image=True
+    )
+
+
+GROUPS: dict[str, type] = {"control": Control, "reference": Reference}
+"""The fields of a request that are records of further fields."""

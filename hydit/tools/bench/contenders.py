@@ -1,0 +1,87 @@
+"""hydit and stock diffusers behind one call: make a request's pictures, and say how long a step took."""
+
+import time
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+
+from hydit.errors import InputError
+from hydit.host.devices import synchronize
+from hydit.host.private_torch import allow_recompiles
+from hydit.model.precision import working_dtype
+from hydit.pictures.png import Picture
+from hydit.pipeline import Pipeline
+from hydit.request.job import Job
+from hydit.request.request import Request
+from hydit.request.sizes import token_count
+from hydit.weights.layout import DIFFUSERS
+from hydit.weights.locate import ModelFiles
+from hydit.weights.pretrained import reading
+
+
+class Timed(NamedTuple):
+    pictures: list[Picture]
+    step_seconds: float
+    whole_steps: bool = True
+    """False if the step cache or a guidance interval left out some of the model's operations."""
+    note: str = ""
+
+
+class HyditContender:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.library = pipeline.backend.library
+
+    def __call__(self, request: Request) -> Timed:
+        job = self.pipeline.resolve(request)
+        result = self.pipeline.generate(request)
+        note = self.pipeline.backend.notes.get((2 * job.images, token_count(job.size)), "")
+        whole = job == request.resolve(self.pipeline.defaults)
+        return Timed(result.pictures, result.seconds["sample"] / job.steps, whole, note)
+
+
+class DiffusersContender:
+    """`HunyuanDiTPipeline` in fp16. Compiled, it has fused QKV and `torch.compile` on each block, for each shape."""
+
+    def __init__(self, files: ModelFiles, device: torch.device, compiled: bool) -> None:
+        import diffusers
+
+        if files.layout is not DIFFUSERS or not files.own_dit:
+            raise InputError("the diffusers rows need a whole diffusers folder; choose --rows, or use --random-weights")
+        self.device = device
+        self.defaults = files.defaults
+        self.library = f"diffusers {diffusers.__version__}, PyTorch {torch.__version__}"
+        with reading(files.root):
+            self.pipe = diffusers.HunyuanDiTPipeline.from_pretrained(files.root, dtype=working_dtype("auto", device))
+        self.pipe.to(device).set_progress_bar_config(disable=True)
+        if compiled:
+            torch.compiler.reset()
+            allow_recompiles(64)
+            self.pipe.transformer.fuse_qkv_projections()
+            for block in self.pipe.transformer.blocks:
+                block.compile(dynamic=False)
+
+    def __call__(self, request: Request) -> Timed:
+        job: Job = request.resolve(self.defaults)
+        marks: list[float] = []
+
+        def mark(pipe: Any, index: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if index in (0, job.steps - 1):
+                synchronize(self.device)
+                marks.append(time.perf_counter())
+            return tensors
+
+        images = self.pipe(
+            job.prompt,
+            *job.size,
+            negative_prompt=job.negative,
+            num_inference_steps=job.steps,
+            guidance_scale=job.guidance,
+            num_images_per_prompt=job.images,
+            use_resolution_binning=False,
+            callback_on_step_end=mark,
+        ).images
+        first, last = marks
+        pictures = [Picture(image, asdict(job)) for image in images]
+        return Timed(pictures, (last - first) / (job.steps - 1))

@@ -1,0 +1,49 @@
+"""Measurements as speed-ups over a peer from the same run, and as Markdown."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hydit.tools.bench.rows import PEERS
+from hydit.tools.bench.run import Measurement
+
+_COLUMNS = {
+    "first_seconds": ("First, s", ".1f"),
+    "warm_seconds": ("Warm, s", ".2f"),
+    "step_ms": ("Step, ms", ".1f"),
+    "images_per_second": ("Images/s", ".2f"),
+    "tflops": ("TFLOP/s", ".4g"),
+    "peak_gb": ("Peak, GB", ".1f"),
+    "step_speedup": ("Step speed-up", ".2f"),
+    "speedup": ("Picture speed-up", ".2f"),
+}
+
+
+def report(setup: dict[str, str], measurements: Sequence[Measurement]) -> dict[str, Any]:
+    """The peer is compiled diffusers if it ran, or else eager diffusers, or else the last row."""
+    labels = [measurement.row for measurement in measurements]
+    peer = next((label for label in reversed(PEERS.values()) if label in labels), labels[-1])
+    peers = {measurement.case: measurement for measurement in measurements if measurement.row == peer}
+    rows = []
+    for measurement in measurements:
+        row = asdict(measurement)
+        row["step_speedup"] = peers[measurement.case].step_ms / measurement.step_ms
+        row["speedup"] = peers[measurement.case].warm_seconds / measurement.warm_seconds
+        rows.append(row)
+    libraries = dict.fromkeys(name for measurement in measurements for name in measurement.library.split(", "))
+    return {**setup, "libraries": ", ".join(libraries), "peer": peer, "rows": rows}
+
+
+def markdown(results: dict[str, Any]) -> str:
+    lines = [f"- {name.capitalize()}: {value}" for name, value in results.items() if name != "rows"]
+    for case in dict.fromkeys(row["case"] for row in results["rows"]):
+        rows = [row for row in results["rows"] if row["case"] == case]
+        lines += ["", f"| {case} | {' | '.join(title for title, _ in _COLUMNS.values())} |"]
+        lines.append("|---|" + "--:|" * len(_COLUMNS))
+        for row in rows:
+            cells = ("" if row[key] is None else format(row[key], form) for key, (_, form) in _COLUMNS.items())
+            lines.append(f"| {row['row']} | {' | '.join(cells)} |")
+        notes = [f"- {row['row']}: {row['note']}" for row in rows if row["note"]]
+        if notes:
+            lines += ["", *notes]
+    return "\n".join(lines)

@@ -1,0 +1,41 @@
+"""What a benchmark is asked to time: contenders, such as `trt+fp8`, and cases, such as `4x1024x1024`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydit.errors import InputError, require_choice
+from hydit.request.presets import PRESETS
+from hydit.request.request import Request
+from hydit.request.settings import ATTENTIONS, PRECISIONS
+
+OURS = ("trt", "fa", "torch", "cpu")
+PEERS = {"diffusers": "diffusers, eager", "compiled": "diffusers, compiled"}
+_FIELDS = {"precision": PRECISIONS, "preset": tuple(PRESETS), "attention": ATTENTIONS}
+_OPTIONS: dict[str, tuple[str, Any]] = {word: (field, word) for field, words in _FIELDS.items() for word in words}
+_OPTIONS |= {"low-vram": ("low_vram", True), "untuned": ("untuned", True)}
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    kind: str
+    settings: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> "Row":
+        kind, *words = text.split("+")
+        require_choice("a row", kind, (*OURS, *PEERS))
+        if kind in PEERS and words:
+            raise InputError(f"the row {text} has options, which only hydit's rows take; use {kind}")
+        for word in words:
+            require_choice(f"an option of {text}", word, _OPTIONS)
+        return cls(PEERS.get(kind, text), kind, dict(_OPTIONS[word] for word in words))
+
+
+def parse_case(text: str, steps: int) -> Request:
+    match = re.fullmatch(r"(?:([0-9]{1,9})x)?([0-9]{1,9})x([0-9]{1,9})(?:@([0-9]{1,9}))?", text.lower())
+    if not match:
+        raise InputError(f"the case {text!r} is not [IMAGESx]HEIGHTxWIDTH[@STEPS]; try 768x1280 or 4x1024x1024@10")
+    images, height, width, own_steps = match.groups()
+    return Request("", size=(int(height), int(width)), images=int(images or 1), steps=int(own_steps or steps))

@@ -1,0 +1,119 @@
+"""Timing every row on every case, one after another on one device."""
+
+import gc
+import itertools
+import logging
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hydit.host.devices import resolve_device
+from hydit.pipeline import Pipeline
+from hydit.request.request import Request
+from hydit.request.settings import Settings
+from hydit.request.sizes import token_count
+from hydit.tools.bench.contenders import DiffusersContender, HyditContender, Timed
+from hydit.tools.bench.memory import PeakMemory
+from hydit.tools.bench.rows import PEERS, Row
+from hydit.weights.locate import ModelFiles
+
+log = logging.getLogger(__name__)
+
+FIRST_STEPS = 12  # Enough to meet every kind of step that a preset has.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    row: str
+    case: str
+    first_seconds: float
+    """To load, do all one-time work that no cache holds, and make a first, short picture."""
+    warm_seconds: float
+    """From a new prompt to saved PNGs."""
+    step_ms: float
+    images_per_second: float
+    tflops: float | None
+    peak_gb: float | None
+    """The most that the process has held since this row began."""
+    library: str
+    note: str
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    files: ModelFiles
+    settings: Settings
+    cases: Sequence[Request]
+    repeats: int
+
+    def run(self, rows: Sequence[Row]) -> Iterator[Measurement]:
+        for row in rows:
+            yield from self._measure(row)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _contender(self, row: Row, device: torch.device) -> HyditContender | DiffusersContender:
+        if row.kind in PEERS:
+            return DiffusersContender(self.files, device, compiled=row.kind == "compiled")
+        settings: dict[str, Any] = vars(self.settings) | row.settings
+        settings["mode"] = "torch" if row.kind == "cpu" else row.kind
+        settings["device"] = str(device)
+        if settings.pop("untuned", False):  # A folder of its own has none of the sizes that `hydit build` fixed.
+            settings["engine_dir"] = Path(self.settings.engine_dir) / "untuned"
+            settings["profiles"] = "dynamic"
+        dit_weight = None if self.files.own_dit else self.files.dit
+        return HyditContender(
+            Pipeline(self.files.root, dit_weight=dit_weight, load_key=self.files.load_key, **settings)
+        )
+
+    def _measure(self, row: Row) -> Iterator[Measurement]:
+        device = resolve_device("cpu" if row.kind == "cpu" else self.settings.device)
+        arch = self.files.read_checkpoint().arch
+        prompts = (self.files.defaults.prompts[0] + "," * count for count in itertools.count(1))  # New to every cache.
+        start = time.perf_counter()
+        memory = PeakMemory(device)
+        with memory:
+            contender = self._contender(row, device)
+        for request in self.cases:
+            job = request.resolve(self.files.defaults)
+            with memory:
+                _run_once(contender, replace(request, prompt=next(prompts), steps=min(job.steps, FIRST_STEPS)))
+            first = time.perf_counter() - start
+            runs = [_run_once(contender, replace(request, prompt=next(prompts))) for _ in range(self.repeats)]
+            memory.sample()  # Polling could disturb the timed runs, and PyTorch still holds their peak.
+
+            warm = statistics.median(seconds for seconds, _ in runs)
+            step = statistics.median(timed.step_seconds for _, timed in runs)
+            _, example = runs[0]
+            flops = arch.step_flops(2 * job.images, token_count(job.size))
+            case = f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps"
+            log.info("%s, %s: %.1f ms a step, %.2f s in all", row.label, case, 1000 * step, warm)
+            yield Measurement(
+                row=row.label,
+                case=case,
+                first_seconds=first,
+                warm_seconds=warm,
+                step_ms=1000 * step,
+                images_per_second=job.images / warm,
+                tflops=flops / step / 1e12 if example.whole_steps else None,
+                peak_gb=memory.gigabytes,
+                library=contender.library,
+                note=example.note,
+            )
+            start = time.perf_counter()
+
+
+def _run_once(contender: HyditContender | DiffusersContender, request: Request) -> tuple[float, Timed]:
+    """With the seconds from the prompt to saved PNGs."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        timed = contender(request)
+        for picture in timed.pictures:
+            picture.save(folder)
+        return time.perf_counter() - start, timed

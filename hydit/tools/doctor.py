@@ -1,0 +1,160 @@
+"""The checks behind `hydit doctor`. A fault stops something that should work here; a note does not."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from hydit.backends.failures import backend_failures, missing_toolchain
+from hydit.backends.tensorrt.backend import TensorRTBackend
+from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.library import Library, load_library
+from hydit.backends.tensorrt.profiles import Profiles, Ranges
+from hydit.backends.tensorrt.recipes import NEWER, READY, status
+from hydit.backends.tensorrt.signature import signatures
+from hydit.backends.tensorrt.store import Store
+from hydit.components.graphs import side_stream
+from hydit.errors import EngineError, HyditError
+from hydit.host.devices import resolve_device
+from hydit.host.flavors import ADVISED, HOPPER, RTX_ON_HOPPER, version_tuple
+from hydit.host.gpu import OLDEST_DRIVER, find_gpu
+from hydit.host.version import __version__
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.request.settings import Settings
+from hydit.weights.locate import ModelFiles, NotDownloadedError
+
+OK = "ok"
+NOTE = "note"
+FAULT = "FAULT"
+Verdict = tuple[str, str]
+
+_TINY = Architecture(depth=4, width=32, head_size=16, mlp_width=64, bert_width=16, t5_width=16, pooled_width=16)
+
+
+class Finding(NamedTuple):
+    subject: str
+    level: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.level:6}{self.subject:13}{self.text}".replace("\n", "\n" + " " * 19)
+
+
+def examine(find_model: Callable[[], ModelFiles], engine_dir: Path) -> Iterator[Finding]:
+    checks: dict[str, Callable[[], Verdict]] = {
+        "GPU": _gpu,
+        "PyTorch": _pytorch,
+        "Packages": _packages,
+        "TensorRT": _tensorrt,
+        "Triton": _triton,
+        "Weights": lambda: _weights(find_model),
+        "Engines": lambda: _engines(Store(engine_dir)),
+    }
+    for subject, check in checks.items():
+        try:
+            yield Finding(subject, *check())
+        except HyditError as error:
+            yield Finding(subject, FAULT, str(error))
+
+
+def _gpu() -> Verdict:
+    gpu = find_gpu()
+    if gpu:
+        return OK, str(gpu)
+    return NOTE, "none, so only --infer-mode torch runs. If this machine has one, install NVIDIA's driver"
+
+
+def _pytorch() -> Verdict:
+    build = f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build")
+    gpu = None if torch.cuda.is_available() else find_gpu()
+    if gpu is None:
+        return OK, build
+    if not torch.version.cuda:
+        return FAULT, f"{build}, which cannot use the GPU. Run: pip uninstall torch && sh trt/install.sh"
+    needed = OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]))
+    return FAULT, f"{build}, does not see the GPU. It needs driver {needed} or later, and this is {gpu.driver}"
+
+
+def _packages() -> Verdict:
+    try:
+        versions = [f"{name} {version(name)}" for name in ("diffusers", "transformers", "polygraphy", "onnxscript")]
+    except PackageNotFoundError as error:
+        return FAULT, f"{error.name} is not installed. Run: sh trt/install.sh"
+    return OK, ", ".join([f"hydit {__version__}", f"Python {platform.python_version()}", *versions])
+
+
+def _tensorrt() -> Verdict:
+    library = load_library()
+    device = resolve_device(None)
+    dit = DiT.meta(_TINY, torch.float16)
+    with tempfile.TemporaryDirectory() as folder:
+        if device.type == "cpu":
+            Builder(Path(folder), None).build(signatures(dit)[-1], Ranges.dynamic(Profiles()))
+            done = "built a tiny engine; running one needs a GPU"
+        else:
+            _run_tiny_engines(Settings(engine_dir=folder, attention="engine"), device, dit)
+            done = "built and ran tiny engines, and they agree with PyTorch"
+    shortcoming = _shortcoming(library, device)
+    if shortcoming:
+        return NOTE, f"{library.title} {done}. {shortcoming}"
+    return OK, f"{library.title} {done}"
+
+
+def _run_tiny_engines(settings: Settings, device: torch.device, dit: DiT) -> None:
+    try:
+        with backend_failures("trt"), side_stream():
+            TensorRTBackend(settings, device, (256, 256)).runner(dit, 2, 256)
+    except EngineError as error:
+        pinned = load_library().is_rtx and torch.cuda.get_device_capability(device) == HOPPER
+        remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"
+        raise EngineError(f"{error}\nRun sh trt/install.sh{remedy}") from error
+
+
+def _shortcoming(library: Library, device: torch.device) -> str | None:
+    if library.version >= version_tuple(ADVISED[library.flavor]):
+        return None
+    cause = "It sums linear layers in fp16" if library.is_rtx else "It may reject some engines"
+    if library.is_rtx and device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER:
+        return f"{cause}; --infer-mode fa is closer to float32"
+    return f"{cause}; sh trt/install.sh installs {ADVISED[library.flavor]} or later"
+
+
+def _triton() -> Verdict:
+    if not find_spec("triton"):
+        return NOTE, "not installed, so --infer-mode fa does not run. PyTorch's CUDA builds for Linux bring it"
+    if not torch.cuda.is_available():
+        return NOTE, missing_toolchain() or "installed, with a C compiler and Python.h; running a kernel needs a GPU"
+    with backend_failures("fa"), side_stream():
+        from hydit.backends.fused.backend import FusedBackend
+
+        backend = FusedBackend()
+        backend.runner(DiT.meta(_TINY, torch.float16), 2, 256)
+    missing = missing_toolchain()
+    if missing:
+        return NOTE, f"the kernels that it has compiled before run. For others, {missing}"
+    return OK, f"{backend.library} compiled and ran the fused kernels, and they agree with PyTorch"
+
+
+def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
+    try:
+        files = find_model()
+    except NotDownloadedError as error:
+        return NOTE, str(error)
+    arch = files.read_checkpoint().arch
+    return OK, f"{files.root}: {files.card.description or f'HunyuanDiT {arch.version}'}, with {files.dit.name}"
+
+
+def _engines(store: Store) -> Verdict:
+    names = store.names()
+    if not names:
+        return NOTE, f"none in {store.folder}. The first trt run builds them, or run: sh trt/build_engine.sh"
+    unusable = [name for name in names if status(store, name) not in (READY, NEWER)]
+    if unusable:
+        return NOTE, f"{len(unusable)} of {len(names)} are stale or damaged. Run: hydit engines remove --stale"
+    return OK, f"{len(names)} in {store.folder}"

@@ -1,0 +1,71 @@
+"""The calibration file: what was measured on one checkpoint, for one 8-bit format."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from hydit.errors import InputError
+from hydit.host.files import write_atomically
+from hydit.request.settings import Settings
+from hydit.weights.checkpoint import Checkpoint
+from hydit.weights.fingerprint import fingerprint_of
+
+FORMAT = 1
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    return fingerprint_of(checkpoint.weights)
+
+
+def default_path(engine_dir: str | Path, weights: str, precision: str) -> Path:
+    return Path(engine_dir) / "scales" / f"{weights}-{precision}.safetensors"
+
+
+@dataclass(frozen=True)
+class Scales:
+    weights: str
+    """The fingerprint of the DiT."""
+    precision: str
+    prompts: list[str]
+    errors: dict[str, float]
+    """For each sublayer of each block: the relative change of the DiT's output when it alone is converted."""
+    sensitive: list[str]
+    """The sublayers that stay in 16 bits."""
+    peaks: dict[str, Tensor]
+    """For each linear layer: the largest magnitude seen in each input channel."""
+
+    def write(self, path: Path) -> None:
+        record = {"format": FORMAT, **vars(self)}
+        peaks = record.pop("peaks")
+        write_atomically(path, save(peaks, {"hydit": json.dumps(record)}))
+
+    @classmethod
+    def read(cls, path: Path, weights: str, precision: str) -> "Scales":
+        remedy = f"run `hydit calibrate --precision {precision}`"
+        try:
+            with safe_open(path, "pt") as file:
+                record = json.loads(file.metadata()["hydit"])
+                found = record.pop("format")
+                if found != FORMAT:
+                    raise InputError(f"{path} has format {found!r} and this hydit reads {FORMAT}; upgrade, or {remedy}")
+                peaks = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                scales = cls(**record, peaks=peaks)
+        except (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(f"{path} is not a calibration file ({error}); {remedy}") from error
+        if (scales.weights, scales.precision) != (weights, precision):
+            made = "other weights" if scales.weights != weights else scales.precision
+            raise InputError(f"{path} was made for {made}; {remedy}")
+        return scales
+
+
+def stored_scales(settings: Settings, checkpoint: Checkpoint, precision: str) -> Scales | None:
+    """Those that the settings name, or else those in the engine folder. None if calibration has yet to run."""
+    weights = fingerprint(checkpoint)
+    if settings.scales:
+        return Scales.read(Path(settings.scales), weights, precision)
+    path = default_path(settings.engine_dir, weights, precision)
+    return Scales.read(path, weights, precision) if path.exists() else None

@@ -1,0 +1,145 @@
+"""Each Triton kernel against its eager form, at odd sizes: on the GPU, or else in Triton's interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hydit.backends.probes import error_from_float32, random_arguments, relative_error
+from hydit.components.vae_decoder import VaeDecoder
+from hydit.model import layers
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import FP8, INT8
+from hydit.model.rotary import rotary_tables
+from hydit.model.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE
+from hydit.weights.locate import DEMO_ROOT
+from hydit.weights.quantize import convert_meta_dit
+from hydit.weights.synthetic import random_like
+
+pytest.importorskip("triton")
+from hydit.backends.fused.attention import attend_to_text
+from hydit.backends.fused.backend import run_fused
+from hydit.backends.fused.decoder import GroupNorm, fused_decoder
+from hydit.backends.fused.matmul import project
+from hydit.backends.fused.norms import norm_and_rotate_, norm_rows
+from hydit.backends.fused.output_quantization import OutputQuantization, quantize_output
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF = OutputQuantization(torch.float16)
+lacks_fp8 = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8"
+)
+FORMS = [INT8, pytest.param(FP8, marks=[lacks_fp8])]
+# Triton's interpreter rounds to FP8 wrongly.
+WRITTEN_FORMS = [INT8, pytest.param(FP8, marks=[lacks_fp8, pytest.mark.gpu])]
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, torch.float16)
+
+
+def layer(*shape, dtype=torch.float16, **more):
+    like = {"l.weight": torch.empty(shape, dtype=dtype), "l.bias": torch.empty(shape[0], dtype=torch.float16)}
+    like |= {f"l.{name}": torch.empty(size, dtype=torch.float16) for name, size in more.items()}
+    return random_like(like, torch.Generator(DEVICE).manual_seed(0))
+
+
+@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 48), (3, 7, 100), (2, 5, 1408)])
+def test_norm_with_shift_and_residual(batch, tokens, width):
+    x = draw(batch, tokens, width) * 300 + 50
+    w = layer(width)
+    shift = draw(batch, width)
+    carry = draw(width) * 300
+    normed, stream = norm_rows(x, w, "l", HALF, shift=shift, carry=carry)
+    assert relative_error(normed, layers.norm(x, w, "l") + shift[:, None]) < 1e-3
+    assert relative_error(stream, x + carry) < 1e-3
+
+
+@pytest.mark.parametrize("width", [50, 1408])
+def test_norm_of_two_halves(width):
+    (x, skip) = draw(2, 3, 5, width)
+    w = layer(2 * width)
+    normed, _ = norm_rows(x, w, "l", HALF, right=skip)
+    assert relative_error(normed, layers.norm(torch.cat([x, skip], -1), w, "l")) < 1e-3
+
+
+@pytest.mark.parametrize(("heads", "size"), [(3, 88), (1, 24), (5, 64), (2, 72)])
+def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
+    fused = draw(3, 35, 3, heads, size)
+    w = layer(size)
+    before = fused.clone()
+    (cos, sin) = (table.to(DEVICE) for table in rotary_tables(5, 7, size))
+    norm_and_rotate_(fused[:, :, 1], w, "l", cos, sin)
+    expected = layers.rotate(layers.norm(before[:, :, 1], w, "l"), cos, sin)
+    assert relative_error(fused[:, :, 1], expected) < 1e-3
+    assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
+
+
+@pytest.mark.parametrize(("tokens", "keys", "size"), [(131, 333, 88), (1, 5, 24), (70, 128, 72)])
+def test_attention_to_text(tokens, keys, size):
+    q = draw(2, tokens, 3, size) * 2
+    (k, v) = draw(2, 2, keys, 3, size)
+    scale = draw(3 * size).abs() + 1
+    expected = layers.attend(q.float(), k.float(), v.float())
+    assert relative_error(attend_to_text(q, k, v, HALF), expected) < 1e-3
+    rounded = attend_to_text(q, k, v, OutputQuantization(INT8.dtype, INT8.input_step, scale))
+    assert (rounded.float() - INT8.encode(expected * scale, INT8.input_step)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("form", WRITTEN_FORMS)
+def test_rounding_to_eight_bits_saturates(form):
+    x = draw(2, 3, 2100)
+    scale = draw(2100).abs()
+    x[..., :8] *= 10_000
+    rounded = quantize_output(x, OutputQuantization(form.dtype, form.input_step, scale))
+    expected = form.encode(x.float() * scale, form.input_step)
+    assert (rounded.float() == expected.float()).float().mean() > 0.995
+    assert rounded.float().abs().max() == form.limit
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 48, 16), (67, 208, 144), (131, 96, 400)])
+@pytest.mark.parametrize("tma", [False, True])
+def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma, monkeypatch):
+    monkeypatch.setattr("hydit.backends.fused.matmul.has_tma", lambda device: tma)
+    x = draw(2, tokens, inputs)
+    residual = draw(2, tokens, outputs)
+    w = layer(outputs, inputs, dtype=form.dtype, output_scale=outputs)
+    rounded = form.encode(x, form.input_step)
+    expected = layers.linear(x, w, "l")
+    assert relative_error(project(rounded, w, "l", HALF, residual=residual), expected + residual) < 2e-3
+    assert relative_error(project(rounded, w, "l", HALF, gelu=True), F.gelu(expected, approximate="tanh")) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("form", "sensitive", "tolerance"),
+    [
+        (None, (), 2e-3),
+        (INT8, (), 2e-2),
+        (INT8, ["blocks.3.mlp"], 2e-2),
+        pytest.param(FP8, ["blocks.3.attention"], 3e-2, marks=[lacks_fp8, pytest.mark.gpu]),
+    ],
+)
+@pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER, MERGE], ids=lambda stage: stage.name)
+def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance):
+    arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
+    outline = DiT.meta(arch, torch.float16)
+    outline = convert_meta_dit(outline, sensitive, form) if form else outline
+    weights, inputs = random_arguments(stage, arch, outline.blocks[3], 3, 21, DEVICE)
+    before = [tensor.clone() for tensor in inputs]
+    assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
+    assert all(map(torch.equal, before, inputs))
+
+
+@pytest.mark.parametrize("shape", [(24, 7, 5), (512, 19, 17), (40, 333)])
+def test_group_norm(shape):
+    x = draw(1, *shape) * 300 + 900
+    plain = torch.nn.GroupNorm(shape[0] // 8 * 2, shape[0], 1e-6, device=DEVICE)
+    plain.load_state_dict({name.removeprefix("l."): tensor for name, tensor in layer(shape[0]).items()})
+    assert relative_error(GroupNorm(plain)(x), plain(x.float()).detach()) < 1e-3
+
+
+def test_the_whole_decoder():
+    vae = VaeDecoder.load(DEMO_ROOT / "vae", DEVICE, torch.float32)
+    latents = draw(1, 4, 5, 7).float()
+    assert (fused_decoder(vae)(latents)[0].int() - vae(latents)[0].int()).abs().max() <= 1

@@ -1,0 +1,77 @@
+"""What real plans sum in, for the cards that users have. TensorRT-RTX builds for any of them with no GPU."""
+
+import re
+from collections import Counter
+from functools import cache
+
+import pytest
+import torch
+
+from hydit.backends.tensorrt.decoder import decoder_signature
+from hydit.backends.tensorrt.export import export
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.plans import TURING, rtx_config
+from hydit.backends.tensorrt.signature import Signature
+from hydit.components.vae_decoder import VaeDecoder
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.model.stages import BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
+from hydit.tools.random_model import ModelSizes
+
+pytestmark = [pytest.mark.tensorrt, pytest.mark.parametrize("capability", [TURING, (8, 6), (8, 9), (12, 0)], ids=str)]
+DIT = DiT.meta(Architecture(), torch.float16)
+FLOAT32_SUM = "2"
+exported = cache(export)
+
+
+@cache
+def decoder():
+    with torch.device("meta"):
+        return decoder_signature(VaeDecoder(ModelSizes().vae()).half(), (1024, 1024))
+
+
+def plan_text(signature, capability):
+    """A plan holds its compiler's intermediate form, and the source of its generated kernels, as text."""
+    library = load_library()
+    if not library.is_rtx or library.version < (1, 7):
+        pytest.skip("needs TensorRT-RTX 1.7, whose plans name the type of each sum")
+    from polygraphy.backend.trt import EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
+
+    profile = Profile()
+    for port in signature.inputs + signature.weights:
+        shape = port.at({"batch": 2, "tokens": 4096})
+        profile.add(port.name, shape, shape, shape)
+    network = NetworkFromOnnxBytes(exported(signature, capability != TURING), strongly_typed=True)
+    plan = EngineBytesFromNetwork(network, rtx_config(library, [profile], [capability]))()
+    return bytes(plan).decode("latin-1")
+
+
+def sums_of_products(text):
+    """For each matrix product: float32 if it has such operands or is told to sum so, or else fp16."""
+    float32_tensors = set(re.findall(r'tensor=\{.* name="([^"]+)".* type=float \}', text))
+    sums = Counter()
+    for operand, kind in re.findall(r'fully_connected=\{.*? input=\{"([^"^]+).*accumulation_type=(\d)', text):
+        sums["float32" if kind == FLOAT32_SUM or operand in float32_tensors else "fp16"] += 1
+    return sums
+
+
+def test_a_block_sums_in_fp16_only_over_the_normalized_values_of_text_and_picture(capability):
+    text = plan_text(Signature.of(BLOCK_IP_ADAPTER, DIT.arch, DIT.blocks[0]), capability)
+    attentions = re.findall(r"fmha::\w+_(fp\d\d)_traits,\s*fmha::\w+_(fp\d\d)_traits", text)
+    assert Counter(attentions) == {("fp32", "fp32"): 1, ("fp32", "fp16"): 2}
+    assert sums_of_products(text) == {"float32": 7}
+    assert set(re.findall(r"AddOp<(\w+)>", text)) == {"__myln_float"}
+
+
+def test_the_small_stages_sum_in_float32(capability):
+    for stage, weights, products in ((EMBED, DIT.weights, 3), (MERGE, DIT.blocks[-1], 1), (FINAL, DIT.weights, 2)):
+        text = plan_text(Signature.of(stage, DIT.arch, weights), capability)
+        assert sums_of_products(text) == {"float32": products}
+        assert set(re.findall(r"AddOp<(\w+)>", text)) <= {"__myln_float"}
+
+
+def test_the_decoders_attention_and_norms_sum_in_float32(capability):
+    """Its four projections do not, like its convolutions."""
+    text = plan_text(decoder(), capability)
+    assert sums_of_products(text)["float32"] == 2
+    assert set(re.findall(r"(\w+)\*>\(&smem\[__BLK_SUM_OFFSET__", text)) == {"__myln_float"}

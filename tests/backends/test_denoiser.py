@@ -1,0 +1,92 @@
+"""Which graphs and shapes a denoiser keeps. Capturing is stood in for; the GPU tests replay real graphs."""
+
+import gc
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hard_model import random_conditioning
+from support import CPU, TINY
+
+from hydit.backends import denoiser as denoiser_module
+from hydit.backends.base import Backend
+from hydit.backends.denoiser import Denoiser
+from hydit.model.rotary import rotary_tables
+from hydit.model.stages import run_eagerly
+from hydit.weights.synthetic import random_dit
+
+
+class CountingBackend(Backend):
+    graphs = True
+
+    def __init__(self):
+        super().__init__()
+        self.loads = []
+        self.captures = []
+
+    def runner(self, dit, batch, tokens):
+        self.loads.append((batch, tokens))
+        return run_eagerly
+
+
+@pytest.fixture
+def denoiser(monkeypatch):
+    backend = CountingBackend()
+
+    class StaticBuffers:
+        """Like a graph, it calls its first function for good, on its own copies of the inputs."""
+
+        def __init__(self, function, inputs, pool):
+            self.function = function
+            self.inputs = [tensor.clone() for tensor in inputs]
+            backend.captures.append(weakref.ref(self))
+
+        def __call__(self, *inputs):
+            for static, tensor in zip(self.inputs, inputs, strict=True):
+                static.copy_(tensor)
+            return self.function(*self.inputs)
+
+    monkeypatch.setattr(denoiser_module, "Graph", StaticBuffers)
+    monkeypatch.setattr(denoiser_module, "side_stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    return Denoiser(random_dit(TINY.arch, CPU, torch.float32), backend)
+
+
+def step(denoiser, batch=1, side=8, **options):
+    """One step on new latents, which has to give what the DiT itself gives."""
+    dit = denoiser.dit
+    rotary = rotary_tables(side // 2, side // 2, dit.arch.head_size)
+    arguments = (torch.randn(batch, 4, side, side), 999 * torch.rand(batch), random_conditioning(dit, batch), rotary)
+    result = denoiser(*arguments, **options)
+    assert torch.equal(result.output, dit.step(run_eagerly, *arguments, **options).output)
+    return result
+
+
+def test_each_kind_of_step_is_captured_once(denoiser):
+    shape = (1, 4, 8, 8)
+    assert not denoiser.is_ready(shape, cached=False)
+    deep = step(denoiser).deep
+    assert denoiser.is_ready(shape, cached=False)
+    assert not denoiser.is_ready(shape, cached=True)
+    for _ in range(2):
+        step(denoiser)
+        step(denoiser, deep=torch.randn_like(deep))
+        step(denoiser, residuals=[torch.randn_like(deep)])  # As many tensors as a cached step has.
+    assert denoiser.is_ready(shape, cached=True)
+    assert len(denoiser.backend.captures) == 3
+    assert denoiser.backend.loads == [(1, 16)]
+
+
+def test_the_shape_that_was_used_longest_ago_gives_way(denoiser):
+    for batch in (1, 2, 1, 3, 1, 2):
+        step(denoiser, batch)
+    assert [batch for batch, _ in denoiser.backend.loads] == [1, 2, 3, 2]
+    gc.collect()
+    assert [graph() is not None for graph in denoiser.backend.captures] == [True, False, False, True]
+
+
+def test_without_graphs_nothing_is_captured(denoiser):
+    step(Denoiser(denoiser.dit, denoiser.backend, graphs=False))
+    assert denoiser.backend.loads == [(1, 16)]
+    assert denoiser.backend.captures == []

@@ -1,0 +1,167 @@
+"""On a real GPU: the demo's pictures on each backend, and the machinery that makes them fast."""
+
+import json
+import os
+import re
+import statistics
+import sys
+
+import pytest
+import torch
+from support import ROOT, hydit, plant_outliers, run
+from torch.profiler import ProfilerActivity, profile
+
+from demo.evaluate import LANGUAGES, draw_held_out, percent_right
+from hydit import Pipeline
+from hydit.backends.probes import random_arguments
+from hydit.backends.tensorrt.decoder import EngineDecoder
+from hydit.backends.tensorrt.store import Store
+from hydit.components.graphs import side_stream
+from hydit.model.architecture import Architecture
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import BY_NAME
+from hydit.model.stages import BLOCK
+from hydit.pictures.metrics import psnr
+from hydit.weights.quantize import convert_meta_dit
+
+pytestmark = pytest.mark.gpu
+both_modes = pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
+lacks_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
+eight_bits = pytest.mark.parametrize(
+    "precision", [pytest.param("fp8", marks=pytest.mark.skipif(lacks_fp8, reason="this GPU has no FP8")), "int8"]
+)
+
+
+def pictures(rounds=1, **settings):
+    """Four of each built-in prompt in each round."""
+    pipeline = Pipeline(demo=True, **settings)
+    prompts = rounds * pipeline.defaults.prompts
+    results = (pipeline(prompt, seed=4 * index, images=4) for index, prompt in enumerate(prompts))
+    return [picture.image for result in results for picture in result.pictures]
+
+
+@pytest.fixture(scope="module")
+def distance():
+    reference = pictures(mode="torch", precision="fp32")
+    return lambda **settings: statistics.median(map(psnr, reference, pictures(**settings)))
+
+
+@both_modes
+def test_sixteen_bits(mode, distance, engine_dir):
+    decibels = distance(mode=mode, engine_dir=engine_dir)
+    print(f"{mode} fp16: {decibels:.1f} dB")
+    assert decibels >= 40
+
+
+@both_modes
+@eight_bits
+def test_eight_bits_with_and_without_outliers(mode, precision, distance, engine_dir, tmp_path):
+    settings = {"mode": mode, "precision": precision, "engine_dir": engine_dir, "attention": "split", "vae": "torch"}
+    plain = distance(**settings)
+    planted = distance(**settings, dit_weight=plant_outliers(tmp_path / "dit.safetensors"))
+    print(f"{mode} {precision}: {plain:.1f} dB, and {planted:.1f} dB with outliers")
+    assert plain >= 30
+    assert planted >= plain - 6.02  # Twice the error.
+
+
+@both_modes
+def test_presets_stay_near_exact(mode, engine_dir):
+    """Over 256 pictures, since turbo's range from under 20 dB to over 30."""
+    settings = {"mode": mode, "engine_dir": engine_dir, "attention": "split", "vae": "torch"}
+    exact, *others = (pictures(8, **settings, preset=preset) for preset in ("exact", "fast", "turbo"))
+    fast, turbo = (statistics.median(map(psnr, exact, other)) for other in others)
+    print(f"{mode}: fast is {fast:.1f} dB from exact, and turbo {turbo:.2f} dB")
+    assert fast >= 30
+    assert turbo >= 25
+
+
+@both_modes
+def test_turbo_draws_what_was_asked(mode, engine_dir):
+    """A few hundred pictures would not tell 2 points from chance."""
+
+    def score(preset):
+        pipeline = Pipeline(demo=True, mode=mode, preset=preset, engine_dir=engine_dir, attention="split", vae="torch")
+        return percent_right([pair for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16)])
+
+    exact = score("exact")
+    turbo = score("turbo")
+    print(f"{mode}: of 1024 pictures, exact has {exact:.1f}% right and turbo {turbo:.1f}%")
+    assert turbo >= exact - 2
+
+
+@both_modes
+@eight_bits
+def test_eight_bit_kernels_really_run(mode, precision, engine_dir):
+    """A silent fall-back would run a block's six products in the kernels that the 16-bit block uses."""
+    from hydit.backends.choose import choose_backend
+    from hydit.request.settings import Settings
+
+    gpu = torch.device("cuda", 0)
+    plain = DiT.meta(Architecture(), torch.float16)
+    plain.device = gpu
+    backend = choose_backend(Settings(mode=mode, engine_dir=engine_dir, attention="split"), plain, (1024, 1024))
+
+    def products(dit):
+        with side_stream():
+            runner = backend.runner(dit, 2, 4096)
+            weights, inputs = random_arguments(BLOCK, dit.arch, dit.blocks[0], 2, 4096, gpu)
+            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                runner(BLOCK, weights, *inputs)
+                torch.cuda.synchronize()
+        return [event.name for event in profiler.events() if re.search("matmul|nvjet|gemm(?!_mha)", event.name, re.I)]
+
+    wide = products(plain)
+    narrow = products(convert_meta_dit(plain, [], BY_NAME[precision]))
+    print(mode, precision, sorted(set(narrow) - set(wide)))
+    assert sum(name not in wide for name in narrow) == 6
+
+
+@pytest.mark.tensorrt
+def test_auto_measures_once_and_manifests_record_choices(engine_dir, caplog):
+    with caplog.at_level("INFO", "hydit"):
+        chosen = {Pipeline(demo=True, engine_dir=engine_dir).backend.name for _ in range(2)}
+    assert caplog.text.count("Timing") <= 1
+    stored = json.loads((engine_dir / "backends.json").read_text())
+    (times,) = (value for key, value in stored.items() if "width=96" in key)
+    assert times.keys() == {"trt", "fa"}
+    assert all(0.005 < ms < 100 for ms in times.values())
+    assert chosen == {min(times, key=times.get)}
+
+    pipeline = Pipeline(demo=True, mode="trt", engine_dir=engine_dir)
+    pipeline("a red star on a white background")
+    store = Store(engine_dir)
+    choices = {}
+    for name in store.names():
+        recipe = store.manifest(name).recipe
+        is_demos = any(f", {pipeline.arch.width}]" in port for port in recipe.ports) or "[16, 24," in recipe.source
+        if is_demos and recipe.precision == "fp16" and recipe.stage in ("block", "decode"):
+            choices |= {key.split(" on ")[0]: value for key, value in store.manifest(name).choices.items()}
+    for case in ("decoding at 256x256", "self-attention at 2x256"):
+        assert len(choices[case]["ms"]) == 2
+        assert all(0.005 < ms < 1000 for ms in choices[case]["ms"].values())
+    engine_won = choices["decoding at 256x256"]["choice"] == "engine"
+    assert isinstance(pipeline.backend.decoder(pipeline.vae, (256, 256)), EngineDecoder) == engine_won
+    assert choices["self-attention at 2x256"]["choice"] in pipeline.backend.notes[2, 256]
+    assert json.loads((engine_dir / "usage.json").read_text())["2x256x256"] >= 1
+
+
+@pytest.mark.tensorrt
+def test_verify_and_doctor(engine_dir, capsys):
+    assert (
+        hydit("verify", "--demo", "--infer-mode", "trt", "--trt-vae", "engine", "--layers", "--engine-dir", engine_dir)
+        == 0
+    )
+    assert hydit("doctor", "--demo", "--engine-dir", engine_dir) == 0
+    assert "built and ran tiny engines" in capsys.readouterr().out
+
+
+def test_a_new_size_in_a_second_process_compiles_nothing(tmp_path):
+    def compiled_after(*flags):
+        variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
+        reply = run(sys.executable, ROOT / "sample_t2i.py", "--demo", "--infer-mode", "fa", *flags, env=variables)
+        assert reply.returncode == 0, reply.stderr
+        return {path: path.stat().st_mtime for path in tmp_path.rglob("*.cubin")}
+
+    first = compiled_after()
+    assert first
+    assert compiled_after("--image-size", 272, 368, "--batch-size", 3, "--cfg-scale", 1) == first

@@ -1,0 +1,47 @@
+"""Stages describe themselves, so that no backend has to."""
+
+import ast
+
+import pytest
+import torch
+from support import CPU, ROOT, TINY
+
+from hydit.backends.probes import random_arguments
+from hydit.model.layers import attend
+from hydit.model.stages import BLOCK, BLOCK_IP_ADAPTER, STAGES, run_eagerly
+from hydit.weights.synthetic import random_dit
+
+DIT = random_dit(TINY.arch, CPU, torch.float32)
+
+
+def arguments(stage):
+    like = DIT.weights if stage.is_light else DIT.blocks[-1]
+    return random_arguments(stage, DIT.arch, like, 2, 6, CPU)
+
+
+@pytest.mark.parametrize("stage", STAGES.values(), ids=STAGES)
+def test_a_stage_returns_what_its_ports_say(stage):
+    weights, inputs = arguments(stage)
+    shapes = [tuple(output.shape) for output in run_eagerly(stage, weights, *inputs)]
+    assert shapes == [port.at({"batch": 2, "tokens": 6}) for port in stage.output_ports(DIT.arch, torch.float32)]
+
+
+@pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER], ids=lambda stage: stage.name)
+def test_the_halves_around_attention_make_the_whole(stage):
+    def run_selected(half, weights, *inputs):
+        return half.function(half.select(weights), *inputs)
+
+    weights, inputs = arguments(stage)
+    (whole,) = run_eagerly(stage, weights, *inputs)
+    (joined,) = stage.run_split(run_selected, attend, weights, inputs)
+    assert torch.equal(joined, whole)
+
+
+def test_the_tensorrt_code_names_no_tensor_or_stage_of_the_dit():
+    names = {name for stage in STAGES.values() for name in (stage.name, *stage.inputs, *stage.outputs, *stage.layers)}
+    for path in ROOT.glob("hydit/backends/tensorrt/*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        imported = {node.name.lower() for node in nodes if isinstance(node, ast.alias)}
+        assert (strings | imported) & names <= {"x"}, path  # As in 2x4096.
+        assert not any(text.endswith((".bias", ".weight")) for text in strings), path

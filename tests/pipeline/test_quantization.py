@@ -1,0 +1,125 @@
+"""8-bit precision on the demo model, as eager PyTorch imitates it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import hydit, plant_outliers
+
+from hydit import InputError, Pipeline, Request
+from hydit.backends.probes import relative_error
+from hydit.model.eight_bit import BY_NAME
+from hydit.model.precision import require_precision
+from hydit.sampling.plan import StepKind
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.layout import find_dit
+from hydit.weights.locate import DEMO_ROOT
+from hydit.weights.scales import Scales, fingerprint
+
+PROMPTS = "a red circle on a blue background\n黑色背景上的黄色星形\n"
+DEMO = ("--demo", "--device", "cpu")
+
+
+def prediction(pipeline):
+    guide = pipeline.guide(pipeline.resolve(Request("a yellow square on a blue background", images=2)))
+    latents = torch.randn(guide.shape, generator=torch.Generator().manual_seed(0))
+    return torch.cat([guide(latents, timestep, StepKind(False, False)) for timestep in (950.0, 700.0)])
+
+
+def calibrated(precision, output, *flags):
+    Path("prompts.txt").write_text(PROMPTS)
+    assert (
+        hydit("calibrate", *DEMO, "--precision", precision, "--prompts", "prompts.txt", "--output", output, *flags) == 0
+    )
+    return output
+
+
+@pytest.mark.parametrize("precision", BY_NAME)
+def test_outlier_channels_cost_little(precision):
+    exact = prediction(Pipeline(demo=True, device="cpu"))
+    errors = []
+    for dit in (None, plant_outliers(Path("outliers.safetensors"))):
+        assert relative_error(prediction(Pipeline(demo=True, dit_weight=dit, device="cpu")), exact) < 1e-4
+        scales = calibrated(precision, "scales", *(["--dit-weight", dit] if dit else []))
+        pipeline = Pipeline(demo=True, dit_weight=dit, device="cpu", precision=precision, scales=scales)
+        converted = sum(tensor.dtype == BY_NAME[precision].dtype for tensor in pipeline.denoiser.dit.weights.values())
+        assert converted >= 48  # Of 60. Leaving layers out would be no way to pass.
+        errors.append(relative_error(prediction(pipeline), exact))
+    print(precision, errors)
+    assert 1e-3 < errors[0] < 0.1
+    assert errors[1] < 2 * errors[0]
+
+
+def test_scales_are_made_once_and_sensitive_parts_are_left(tiny_copy, caplog):
+    from hydit.weights.card import Card
+    from hydit.weights.checkpoint import read_checkpoint
+    from hydit.weights.layout import find_dit
+
+    Card(defaults={"sizes": [[256, 256]], "prompts": ["a cat"]}).write(tiny_copy)
+    weights = dict(read_checkpoint(find_dit(tiny_copy)).weights)
+    # The signal rides on a large offset that the layer takes off again. 8 bits cannot hold both.
+    weights["blocks.5.norm1.bias"] = weights["blocks.5.norm1.bias"] + 50
+    weights["blocks.5.attn1.Wqkv.bias"] = -50 * weights["blocks.5.attn1.Wqkv.weight"].sum(dim=1)
+    save_file(weights, "offset.safetensors")
+    with caplog.at_level("INFO", "hydit"):
+        first, second = (
+            Pipeline(tiny_copy, dit_weight="offset.safetensors", device="cpu", precision="fp8") for _ in "12"
+        )
+    assert caplog.text.count("Calibrating") == 1
+    block = second.denoiser.dit.blocks[5]
+    assert (block["attn1.Wqkv.weight"].dtype, block["mlp.fc1.weight"].dtype) == (torch.float32, torch.float8_e4m3fn)
+    assert torch.equal(prediction(first), prediction(second))
+
+
+def test_scales_of_other_weights_precision_or_format_are_refused():
+    scales = Scales("abc", "fp8", ["猫"], {"blocks.0.mlp": 0.1}, ["blocks.0.mlp"], {"blocks.0.mlp.fc1": torch.ones(1)})
+    scales.write(path := Path("scales"))
+    assert Scales.read(path, "abc", "fp8") == scales
+    for weights, precision, message in (("xyz", "fp8", "other weights"), ("abc", "int8", "made for fp8")):
+        with pytest.raises(InputError, match=message):
+            Scales.read(path, weights, precision)
+    save_file(scales.peaks, path, {"hydit": json.dumps({"format": 2})})
+    with pytest.raises(InputError, match="has format 2"):
+        Scales.read(path, "abc", "fp8")
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_layout(tiny_root, upstream_root):
+    tiny, same, other = (fingerprint(read_checkpoint(find_dit(root))) for root in (tiny_root, upstream_root, DEMO_ROOT))
+    assert tiny == same != other
+
+
+def test_a_gpu_without_the_format_is_refused_by_name():
+    require_precision("int8", "RTX 3090", (8, 6))
+    with pytest.raises(
+        InputError, match=r"RTX 3090 has compute capability 8.6, and fp8 needs 8.9; use --precision int8"
+    ):
+        require_precision("fp8", "RTX 3090", (8, 6))
+    with pytest.raises(InputError, match=r"Tesla T4.*use --precision fp16"):
+        require_precision("int8", "Tesla T4", (7, 5))
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (PROMPTS.encode(), PROMPTS.splitlines()),
+        (("\n " + PROMPTS + "\n").replace("\n", "\r\n").encode("utf-8-sig"), PROMPTS.splitlines()),
+        (PROMPTS.encode("utf-16"), "not UTF-8"),
+        (PROMPTS.encode("gbk"), "not UTF-8"),
+        (b"\n", "no prompts"),
+        (b"x\n" * 501, "the limit is 500"),
+    ],
+    ids=["clean", "notepad", "utf-16", "gbk", "empty", "long"],
+)
+def test_prompt_files(data, expected):
+    from hydit.cli import make_parser
+    from hydit.cli.prompts import read_prompts
+
+    Path("prompts.txt").write_bytes(data)
+    options = make_parser().parse_args(["calibrate", "--prompts", "prompts.txt"])
+    if isinstance(expected, list):
+        assert read_prompts(options) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            read_prompts(options)

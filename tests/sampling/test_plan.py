@@ -1,0 +1,87 @@
+"""The step cache, the guidance interval and the presets."""
+
+import random
+
+import torch
+from support import TINY
+
+from hydit import Pipeline, Request
+from hydit.backends.probes import relative_error
+from hydit.model.stages import BLOCK, run_eagerly
+from hydit.request import Defaults
+from hydit.request.presets import PRESETS
+from hydit.sampling.plan import StepKind, plan_steps
+from hydit.sampling.schedule import Sampler
+from hydit.tools.bench.run import FIRST_STEPS
+
+TIMESTEPS = range(961, 0, -40)
+
+
+def plan(**options):
+    kinds = plan_steps(Request("", **options).resolve(Defaults()), TIMESTEPS)
+    return "".join({(1, 0): "G", (1, 1): "g", (0, 0): "S", (0, 1): "s"}[kind] for kind in kinds)
+
+
+def test_plans():
+    assert plan() == "G" * 25
+    assert plan(guidance=1, guidance_interval=(0, 500)) == "S" * 25
+    assert plan(cache_interval=3) == "GGGGGGGggGggGggGggGggGgGG"
+    assert plan(cache_interval=3, guidance_interval=(481, 641)) == "SSSSSSSsGggGgsSssSssSssSS"
+
+
+def test_the_benchmarks_first_run_meets_every_kind_of_step(pipeline):
+    def kinds(preset, steps):
+        job = Request("", steps=steps).resolve(Defaults(), preset)
+        return set(plan_steps(job, Sampler(job.sampler, pipeline.schedule, steps).timesteps.tolist()))
+
+    for preset in PRESETS.values():
+        assert kinds(preset, FIRST_STEPS) == kinds(preset, 50)
+
+
+def test_a_cached_step_always_has_its_rows():
+    rng = random.Random(0)
+    for _ in range(300):
+        interval = rng.randint(1, 8)
+        text = plan(cache_interval=interval, guidance_interval=sorted(rng.sample(range(1001), 2)))
+        assert text[0].isupper()
+        assert "Sg" not in text
+        assert "sg" not in text
+        assert "s" * interval not in text.replace("g", "s")
+
+
+def test_a_cached_step_runs_two_blocks_and_is_exact_for_unchanged_input(pipeline):
+    guide = pipeline.guide(pipeline.resolve(Request("a cat", size=(256, 256))))
+    dit = pipeline.denoiser.dit
+    arguments = (torch.randn(2, 4, 32, 32), torch.tensor([500.0, 500.0]), guide.conditioning, guide.rotary)
+    full = dit.step(run_eagerly, *arguments)
+    blocks = []
+
+    def counting(stage, weights, *inputs):
+        blocks.extend(index for index, block in enumerate(dit.blocks) if stage is BLOCK and block is weights)
+        return run_eagerly(stage, weights, *inputs)
+
+    assert torch.equal(dit.step(counting, *arguments, deep=full.deep).output, full.output)
+    assert blocks == [0, TINY.arch.depth - 1]
+
+
+def test_a_single_branch_is_the_prompts(pipeline):
+    request = Request("a cat", size=(256, 256), images=2)
+    latents = torch.randn(2, 4, 32, 32)
+    guide = pipeline.guide(pipeline.resolve(request))
+    unguided = pipeline.guide(pipeline.resolve(Request(**vars(request) | {"guidance": 1})))
+    expected = unguided(latents, 300.0, StepKind(guided=False, cached=False))
+    assert relative_error(guide(latents, 300.0, StepKind(guided=True, cached=False)), expected) > 0.1
+    assert relative_error(guide(latents, 300.0, StepKind(guided=False, cached=True)), expected) < 1e-5
+    assert relative_error(guide(latents, 300.0, StepKind(guided=False, cached=False)), expected) < 1e-5
+
+
+def test_presets_change_nothing_else_and_yield_to_a_request(tiny_root):
+    turbo = Pipeline(tiny_root, device="cpu", preset="turbo")
+    job = turbo.resolve(Request(""))
+    exact = Request("").resolve(Defaults())
+    assert {name for name in vars(job) if vars(job)[name] != vars(exact)[name]} == {
+        "cache_interval",
+        "guidance_interval",
+    }
+    assert job.cache_interval == PRESETS["turbo"].cache_interval
+    assert turbo.resolve(Request("", cache_interval=1, guidance_interval=(0, 1000))) == exact

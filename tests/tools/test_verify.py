@@ -1,0 +1,63 @@
+"""hydit verify."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.torch import save_file
+from support import hydit
+
+from hydit.model.stages import BLOCK, run_eagerly
+from hydit.pictures.metrics import psnr, ssim
+from hydit.weights.checkpoint import read_checkpoint
+from hydit.weights.layout import find_dit
+from hydit.weights.locate import DEMO_ROOT
+
+VERIFY = ("verify", "--demo", "--device", "cpu", "--infer-steps", 6, "--prompt", "a red star on a white background")
+
+
+def test_metrics_on_known_values():
+    grey, lighter = (Image.new("RGB", (32, 32), (level,) * 3) for level in (100, 110))
+    assert psnr(grey, lighter) == pytest.approx(20 * math.log10(25.5))
+    assert ssim(grey, lighter) == pytest.approx((2 * 100 * 110 + 2.55**2) / (100**2 + 110**2 + 2.55**2))
+    noise = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), dtype=np.uint8)
+    a, b = map(Image.fromarray, noise)
+    assert (psnr(a, a), ssim(a, a)) == (math.inf, pytest.approx(1))
+    assert abs(ssim(a, b)) < 0.05
+
+
+def test_the_reference_passes_against_itself(capsys):
+    assert hydit(*VERIFY, "--layers", "--seed", -1) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"within its limit.*Median PSNR inf dB, SSIM 1.0000.*Speed-up \d.*\nPASSED", out, re.DOTALL)
+    assert Image.open("results/verify.png").width > 3 * 256
+
+
+def test_a_changed_picture_fails_a_strict_threshold(capsys):
+    assert hydit(*VERIFY, "--cache-interval", 5, "--threshold", 60, "--sheet", "sheet.png") == 1
+    assert capsys.readouterr().out.splitlines()[-1].startswith("FAILED")
+    assert np.asarray(Image.open("sheet.png"))[30:270, -250:-10].max() > 50
+
+
+def test_layers_names_the_first_block_that_overflows(capsys):
+    weights = dict(read_checkpoint(find_dit(DEMO_ROOT)).weights)
+    for name in ("blocks.3.mlp.fc1.weight", "blocks.3.mlp.fc2.weight"):
+        weights[name] = weights[name] * 3000
+    save_file(weights, "hot.safetensors")
+    assert hydit(*VERIFY, "--dit-weight", "hot.safetensors", "--precision", "fp16", "--layers") == 1
+    assert re.search(r"block 3 at step 1 overflows.*FAILED", capsys.readouterr().out, re.DOTALL)
+
+
+def test_layers_names_the_first_block_that_goes_wrong(monkeypatch, capsys):
+    def runner(self, dit, batch, tokens):
+        def run(stage, weights, *inputs):
+            outputs = run_eagerly(stage, weights, *inputs)
+            return (outputs[0] * 1.02,) if stage is BLOCK and weights is dit.blocks[6] else outputs
+
+        return run
+
+    monkeypatch.setattr("hydit.backends.base.Backend.runner", runner)
+    assert hydit(*VERIFY, "--layers") == 1
+    assert "block 6 at step 1 goes wrong: it is 2.0e-02" in capsys.readouterr().out

@@ -1,0 +1,94 @@
+"""The page's form against the table of request fields."""
+
+from operator import attrgetter
+
+import gradio as gr
+import pytest
+
+from hydit.request.fields import FIELDS
+from hydit.request.kinds import OneOf
+from hydit.web.form import Form
+from hydit.web.strings import Translator
+
+NOT_ON_THE_PAGE = {
+    "original_prompt": "the page never rewrites a prompt",
+    "size_cond": "v1.2 ignores it",
+    "control.edges": "it is told from the picture",
+    "control.model": "visitors never give a path",
+    "reference.model": "visitors never give a path",
+}
+
+
+@pytest.fixture
+def form(make_service):
+    with gr.Blocks():
+        form = Form(make_service(), Translator("en"))
+        form.lay_out_settings()
+    return form
+
+
+def controls_by_field(form):
+    return {
+        "prompt": [form.prompt],
+        "negative": [form.negative],
+        "size": [form.height, form.width],
+        "steps": [form.steps],
+        "guidance": [form.guidance],
+        "sampler": [form.sampler],
+        "seed": [form.seed],
+        "images": [form.images],
+        "cache_interval": [form.cache_interval],
+        "guidance_interval": [form.low, form.high],
+        "loras": [form.loras[0][0]],
+        "control.image": [form.control],
+        "control.type": [form.control_type],
+        "control.weight": [form.control_weight],
+        "reference.image": [form.reference],
+        "reference.scale": [form.reference_scale],
+        "image": [form.image],
+        "strength": [form.strength],
+        "mask": [form.canvas],
+        "fit": [form.fit],
+    }
+
+
+def dotted(field):
+    return f"{field.group}.{field.name}" if field.group else field.name
+
+
+def other_value(control):
+    if isinstance(control, gr.Slider):
+        return control.maximum if control.value != control.maximum else control.minimum + 1
+    if isinstance(control, gr.Dropdown):
+        return next(value for _, value in control.choices if value != control.value)
+    return 7 if isinstance(control, gr.Number) else "other"
+
+
+def test_every_field_has_a_control_or_a_reason(form):
+    assert sorted(map(dotted, FIELDS)) == sorted([*controls_by_field(form), *NOT_ON_THE_PAGE])
+
+
+def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
+    for field in FIELDS:
+        kind = field.option.kind
+        for control in controls_by_field(form).get(dotted(field), ()):
+            if isinstance(kind, OneOf):
+                assert tuple(value for _, value in control.choices) == kind.choices
+            elif isinstance(control, gr.Slider):
+                lowest = 1 if control is form.cache_interval else control.minimum  # 0 leaves it to the preset.
+                assert kind.low <= lowest < control.maximum <= kind.high, field
+
+
+def test_each_control_changes_its_own_field(form):
+    usual = {control: control.value for control in form.controls()}
+    usual |= {form.control: "c.png", form.reference: "r.png", form.image: "i.png", form.own_interval: True}
+
+    def fields_of(values):
+        request = form.to_request(values).request
+        return {dotted(field): attrgetter(dotted(field))(request) for field in FIELDS}
+
+    before = fields_of(usual)
+    for name, controls in controls_by_field(form).items():
+        for control in set(controls) - {form.canvas}:  # The browser tests paint on it.
+            after = fields_of(usual | {control: other_value(control)})
+            assert [key for key in before if after[key] != before[key]] == [name]

@@ -1,0 +1,143 @@
+"""The real download code, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlparse
+
+import pytest
+from support import ROOT, run, serving
+
+from hydit import Control, Reference
+from hydit.pictures import read_settings
+from hydit.weights.adapter_index import AdapterIndex
+from hydit.weights.catalogue import ADAPTERS, DEFAULT_REPOSITORY, MODELS
+from hydit.weights.layout import DIFFUSERS
+from hydit.weights.locate import locate
+
+COMMIT = "1" * 40
+
+
+def contents(root):
+    files = (path for path in root.rglob("*") if path.is_file() and path.name != "hydit.json")
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def hub(tiny_root, upstream_root, tmp_path):
+    spare = {"README.md": b"x", "vae/diffusion_pytorch_model.bin": b"x", "asset/logo.png": b"x"}
+    unused = {"t2i/model/pytorch_model_module.pt": b"x", "dialoggen/model.safetensors": b"x"}
+    repositories = {
+        DEFAULT_REPOSITORY: contents(tiny_root) | spare,
+        "someone/original": contents(upstream_root) | unused,
+    }
+    for repository, files, _ in ADAPTERS.values():
+        repositories.setdefault(repository, dict(spare)).update({name: repository.encode() for name in files})
+    state = SimpleNamespace(requests=[], fetched=[], refuse=None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = unquote(urlparse(self.path).path)
+            state.requests.append(path)
+            parts = path.removeprefix("/api/models").strip("/").split("/")
+            files = repositories.get("/".join(parts[:2]))
+            name = "/".join(parts[4:])
+            if files is None or name == state.refuse:
+                return self.reply(b"", 404)
+            if not path.startswith("/api/"):
+                state.fetched += [name] * (self.command == "GET")
+                return self.reply(files[name])
+            tree = [
+                {"type": "file", "path": n, "rfilename": n, "size": len(d), "oid": self.tag(d)}
+                for n, d in files.items()
+            ]
+            info = {"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": tree}
+            return self.reply(json.dumps(tree if "tree" in parts else info).encode())
+
+        do_HEAD = do_GET
+
+        def tag(self, data):
+            return hashlib.sha1(data).hexdigest()
+
+        def reply(self, data, status=200):
+            self.send_response(status)
+            for header in (("Content-Length", len(data)), ("ETag", self.tag(data)), ("X-Repo-Commit", COMMIT)):
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(data * (self.command == "GET"))
+
+        def log_message(self, *_):
+            pass
+
+    with serving(Handler) as address:
+        variables = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "PYTHONPATH": str(ROOT)}
+        state.hydit = lambda *arguments: run(sys.executable, "-m", "hydit", *arguments, env=variables)
+        yield state
+
+
+def test_the_first_run_fetches_only_what_it_needs_and_later_ones_nothing(hub, tiny_root):
+    first = hub.hydit("sample", "--image-size", 256, "--device", "cpu", "--cfg-scale", 1)
+    assert first.returncode == 0, first.stderr
+    assert first.stderr.index(" GB.") < first.stderr.index("European Union") < first.stderr.index("Fetching")
+    assert sorted(hub.fetched) == sorted(contents(tiny_root))
+    settings = read_settings("results/0.png")
+    assert (settings["model"], settings["request"]["steps"]) == (DEFAULT_REPOSITORY, 25)
+
+    hub.requests.clear()
+    assert hub.hydit("download").returncode == 0
+    assert not hub.requests
+
+
+def test_a_broken_download_carries_on(hub):
+    hub.refuse = "text_encoder_2/model.safetensors"
+    broken = hub.hydit("download")
+    assert broken.returncode == 1
+    assert "hydit download" in broken.stderr
+    assert "Traceback" not in broken.stderr
+    hub.refuse = None
+    assert hub.hydit("download").returncode == 0
+    assert len(hub.fetched) == len(set(hub.fetched))
+    assert locate().defaults.steps == 25
+
+
+def test_a_hub_id_in_upstreams_layout(hub, upstream_root):
+    assert hub.hydit("download", "someone/original").returncode == 0
+    assert sorted(hub.fetched) == sorted(contents(upstream_root))
+    assert locate("someone/original", fetch=False).dit.name == "pytorch_model_ema.pt"
+
+
+def test_the_printed_command_completes_a_folder(hub, upstream_root):
+    (shutil.copytree(upstream_root, Path("ckpts")) / "t2i/mt5/spiece.model").unlink()
+    assert hub.hydit("download", "someone/original", "--to", "ckpts").returncode == 0
+    assert hub.fetched == ["t2i/mt5/spiece.model"]
+
+
+def test_adapters_land_where_they_are_looked_for(hub):
+    for name in ("canny", "canny-v1.1", "jade", "ip-adapter", "v1.2-distilled"):
+        assert hub.hydit("download", name).returncode == 0
+    shelf = AdapterIndex(locate("v1.2-distilled", fetch=False).root)
+    assert [shelf.controlnet(Control("x"), style).read_text()[-4:] for style in (False, True)] == ["v1.2", "v1.1"]
+    assert list(shelf.loras()) == ["jade"]
+    assert [path.name for path in shelf.ip_adapter(Reference("x"))] == ["ipa.pt", "clip_img_encoder.pt"]
+    assert list(shelf.checkpoints()) == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
+    assert locate(fetch=False).layout is DIFFUSERS
+    assert "README.md" not in hub.fetched
+    assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) == 15
+    assert hub.hydit("download", "scribble").returncode == 2
+
+
+def test_an_unknown_repository(hub):
+    reply = hub.hydit("download", "someone/absent")
+    assert reply.returncode == 2
+    assert "cannot list someone/absent" in reply.stderr
+
+
+def test_shards_are_picked_with_their_index():
+    shards = [f"text_encoder_2/model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    listing = [*shards, "text_encoder_2/model.safetensors.index.json", "text_encoder_2/pytorch_model.bin"]
+    assert DIFFUSERS.pick(listing, None, with_dit=True) == listing[:3]
