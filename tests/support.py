@@ -131,9 +131,11 @@ def plant_outliers(path):
 
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    value = condition()
+    while not value:
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(0.01)
+        value = condition()
     return value
 
 

@@ -52,9 +52,12 @@ class _Comparison:
         self._places = {id(block): f"block {index}" for index, block in enumerate(dit.blocks)}
         for index, block in enumerate(dit.controlnet.blocks if dit.controlnet else ()):
             self._places[id(block)] = f"block {index} of the ControlNet"
+        self._device = dit.device
+        self._may_park = dit.controlnet is None  # Its residuals are added to a block's output on the device.
         self.timestep = 0
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
+        inputs = tuple(tensor.to(self._device) for tensor in inputs)
         used = stage.select(weights)
         exact = float32_outputs(stage, used, inputs)
         error = _worst(self._run_repeated(stage, weights, inputs), exact)
@@ -63,7 +66,9 @@ class _Comparison:
             eager_error = _worst(stage.function(used, *inputs), exact)
             if math.isinf(error) or error > floor + TIMES_EAGER * eager_error:
                 raise _Fault(self._describe(stage, weights, error, eager_error))
-        return tuple(tensor.to(inputs[0].dtype) for tensor in exact)
+        # A block's output waits on the host, since the long skips would take 0.2 GB beside the float32 work.
+        home = "cpu" if stage.split and self._may_park else self._device
+        return tuple(tensor.to(inputs[0].dtype).to(home) for tensor in exact)
 
     def _run_repeated(self, stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
         """The runner is bound to a batch size."""

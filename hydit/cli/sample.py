@@ -83,9 +83,11 @@ def run(options: argparse.Namespace) -> None:
     require_range("--count", options.count, 1, MAX_COUNT)
     require_writable(options.results_dir, "--results-dir")
 
+    from hydit.backends.tensorrt.pool import anticipate_first_run
     from hydit.pictures.saver import Saver
 
     start = time.perf_counter()
+    anticipate_first_run(shared.make_settings(options))
     request = _prepared(request, options)
     pipeline = shared.load_pipeline(options)
     seconds = {"load": time.perf_counter() - start}

@@ -105,7 +105,8 @@ def test_every_state_that_a_kill_can_leave(flags):
     names = [e["file"] for e in record("whole")]
     for saved in (1, 2, 3):
         for cut in (0, 30, -1):  # Of the last picture's line: none, some, and all but its end.
-            (parts := Path("results/.batch.parts")).mkdir(parents=True)
+            parts = Path("results/.batch.parts")
+            parts.mkdir(parents=True)
             (parts / ".half.part").touch()
             for name in names[:saved]:
                 shutil.copy(Path("whole", name), "results")
@@ -151,7 +152,8 @@ def test_memory_is_flat_in_the_number_of_rows():
     def objects_at_the_last_row(count):
         with Path("p.txt").open("w") as file:
             file.writelines(f"a long prompt, number {i}\n" for i in range(count))
-        (folder := Path(str(count))).mkdir()
+        folder = Path(str(count))
+        folder.mkdir()
         plan = Plan(Path("p.txt"), lambda flags: Request(**flags), bool, None)
         made = [Picture(photo(1, 1), {})]
         live = []

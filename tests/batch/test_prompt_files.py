@@ -56,7 +56,8 @@ def test_whatever_a_csv_writer_writes_comes_back():
     draw = random.Random(0)
     for _ in range(200):
         prompts = ["a" + "".join(draw.choices('猫 ,;|"\t\n=', k=6)) + "z" for _ in range(3)]
-        writer = csv.writer(text := io.StringIO(), delimiter=draw.choice(",;\t|"), quoting=draw.choice([0, 1]))
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=draw.choice(",;\t|"), quoting=draw.choice([0, 1]))
         writer.writerows([("seed", "prompt"), *enumerate(prompts)])
         assert rows("p.csv", text.getvalue()) == [{"seed": i, "prompt": prompt} for i, prompt in enumerate(prompts)]
 

@@ -153,7 +153,8 @@ def test_offline_from_wheels_then_all_engines_at_full_size(machine, wheels, offl
 
 def test_offline_from_an_archive_beside_upstreams(machine, wheels, offline):
     machine.environment(machine.checkout / ".venv")
-    archive_from(wheels, assets := machine.checkout / "ckpts/t2i/model_trt")
+    assets = machine.checkout / "ckpts/t2i/model_trt"
+    archive_from(wheels, assets)
     (assets / "TensorRT-10.1.0.27.tar.gz").touch()
     status, output = machine.install()
     assert status == 0, output
@@ -194,7 +195,8 @@ def test_a_failed_fetch_names_the_other_flavor(machine, offline):
 )
 def test_choices(machine, tmp_path, gpu, torch, flags, status, expected):
     machine.gpu(gpu)
-    (assets := machine.checkout / "ckpts/t2i/model_trt").mkdir(parents=True)
+    assets = machine.checkout / "ckpts/t2i/model_trt"
+    assets.mkdir(parents=True)
     (assets / "TensorRT-9.2.0.5.tar.gz").touch()
     if torch:
         machine.environment(tmp_path / "active", torch)

@@ -62,7 +62,8 @@ def test_transparency_shows_white():
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_a_truncated_file_is_refused(kind, capsys):
-    CLEAN.save(buffer := io.BytesIO(), kind)
+    buffer = io.BytesIO()
+    CLEAN.save(buffer, kind)
     Path("half").write_bytes(buffer.getvalue()[: buffer.tell() // 2])
     assert hydit("sample", "--image", "half") == 2
     assert "the image, half," in capsys.readouterr().err
@@ -71,7 +72,8 @@ def test_a_truncated_file_is_refused(kind, capsys):
 
 @pytest.mark.parametrize("side", [12_500, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
-    CLEAN.save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    CLEAN.save(buffer, "PNG")
     data = bytearray(buffer.getvalue())
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))

@@ -33,7 +33,8 @@ def diffusers_controlnet(root):
 
 @pytest.mark.parametrize("version", ["v1.2", "v1.1"])
 def test_both_layouts_agree_with_diffusers(version, monkeypatch):
-    save_random_model(root := Path("model"), replace(TINY, arch=replace(TINY.arch, style=version == "v1.1")), CPU)
+    root = Path("model")
+    save_random_model(root, replace(TINY, arch=replace(TINY.arch, style=version == "v1.1")), CPU)
     diffusers_controlnet(root).save_pretrained("folder")
     torch.save(dict(upstream_names(read_state(Path("folder/diffusion_pytorch_model.safetensors")))[0]), "original.pt")
     stock = HunyuanDiTControlNetPipeline.from_pretrained(

@@ -75,7 +75,8 @@ def test_scales_are_made_once_and_sensitive_parts_are_left(tiny_copy, caplog):
 
 def test_scales_of_other_weights_precision_or_format_are_refused():
     scales = Scales("abc", "fp8", ["猫"], {"blocks.0.mlp": 0.1}, ["blocks.0.mlp"], {"blocks.0.mlp.fc1": torch.ones(1)})
-    scales.write(path := Path("scales"))
+    path = Path("scales")
+    scales.write(path)
     assert Scales.read(path, "abc", "fp8") == scales
     for weights, precision, message in (("xyz", "fp8", "other weights"), ("abc", "int8", "made for fp8")):
         with pytest.raises(InputError, match=message):

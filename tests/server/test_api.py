@@ -78,7 +78,8 @@ def test_bad_requests_get_their_cause_and_files_stay_private(start_site, tmp_pat
     assert not list(site.results.glob("*.png"))
 
     assert post(site.url).status_code == 200
-    (private := tmp_path / "private.txt").write_text("mine")
+    private = tmp_path / "private.txt"
+    private.write_text("mine")
     assert httpx.get(f"{site.url}/gradio_api/file={site.results}/0.png").status_code == 200
     assert httpx.get(f"{site.url}/gradio_api/file={private}").status_code == 403
     assert httpx.get(f"{site.url}/results/..%2Fprivate.txt").status_code == 404

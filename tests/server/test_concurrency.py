@@ -18,7 +18,8 @@ REQUESTS = [{"size": (256, 256 + 32 * (i % 3)), "seed": i, "loras": LORAS[i % 4]
 
 
 def require_independent(service, ask, settings):
-    (other := Path("ckpts/t2i/checkpoints/other.safetensors")).parent.mkdir()
+    other = Path("ckpts/t2i/checkpoints/other.safetensors")
+    other.parent.mkdir()
     save_file({name: tensor * 0.9 for name, tensor in read_checkpoint(service.files.dit).weights.items()}, other)
     with ThreadPoolExecutor(8) as clients:
         together = list(clients.map(ask, REQUESTS, [{"preset": "fast"}, {"checkpoint": other.name}, *[{}] * 6]))

@@ -29,7 +29,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
+    program = shutil.which("chromium")
+    if not program:
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=FLAGS)
@@ -42,7 +43,8 @@ def visit(browser):
     asked = []
 
     def open_page(site, **options):
-        pages.append(page := browser.new_page(**options))
+        page = browser.new_page(**options)
+        pages.append(page)
         page.set_default_timeout(60_000)
         page.on("request", lambda request: asked.append(request.url))
         page.goto(site.url)
@@ -151,7 +153,9 @@ def test_input_pictures(start_site, visit, tmp_path):
     site = start_site()
     save_controlnet(tmp_path / "ckpts/t2i/controlnet/pytorch_model_canny_distill.pt", site.service.pipeline.arch)
     save_ip_adapter(tmp_path / "ckpts/t2i/ip_adapter", site.service.pipeline.arch)
-    (original := photo(256, 384)).save(file := tmp_path / "photo.png")
+    original = photo(256, 384)
+    file = tmp_path / "photo.png"
+    original.save(file)
     page = visit(site)
     number(page, "Steps").fill("2")
 
@@ -186,7 +190,9 @@ def test_input_pictures(start_site, visit, tmp_path):
     page.locator("#canvas").get_by_label("Brush").first.click()
     page.locator("#canvas canvas").first.scroll_into_view_if_needed()
     box = page.locator("#canvas canvas").first.bounding_box()
-    page.mouse.move(x := box["x"] + box["width"] / 2 + 60, y := box["y"] + box["height"] / 2)
+    x = box["x"] + box["width"] / 2 + 60
+    y = box["y"] + box["height"] / 2
+    page.mouse.move(x, y)
     page.mouse.down()
     page.mouse.move(x + 30, y, steps=5)
     page.mouse.up()

@@ -41,9 +41,9 @@ _started_lock = threading.Lock()
 
 
 def _is_slow_to_compile(stage: Stage) -> bool:
-    """Kernels with attention take seconds to compile, which is worth a worker's own CUDA context."""
-    second_halves = [one.split.after for one in STAGES.values() if one.split]
-    return stage.name == DECODE or stage.split is not None or stage in second_halves
+    """A block's kernels and the decoder's take seconds to compile, which is worth a worker's own CUDA context."""
+    halves = [half for one in STAGES.values() for half in one.split or ()]
+    return stage.name == DECODE or stage.split is not None or stage in halves
 
 
 def _profile_shapes(signature: Signature, ranges: Ranges) -> list[ProfileShapes]:

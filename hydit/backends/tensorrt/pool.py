@@ -4,8 +4,10 @@ They are not multiprocessing's, which would run the user's script again in each.
 """
 
 import atexit
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,8 +18,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
+from pathlib import Path
 
-from hydit.backends.tensorrt.worker import Outcome, Task
+from hydit.backends.tensorrt.library import installed_flavors
+from hydit.backends.tensorrt.store import GRAPHS
+from hydit.backends.tensorrt.worker import PRELOAD, Outcome, Task
+from hydit.request.settings import Settings
 
 MAX_WORKERS = 8
 MEMORY_FOR_A_WORKER = 4e9  # Of the host's total. One takes about 1 GB, and the model loads meanwhile.
@@ -31,7 +37,7 @@ def worker_count() -> int:
 
 
 class _Worker:
-    def __init__(self, gpu: str) -> None:
+    def __init__(self, gpu: str, *arguments: str) -> None:
         environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": gpu,
@@ -40,7 +46,7 @@ class _Worker:
         }
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hydit.backends.tensorrt.worker"],
+            [sys.executable, "-P", "-m", "hydit.backends.tensorrt.worker", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._printed,
@@ -80,6 +86,12 @@ class WorkerPool:
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Task, Future[Outcome]]] = deque()
         self._workers = 0
+        self._spare: _Worker | None = None
+
+    def start_spare(self) -> None:
+        """Have a worker import all that exporting needs, before there is a task. The next task goes to it."""
+        with self._lock:
+            self._spare = self._spare or _Worker(self._gpu, PRELOAD)
 
     def submit(self, task: Task) -> Future[Outcome]:
         future: Future[Outcome] = Future()
@@ -87,7 +99,9 @@ class WorkerPool:
             self._waiting.append((task, future))
             if self._workers < worker_count():
                 self._workers += 1
-                threading.Thread(target=self._serve, daemon=True).start()
+                first = self._waiting.popleft()
+                threading.Thread(target=self._serve, args=(self._spare, first), daemon=True).start()
+                self._spare = None
         return future
 
     def _next(self) -> tuple[Task, Future[Outcome]] | None:
@@ -97,9 +111,8 @@ class WorkerPool:
             self._workers -= 1
             return None
 
-    def _serve(self) -> None:
-        worker = None
-        for task, future in iter(self._next, None):
+    def _serve(self, worker: _Worker | None, first: tuple[Task, Future[Outcome]]) -> None:
+        for task, future in itertools.chain([first], iter(self._next, None)):
             try:
                 if worker and not worker.is_alive:
                     worker.stop()
@@ -119,3 +132,12 @@ def pool_for(gpu_index: int | None) -> WorkerPool:
         return WorkerPool("")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return WorkerPool(visible.split(",")[gpu_index] if visible else str(gpu_index))
+
+
+def anticipate_first_run(settings: Settings) -> None:
+    """Call it before importing PyTorch. A first run waits longest for the decoder's export, which is mostly imports."""
+    gpu = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", settings.device or "cuda")
+    is_first_run = not (Path(settings.engine_dir) / GRAPHS).exists()
+    if settings.mode == "trt" and gpu and is_first_run and installed_flavors():
+        with suppress(IndexError):  # There is no such GPU, as the run is about to say.
+            pool_for(int(gpu[1] or 0)).start_spare()

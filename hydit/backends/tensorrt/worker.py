@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from hydit.backends.tensorrt.library import load_library
 from hydit.backends.tensorrt.plans import ProfileShapes, build_plan, compile_kernels
 from hydit.backends.tensorrt.store import Recipe, Store
 from hydit.errors import EngineError, is_out_of_memory
+
+PRELOAD = "--preload"
+_SLOW_IMPORTS = ("diffusers.models.autoencoders.autoencoder_kl", "onnxscript", "torch.onnx")
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,9 @@ def main() -> None:
     logger = logging.getLogger("hydit")
     logger.setLevel(logging.INFO)
     logger.addHandler(records)
+    if PRELOAD in sys.argv:
+        for module in _SLOW_IMPORTS:
+            import_module(module)
     for line in sys.stdin:
         outcome = _answer(Task(**json.loads(line)), records)
         print(json.dumps(asdict(outcome)), file=answers, flush=True)

@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import onnx
 import pytest
 import torch
-from support import CPU, TINY, until
+from support import CPU, TINY, run, until
 
 from hydit import Request
 from hydit.backends.tensorrt import early, sizing
@@ -123,3 +124,28 @@ def test_what_starts_before_loading_is_what_the_run_asks_for(tiny_root, builder,
     graph = onnx.load_from_string(until(lambda: builder.store.read_graph(source.name), seconds=120))
     assert {port.name for port in graph.graph.input} == {"latents", *vae.state_dict()}
     until(lambda: all(builder.is_built(signature, Ranges.exactly((2, 4096))) for signature in signatures(DIT)))
+
+
+def test_a_first_runs_first_task_goes_to_a_worker_that_started_before_pytorch_loaded():
+    script = """
+import sys, psutil
+from hydit.backends.tensorrt.pool import anticipate_first_run, pool_for
+from hydit.backends.tensorrt.worker import Task
+from hydit.request.settings import Settings
+
+def workers_after(**settings):
+    anticipate_first_run(Settings(**settings))
+    return psutil.Process().children()
+
+assert not workers_after(mode="auto")
+assert not workers_after(mode="trt", device="cpu")
+assert not workers_after(mode="trt", engine_dir="used")
+(spare,) = workers_after(mode="trt")
+assert "torch" not in sys.modules
+outcome = pool_for(0).submit(Task("engines", "nothing", {}))
+assert psutil.Process().children() == [spare]
+assert "nothing could not be exported" in outcome.result(120).error
+"""
+    Path("used/graphs").mkdir(parents=True)
+    reply = run(sys.executable, "-c", script)
+    assert reply.returncode == 0, reply.stderr

@@ -58,7 +58,8 @@ def test_every_release_shares_one_set_of_engines():
 
 
 def test_a_controlnet_needs_no_engine_of_its_own_and_the_ip_adapters_builds():
-    plain = DiT.meta(arch := Architecture(), torch.float16)
+    arch = Architecture()
+    plain = DiT.meta(arch, torch.float16)
     shapes = arch.controlnet_shapes().items()
     controlnet = ControlNet(
         arch, {name: torch.empty(shape, dtype=plain.dtype, device="meta") for name, shape in shapes}
