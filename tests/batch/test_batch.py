@@ -16,9 +16,9 @@ import torch
 from adapter_files import photo, save_lora
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import QUICK, QUICK_FLAGS, TINY, hydit, pixels, run, until
+from support import QUICK_FLAGS, TINY, hydit, pixels, run, until
 
-from hydit import Pipeline, Request
+from hydit import Pipeline
 from hydit.batch.plan import Plan
 from hydit.batch.results import open_results
 from hydit.batch.run import run_batch
@@ -80,7 +80,9 @@ def test_on_the_gpu_too_each_row_is_the_picture_of_a_single_run(mode, engine_dir
 def test_keys_never_change():
     """Or every stored batch would be made again."""
     Path("p.csv").write_text("prompt,seed\n一只猫,3\n")
-    (row,) = Plan(Path("p.csv"), lambda flags: Request(**flags, **QUICK), bool, ["model", "exact", None, {}])
+    (row,) = Plan(
+        Path("p.csv"), {"image_size": (256, 256), "infer_steps": 2}, lambda _: {}, ["model", "exact", None, {}]
+    )
     assert row.key == "3f30aebdf1a43039"
 
 
@@ -154,7 +156,7 @@ def test_memory_is_flat_in_the_number_of_rows():
             file.writelines(f"a long prompt, number {i}\n" for i in range(count))
         folder = Path(str(count))
         folder.mkdir()
-        plan = Plan(Path("p.txt"), lambda flags: Request(**flags), bool, None)
+        plan = Plan(Path("p.txt"), {}, lambda _: {}, None)
         made = [Picture(photo(1, 1), {})]
         live = []
 
