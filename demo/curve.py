@@ -11,9 +11,9 @@ from typing import Any
 
 from demo.evaluate import draw_held_out
 from hydit import Pipeline
+from hydit.host.home import default_engine_dir
 from hydit.pictures.metrics import psnr
 from hydit.request.presets import PRESETS, Preset
-from hydit.request.settings import DEFAULT_ENGINE_DIR
 
 STEPS = 50
 PRECISIONS = {False: "fp16", True: "fp8"}
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--timed-model", type=Path, required=True, help="a full-size model; random weights will do")
     parser.add_argument("--infer-mode", default="fa")
-    parser.add_argument("--engine-dir", default=DEFAULT_ENGINE_DIR)
+    parser.add_argument("--engine-dir", default=default_engine_dir())
     parser.add_argument("--plot", type=Path, default=Path("docs/curve.png"))
     options = parser.parse_args()
     settings = {"mode": options.infer_mode, "engine_dir": options.engine_dir}

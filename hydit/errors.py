@@ -12,7 +12,7 @@ class HyditError(Exception):
 
     def report(self) -> int:
         """Print the message as a command does, and return the exit status."""
-        print(f"error: {self}", file=sys.stderr)
+        print(f"error: {printable(str(self))}", file=sys.stderr)
         return self.exit_status
 
 
@@ -36,6 +36,11 @@ class BuildError(EngineError):
 
 class NonFiniteError(HyditError):
     """A NaN or an infinity appeared, so there is no picture."""
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name or a cell cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def first_line(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from hydit.backends.tensorrt.library import installed_flavors
 from hydit.server.service import GenerationService
 from hydit.tools.random_model import ModelSizes, save_random_model
 
+os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the user's.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 import subprocess
 import threading
@@ -144,3 +145,38 @@ def hold(service):
     release = threading.Event()
     service.queue.submit(lambda ticket: release.wait(60))
     return release
+
+
+_LDM_NAMES = {
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"down_blocks\.(\d)": r"down.\1",
+    r"up_blocks\.(\d)": lambda match: f"up.{3 - int(match[1])}",
+    r"(down|up)samplers\.0": r"\1sample",
+    r"to_([qkv])": r"\1",
+    r"to_out\.0": "proj_out",
+    "resnets": "block",
+    "group_norm": "norm",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+}
+
+
+def packed_file(root, name, prefix="model.", ldm_names=True, without="nothing"):
+    """The diffusers folder `root` as ComfyUI's single file."""
+    tensors = {prefix + key: tensor for key, tensor in read_checkpoint(find_dit(root)).weights.items()}
+    for owner, folder in (("hydit_clip.transformer.bert", "text_encoder"), ("mt5xl.transformer", "text_encoder_2")):
+        state = load_file(root / folder / "model.safetensors")
+        tensors |= {f"text_encoders.{owner}.{key}": tensor for key, tensor in state.items()}
+    for key, tensor in load_file(root / "vae/diffusion_pytorch_model.safetensors").items():
+        if ldm_names:
+            for pattern, replacement in _LDM_NAMES.items():
+                key = re.sub(pattern, replacement, key)
+            tensor = tensor[..., None, None] if tensor.ndim == 2 else tensor
+        tensors[f"vae.{key}"] = tensor
+    pieces = list((root / "tokenizer_2/spiece.model").read_bytes())
+    tensors["text_encoders.mt5xl.spiece_model"] = torch.tensor(pieces, dtype=torch.uint8)
+    tensors["text_encoders.mt5xl.logit_scale"] = torch.tensor(4.6)
+    save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items() if without not in key}, name)
+    return Path(name)

@@ -100,3 +100,7 @@ def test_a_wheel_works_outside_the_checkout_and_names_its_missing_extras(tmp_pat
     ):
         reply = run("env/bin/hydit", *arguments.split(), env=variables)
         assert (reply.returncode, remedy in reply.stderr) == (2, True), reply.stderr
+        assert "trt/" not in reply.stderr
+    reply = run("env/bin/hydit", "doctor", "--demo", env=variables)
+    assert "pip install polygraphy" in reply.stdout
+    assert "trt/" not in reply.stdout

@@ -14,10 +14,11 @@ from hydit.backends.base import Backend
 from hydit.backends.failures import backend_failures
 from hydit.backends.measurements import remembered
 from hydit.backends.probes import random_arguments
-from hydit.backends.tensorrt.library import HOW_TO_INSTALL, installed_flavors
+from hydit.backends.tensorrt.library import installed_flavors
 from hydit.components.graphs import side_stream, time_ms
 from hydit.errors import HyditError, InputError
 from hydit.host.activity import activity
+from hydit.host.advice import tensorrt_command
 from hydit.host.devices import describe, device_guard
 from hydit.model.dit import DiT
 from hydit.request.request import Request
@@ -34,7 +35,7 @@ def _obstacle(mode: str, device: torch.device) -> str | None:
         cause = "the device is the CPU" if torch.cuda.is_available() else "PyTorch sees none (`hydit doctor` says why)"
         return f"needs an NVIDIA GPU, and {cause}. --infer-mode torch runs on the CPU"
     if mode == "trt" and not installed_flavors():
-        return f"needs TensorRT, which is not installed. {HOW_TO_INSTALL}"
+        return f"needs TensorRT, which is not installed. Run: {tensorrt_command()}"
     if mode == "fa" and not find_spec("triton"):
         return "needs Triton, which is not installed. PyTorch's CUDA builds for Linux bring it"
     return None

@@ -16,21 +16,32 @@ NOTE = "#"
 _KINDS: dict[str, Kind] = {column: field.option.kind for column, field in BY_COLUMN.items()}
 _KINDS |= dict.fromkeys(SIDES, Integer(MIN_SIDE, MAX_SIDE))
 _SYNONYMS = {other: column for column, field in BY_COLUMN.items() for other in field.other_columns}
+_SYNONYMS["prompts"] = "prompt"
 PATHS = tuple(column for column, kind in _KINDS.items() if isinstance(kind, File))
 
 
 def column_name(heading: str) -> str:
-    """Empty for a blank heading."""
+    """An option's column, a note's that starts with NOTE, or nothing for a blank heading."""
     heading = heading.strip()
     if not heading or heading.startswith(NOTE):
         return heading
     name = re.sub(r"[\s_-]+", "_", heading.lower()).strip("_")
     name = _SYNONYMS.get(name, name)
-    if name not in _KINDS:
-        near = get_close_matches(name, [*_KINDS, *_SYNONYMS], 1)
-        remedy = f"write {near[0]}" if near else f"choose from {', '.join(_KINDS)}"
-        raise InputError(f"{heading[:40]!r} is no option; start it with {NOTE} to keep it as a note, or {remedy}")
-    return name
+    if name in _KINDS:
+        return name
+    meant = _near_miss(name)
+    if meant:
+        raise InputError(f"{heading[:40]!r} is no option; start it with {NOTE} to keep it as a note, or write {meant}")
+    return NOTE + heading
+
+
+def _near_miss(name: str) -> str | None:
+    """The option that a name misspells or cuts short."""
+    if name.endswith("_id"):
+        return None
+    options = [*_KINDS, *_SYNONYMS]
+    begun = [option for option in options if len(name) >= 3 and option.startswith(name)]
+    return next(iter(get_close_matches(name, options, 1, cutoff=0.8) + begun), None)
 
 
 def _parse(column: str, cell: object) -> Any:

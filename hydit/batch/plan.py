@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydit.batch.columns import NOTE, PATHS, row_values
+from hydit.batch.inspection import Contents
 from hydit.batch.table import Cells, read_table
 from hydit.errors import InputError
 from hydit.host.files import user_path
@@ -32,6 +33,8 @@ class Row(NamedTuple):
     """Follows what the row asks for, and not where it stands, so that a file can be edited between runs."""
     request: Request
     notes: dict[str, Any]
+    contents: Contents
+    """The key follows the names of the row's files, and this follows what they hold."""
 
 
 def digest(*values: object) -> str:
@@ -53,13 +56,15 @@ def _stated(value: Any) -> Any:
 class Plan:
     """`defaults` apply wherever a row is silent. `setting` is all else that decides a picture, and is in every key."""
 
-    def __init__(self, path: Path, defaults: Values, check: Callable[[Request], object], setting: object) -> None:
+    def __init__(self, path: Path, defaults: Values, inspect: Callable[[Request], Contents], setting: object) -> None:
         self._path = path
         self._defaults = defaults
-        self._check = check
+        self._inspect = inspect
         self._setting = setting
         self._rows = sqlite3.connect("")
-        self._rows.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, line, kind, content, repeat, given, notes)")
+        self._rows.execute(
+            "CREATE TABLE rows (number INTEGER PRIMARY KEY, line, kind, content, repeat, given, notes, files)"
+        )
         self._rows.execute("CREATE INDEX repeats ON rows (content, repeat)")
         self.size = 0
         self.pictures = 0
@@ -101,22 +106,22 @@ class Plan:
     def _add(self, line: int, cells: Cells) -> None:
         values = row_values(cells)
         request = self._request(self._placed(values))
-        self._check(request)
+        contents = self._inspect(request)
         content = digest(_stated(self._request(values)), self._setting)  # With paths as written, wherever the file is.
         (last_repeat,) = self._rows.execute("SELECT max(repeat) FROM rows WHERE content = ?", (content,)).fetchone()
         repeat = 0 if last_repeat is None else last_repeat + 1
         control = request.control and (request.control.type, request.control.model)
         kind = str((control, bool(request.reference), request.loras, request.size, request.images))
         notes = {name.removeprefix(NOTE): value for name, value in cells.items() if name.startswith(NOTE)}
-        entry = (self.size, line, kind, content, repeat, json.dumps(values), json.dumps(notes))
-        self._rows.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", entry)
+        entry = (self.size, line, kind, content, repeat, json.dumps(values), json.dumps(notes), json.dumps(contents))
+        self._rows.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
         self.pictures += request.images
 
     def _request(self, values: Values) -> Request:
         return Request(**request_arguments({**self._defaults, **values}))
 
     def _placed(self, values: Values) -> Values:
-        """Paths in a file start from the file's folder. A LoRA that is not there may be one in ckpts."""
+        """Paths in a file start from the file's folder. A LoRA that is not there may be one in hydit's home."""
         folder = self._path.parent
         placed = dict(values)
         for column in PATHS:
@@ -131,10 +136,10 @@ class Plan:
 
     def __iter__(self) -> Iterator[Row]:
         """Rows that share adapters and a shape come together, since changing either costs time."""
-        query = "SELECT number, line, content, repeat, given, notes FROM rows ORDER BY kind, number"
-        for number, line, content, repeat, given, notes in self._rows.execute(query):
+        query = "SELECT number, line, content, repeat, given, notes, files FROM rows ORDER BY kind, number"
+        for number, line, content, repeat, given, notes, files in self._rows.execute(query):
             values = json.loads(given)
             request = self._request(self._placed(values))
             if "seed" not in values:  # A row that is written twice asks for two pictures, and not for one twice.
                 request = request.after(repeat)
-            yield Row(number, line, digest(content, repeat), request, json.loads(notes))
+            yield Row(number, line, digest(content, repeat), request, json.loads(notes), json.loads(files))

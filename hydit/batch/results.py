@@ -1,10 +1,12 @@
 """A batch's folder: its pictures, and the record of them.
 
-A picture appears whole or not at all, and its name holds its row's key. The pictures are therefore the truth about what
-is done, and the record, to which a line is added after each, is mended from them after a kill.
+A picture appears whole or not at all. Its name holds its row's key, and its settings hold digests of the files that it
+was made from. The pictures are therefore the truth about what is done. The record gains a line after each, and at the
+end of a run is written anew, to describe the prompt file as it is.
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -14,20 +16,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from hydit.batch.plan import KEY_LENGTH, Row
-from hydit.errors import InputError
-from hydit.host.files import staged
-from hydit.pictures.png import Picture, read_settings
+from hydit.batch.record import EARLIER, FORMAT, RECORD, append_line, encode_entry, read_entries, rewrite
+from hydit.errors import HyditError, InputError
+from hydit.host.files import naming_folder, staged
+from hydit.pictures.png import Picture, is_whole_png, read_settings
 from hydit.request.job import offset_seed
 from hydit.request.request import Request
 
-FORMAT = 1
-RECORD = "batch.jsonl"
-_NAME = re.compile(rf"[0-9]+-([0-9a-f]{{{KEY_LENGTH}}})-([0-9])\.png")
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(rf"[0-9]+-(?P<key>[0-9a-f]{{{KEY_LENGTH}}})-(?P<image>[0-9])(-[0-9]+)?\.png")
+_PARTS = ".batch.parts"
 
 
 @contextmanager
@@ -36,90 +40,143 @@ def open_results(folder: Path) -> Iterator["ResultsFolder"]:
         lock = FileLock(folder / ".batch.lock").acquire(blocking=False)
     except Timeout as error:
         raise InputError(f"another batch is writing to {folder}; wait for it, or give another --results-dir") from error
-    with (
-        lock,
-        (folder / RECORD).open("a+b") as record,
-        closing(sqlite3.connect("", check_same_thread=False)) as index,
-    ):
+    with lock, closing(sqlite3.connect("", check_same_thread=False)) as index:
         try:
-            yield ResultsFolder(folder, record, index)
+            yield ResultsFolder(folder, index)
         finally:
-            shutil.rmtree(folder / ".batch.parts", ignore_errors=True)
+            shutil.rmtree(folder / _PARTS, ignore_errors=True)
 
 
 class ResultsFolder:
-    def __init__(self, folder: Path, record: BinaryIO, index: sqlite3.Connection) -> None:
+    def __init__(self, folder: Path, index: sqlite3.Connection) -> None:
         self._folder = folder
-        self._record = record
+        self._identity = folder.stat()
         self._index = index
         self._lock = threading.Lock()
-        index.execute("CREATE TABLE files (name PRIMARY KEY, key, image, recorded)")
-        index.execute("CREATE INDEX keys ON files (key)")
+        self._taken_on_trust = 0
+        # `found` is the folder as this run began, and `current` is the record that this run will leave.
+        index.execute("CREATE TABLE found (name PRIMARY KEY, key, image, line, is_current)")
+        index.execute("CREATE INDEX keys ON found (key)")
+        index.execute("CREATE TABLE current (name, line)")
         with os.scandir(folder) as entries:
             for entry in entries:
                 match = _NAME.fullmatch(entry.name)
-                if match:
-                    index.execute("INSERT INTO files VALUES (?, ?, ?, 0)", (entry.name, match[1], int(match[2])))
-        index.executemany("UPDATE files SET recorded = 1 WHERE name = ?", ((name,) for name in self._recorded()))
-
-    def _recorded(self) -> Iterator[str | None]:
-        self._record.seek(0)
-        for number, line in enumerate(self._record, 1):
-            try:
-                entry: Any = json.loads(line) if line.strip() else {"format": FORMAT}
-                found = entry["format"]
-                name = entry.get("file")
-            except (ValueError, KeyError, TypeError) as error:
-                if line.endswith(b"\n"):
-                    raise InputError(
-                        f"line {number} of {self._folder / RECORD} is damaged; remove that line"
-                    ) from error
-                self._record.truncate(self._record.tell() - len(line))  # A kill came in the middle of writing it.
-                return
-            if found != FORMAT:
-                raise InputError(f"{self._folder / RECORD} has format {found!r} and this hydit reads {FORMAT}; upgrade")
-            yield name
-            if not line.endswith(b"\n"):
-                self._record.write(b"\n")
-
-    def _present(self, row: Row) -> dict[int, tuple[str, bool]]:
-        """As the folder was when this run began."""
-        with self._lock:
-            found = self._index.execute("SELECT image, name, recorded FROM files WHERE key = ?", (row.key,))
-            return {image: (name, recorded) for image, name, recorded in found}
+                if match and entry.is_file():
+                    self._query(
+                        "INSERT INTO found VALUES (?, ?, ?, NULL, 0)", match[0], match["key"], int(match["image"])
+                    )
+        for name in (EARLIER, RECORD):
+            for recorded in read_entries(folder / name):
+                self._query(
+                    "UPDATE found SET line = ? WHERE name = ?", encode_entry(recorded), str(recorded.get("file"))
+                )
 
     def reconcile(self, row: Row) -> bool:
-        """Record the row's pictures that the record lacks, and say whether they are all there."""
-        for name, recorded in self._present(row).values():
-            if not recorded:
-                self._write(row, status="done", file=name, settings=read_settings(self._folder / name))
-        return self.is_done(row)
+        """Claim the pictures that are what this row asks for, and say whether they are all there."""
+        claimed = set()
+        query = "SELECT name, image, line FROM found WHERE key = ? ORDER BY image, name"
+        for name, image, line in self._query(query, row.key):
+            recorded = json.loads(line) if line else {}
+            settings = None if image in claimed else self._settings_if_current(name, row, recorded)
+            if settings is not None:
+                claimed.add(image)
+                self._query("UPDATE found SET is_current = 1 WHERE name = ?", name)
+                self._record(row, status="done", file=name, settings=settings, unless=line)
+        return len(claimed) == row.request.images
 
     def is_done(self, row: Row) -> bool:
-        return len(self._present(row)) == row.request.images
+        return len(self._claimed(row)) == row.request.images
 
     def remaining(self, row: Row) -> Request:
         """A row with a random seed that was stopped half way goes on with the seed that it drew."""
-        present = self._present(row)
-        if row.request.seed != -1 or not present:
+        claimed = self._claimed(row)
+        if row.request.seed != -1 or not claimed:
             return row.request
-        image, (name, _) = present.popitem()
+        image, name = claimed.popitem()
         seed = read_settings(self._folder / name)["request"]["seed"]
         return replace(row.request, seed=offset_seed(seed, -image))
 
     def save(self, row: Row, pictures: Sequence[Picture]) -> None:
-        present = self._present(row)
+        claimed = self._claimed(row)
         for image, picture in enumerate(pictures):
-            if image not in present:
-                name = f"{row.number:06}-{row.key}-{image}.png"
-                with staged(self._folder / ".batch.parts", picture.png()) as part:
-                    part.replace(self._folder / name)
-                self._write(row, status="done", file=name, settings=picture.settings)
+            if image not in claimed:
+                data = picture.png()
+                self._require_in_place()
+                path = self._free_path(f"{row.number:06}-{row.key}-{image}")
+                with naming_folder(self._folder), staged(self._folder / _PARTS, data) as part:
+                    part.replace(path)
+                self._record(row, status="done", file=path.name, settings=picture.settings)
 
     def fail(self, row: Row, cause: str) -> None:
-        self._write(row, status="failed", prompt=row.request.prompt, error=cause)
+        self._require_in_place()
+        self._record(row, status="failed", prompt=row.request.prompt, error=cause)
 
-    def _write(self, row: Row, **facts: Any) -> None:
+    def finish(self) -> None:
+        """Leave a record of the prompt file as it is, and of nothing else."""
+        self._require_in_place()
+        for (name,) in self._index.execute("SELECT name FROM current WHERE name IS NOT NULL"):
+            if not (self._folder / name).is_file():
+                raise HyditError(f"{name} left {self._folder} during the run; run this again to make what is missing")
+        earlier = "SELECT line FROM found WHERE line IS NOT NULL AND NOT is_current ORDER BY name"
+        if (self._folder / EARLIER).exists() or self._query(f"{earlier} LIMIT 1"):
+            rewrite(self._folder / EARLIER, self._lines(earlier), self._folder / _PARTS)
+        rewrite(self._folder / RECORD, self._lines("SELECT line FROM current ORDER BY rowid"), self._folder / _PARTS)
+        if self._taken_on_trust:
+            log.warning(
+                "%d pictures do not say which weights and inputs they were made from, and are taken to be of the "
+                "present ones. Delete any that are not.",
+                self._taken_on_trust,
+            )
+
+    def _settings_if_current(self, name: str, row: Row, recorded: dict[str, Any]) -> dict[str, Any] | None:
+        path = self._folder / name
+        if not is_whole_png(path):
+            log.warning("%s is cut short, and is made again.", path)
+            path.unlink()
+            self._query("DELETE FROM found WHERE name = ?", name)
+            return None
+        try:
+            settings = read_settings(path)
+        except InputError:
+            if "settings" not in recorded:
+                raise
+            settings = recorded["settings"]  # An editor has saved it since.
+        # A picture of an older hydit has no digests. The record ties it to the files of the run that first met it.
+        contents = settings.get("contents") or recorded.get("settings", {}).get("contents")
+        if contents is None:
+            self._taken_on_trust += 1
+        elif contents != row.contents:
+            return None
+        return settings | {"contents": row.contents}
+
+    def _claimed(self, row: Row) -> dict[int, str]:
+        """The names of the row's pictures that were there when this run began."""
+        return dict(self._query("SELECT image, name FROM found WHERE key = ? AND is_current", row.key))
+
+    def _free_path(self, stem: str) -> Path:
+        """A picture of the same row from other files may have the plain name."""
+        path = self._folder / f"{stem}.png"
+        number = 1
+        while path.exists():
+            number += 1
+            path = self._folder / f"{stem}-{number}.png"
+        return path
+
+    def _require_in_place(self) -> None:
+        if not (self._folder.exists() and os.path.samestat(self._folder.stat(), self._identity)):
+            raise HyditError(f"{self._folder} was moved or removed during the run; run this again on its new name")
+
+    def _record(self, row: Row, unless: bytes | None = None, **facts: Any) -> None:
+        """`unless` is the line that the record already has."""
         entry = {"format": FORMAT, "row": row.number, "line": row.line, "key": row.key, **facts, "notes": row.notes}
-        self._record.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-        self._record.flush()
+        line = encode_entry(entry)
+        self._query("INSERT INTO current VALUES (?, ?)", facts.get("file"), line)
+        if line != unless:
+            append_line(self._folder / RECORD, line)
+
+    def _query(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._index.execute(statement, values).fetchall()
+
+    def _lines(self, query: str) -> Iterator[bytes]:
+        return (line for (line,) in self._index.execute(query))

@@ -47,6 +47,7 @@ def run_batch(plan: Plan, results: ResultsFolder, start: Callable[[], AbstractCo
     earlier = sum(results.reconcile(row) for row in plan)
     failed = 0
     if earlier == plan.size:
+        results.finish()
         return Tally(earlier, 0, 0)
     rows = (row._replace(request=results.remaining(row)) for row in plan if not results.is_done(row))
     with (
@@ -67,4 +68,5 @@ def run_batch(plan: Plan, results: ResultsFolder, start: Callable[[], AbstractCo
             bar.update()
         if last:
             last.result()
+    results.finish()
     return Tally(earlier, plan.size - earlier - failed, failed)

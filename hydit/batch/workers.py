@@ -13,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from hydit.batch.plan import Row
 from hydit.batch.run import Outcome, attempt
 from hydit.errors import HyditError, InputError, first_line
+from hydit.host.home import HOME_VARIABLE, home
 from hydit.pipeline import Pipeline
 from hydit.request.request import Request
 
@@ -24,7 +25,8 @@ TRIES = 3
 
 
 class Worker:
-    def load(self, folder: Path, arguments: dict[str, Any]) -> str | HyditError:
+    def load(self, folder: Path, hydit_home: Path, arguments: dict[str, Any]) -> str | HyditError:
+        os.environ[HOME_VARIABLE] = str(hydit_home)
         try:
             os.chdir(folder)
         except OSError:
@@ -71,7 +73,7 @@ class RayWorkerPool:
     def _start_worker(self) -> None:
         """A worker gets no row until it has loaded, so one that finds no machine holds nothing up."""
         actor = self._actor_class.remote()
-        self._loading[actor.load.remote(Path.cwd(), self._arguments)] = actor
+        self._loading[actor.load.remote(Path.cwd(), home(), self._arguments)] = actor
 
     def __call__(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Outcome]]:
         while True:

@@ -1,6 +1,7 @@
 """The `hydit` command. Its modules import PyTorch only once they run, so that `--help` is instant."""
 
 import argparse
+import errno
 import logging
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from typing import Any
 
 from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, verify
 from hydit.cli.request_flags import LATER_FLAGS
-from hydit.errors import HyditError, InputError
+from hydit.errors import HyditError, InputError, printable
+from hydit.host.advice import is_checkout
 from hydit.host.version import __version__
 
 COMMANDS = {
@@ -37,7 +39,7 @@ class _Console(logging.Handler):
                 return
             self._last_warning = record.getMessage()
         prefix = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
-        print(prefix + self.format(record), file=sys.stderr)
+        print(prefix + printable(self.format(record)), file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,9 +72,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except HyditError as error:
         return error.report()
     except ModuleNotFoundError as error:
-        return InputError(f"{error.name} is not installed. Run `sh trt/install.sh`, then `. trt/activate.sh`").report()
+        remedy = "Run `sh trt/install.sh`, then `. trt/activate.sh`" if is_checkout() else "Install it with pip"
+        return InputError(f"{error.name} is not installed. {remedy}").report()
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename:
+            return HyditError(f"there is no room left in {error.filename}; free some, and run this again").report()
         return HyditError(error).report()
+    except MemoryError:
+        return HyditError("the host ran out of memory; use smaller input pictures, or close other programs").report()
     except KeyboardInterrupt:
         return 130
     finally:

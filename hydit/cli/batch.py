@@ -1,20 +1,24 @@
 """Make a picture for each row of a file. Run it again after any interruption, and it finishes the rest."""
 
 import argparse
+import os
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hydit.batch.inspection import RowInspector
 from hydit.batch.plan import Plan
+from hydit.batch.record import require_apart
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_request, request_values
-from hydit.errors import InputError, require_range
+from hydit.errors import HyditError, InputError, require_range
 from hydit.host.extras import require_extra
 from hydit.host.files import require_writable
-from hydit.request.request import Request
-from hydit.weights.locate import NotDownloadedError
+from hydit.request.defaults import Defaults
+from hydit.weights.download import NotDownloadedError
 
 if TYPE_CHECKING:
     from hydit.batch.run import Maker
@@ -41,17 +45,18 @@ def _plan(options: argparse.Namespace) -> Plan:
     try:
         files = shared.model_files(options, fetch=False)
     except NotDownloadedError:
-        plan = Plan(options.file, defaults, Request.opened, None)
+        plan = Plan(options.file, defaults, RowInspector({}, Defaults(), None), None)
         if options.check:
             return plan
         files = shared.model_files(options)
 
+    from hydit.pipeline.model_config import model_digests
     from hydit.weights.adapter_reader import AdapterReader
 
     reader = AdapterReader(files, files.read_checkpoint().arch)
-    model_defaults = files.defaults
+    inspector = RowInspector(model_digests(files, shared.make_settings(options)), files.defaults, reader)
     setting = (files.name, options.preset, options.precision, shared.pipeline_arguments(options)["schedule"])
-    return Plan(options.file, defaults, lambda request: reader.check(request.resolve(model_defaults)), setting)
+    return Plan(options.file, defaults, inspector, setting)
 
 
 @contextmanager
@@ -74,13 +79,32 @@ def run(options: argparse.Namespace) -> int:
         require_extra("ray", "--workers")
     elif options.ray_address:
         raise InputError("--ray-address needs --workers too; give the number of GPUs to use")
+    with _temporary_database():
+        return _run(options)
+
+
+@contextmanager
+def _temporary_database() -> Iterator[None]:
+    """Rows wait in SQLite's temporary files."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        folder = os.environ.get("SQLITE_TMPDIR") or os.environ.get("TMPDIR") or "/var/tmp or /tmp"
+        raise HyditError(
+            f"cannot keep the rows in the temporary folder, {folder} ({error}); make room there, or set TMPDIR"
+        ) from error
+
+
+def _run(options: argparse.Namespace) -> int:
     plan = _plan(options)
+    require_apart(options.file, options.results_dir)
     if options.check:
         print(f"{plan.size} rows ask for {plan.pictures} pictures.")
         return 0
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.batch.results import RECORD, open_results
+    from hydit.batch.record import RECORD
+    from hydit.batch.results import open_results
     from hydit.batch.run import run_batch
 
     with open_results(options.results_dir) as results:

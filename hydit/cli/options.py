@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydit.host.home import default_engine_dir, home
 from hydit.request.kinds import height_and_width
 from hydit.request.presets import PRESETS
 from hydit.request.settings import (
     ATTENTIONS,
     DECODERS,
-    DEFAULT_ENGINE_DIR,
     MODES,
     NOISE_SCHEDULES,
     PRECISIONS,
@@ -20,7 +20,7 @@ from hydit.request.settings import (
 )
 from hydit.request.sizes import Size, require_size
 from hydit.weights.layout import LOAD_KEYS
-from hydit.weights.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
+from hydit.weights.locate import DEMO_ROOT, ModelFiles, locate
 
 if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
@@ -43,9 +43,10 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--model-root",
-        default=DEFAULT_ROOT,
-        metavar="DIR|ID",
-        help="a folder in either layout, a hub id, or a name such as v1.1 (default: ckpts, downloading v1.2 if empty)",
+        default=home(),
+        metavar="PATH|ID",
+        help="a folder in either layout, ComfyUI's single file, a hub id, or a name such as v1.1 "
+        "(default: %(default)s, downloading v1.2 if it holds no model; $HYDIT_HOME moves it)",
     )
     source.add_argument("--demo", action="store_true", help="the small model in the package, which only draws shapes")
     group.add_argument("--dit-weight", type=Path, metavar="PATH", help="a .pt, .safetensors or training checkpoint")
@@ -64,7 +65,7 @@ def model_files(options: argparse.Namespace, fetch: bool = True) -> ModelFiles:
 
 def named_model_files(options: argparse.Namespace) -> ModelFiles | None:
     """Every release shares one set of graphs and engines, so weights are read only if the user names some."""
-    is_named = options.demo or options.dit_weight or options.model_root != DEFAULT_ROOT
+    is_named = options.demo or options.dit_weight or options.model_root != home()
     return model_files(options, fetch=False) if is_named else None
 
 
@@ -73,8 +74,8 @@ def add_device(parser: Parser | argparse._ArgumentGroup) -> None:
 
 
 def add_engine_dir(parser: Parser | argparse._ArgumentGroup) -> None:
-    help_text = f"where engines are kept (default: {DEFAULT_ENGINE_DIR})"
-    parser.add_argument("--engine-dir", type=Path, default=DEFAULT_ENGINE_DIR, metavar="DIR", help=help_text)
+    help_text = "where engines are kept (default: %(default)s)"
+    parser.add_argument("--engine-dir", type=Path, default=default_engine_dir(), metavar="DIR", help=help_text)
 
 
 def add_runtime(parser: Parser, with_mode: bool = True) -> None:

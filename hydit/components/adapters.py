@@ -1,7 +1,7 @@
 """The adapters that are on the device: exactly those of the last job."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -20,6 +20,7 @@ from hydit.weights.adapter_reader import AdapterFiles, AdapterReader
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.controlnet import read_controlnet
 from hydit.weights.ip_adapter import read_ip_adapter
+from hydit.weights.lora_targets import BERT, DIT, T5
 
 
 class _EmbeddedReference(NamedTuple):
@@ -34,6 +35,8 @@ class ActiveAdapters:
         self.weights = weights
         self.dit = weights.dit
         """The same object for as long as only LoRAs change, so that its graphs stay."""
+        self.digests: dict[str, Any] = {}
+        """Of the files in use."""
         self._encoders = encoders
         self._low_vram = low_vram
         self._merged: AdapterFiles | None = None
@@ -42,6 +45,7 @@ class ActiveAdapters:
 
     def use(self, job: Job) -> None:
         wanted = self.reader.find(job)
+        self.digests = wanted.digests()
         to_merge = AdapterFiles(wanted.loras, ip_adapter=wanted.ip_adapter)
         if self._merged != to_merge:
             self._merged = None  # So that a failure half way is mended by the next job.
@@ -56,14 +60,14 @@ class ActiveAdapters:
         updates: dict[str, dict[str, list[lora.Update]]] = defaultdict(lambda: defaultdict(list))
         for file, strength in wanted.loras:
             for update in self.reader.lora(file.path):
-                scaled = update._replace(scale=update.scale * strength)
+                scaled = update._replace(strength=strength)
                 updates[update.target.model][update.target.weight].append(scaled)
         replaced: Weights = {}
         if wanted.ip_adapter:
             replaced = read_ip_adapter(wanted.ip_adapter.path, weights.dit.arch).replaced
-        weights.change(replaced, updates[lora.DIT])
+        weights.change(replaced, updates[DIT])
         if encoders:
-            encoders.change(updates[lora.BERT], updates[lora.T5])
+            encoders.change(updates[BERT], updates[T5])
 
     def reference(self, image: Image.Image) -> Tensor:
         """The embedding of a reference picture. The last one is kept."""

@@ -60,3 +60,8 @@ def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
             f"{describe(device)} ran out of memory for {purpose}. One 1024x1024 picture in fp16 takes about 11 GB; "
             "ask for fewer or smaller pictures, use --low-vram, or stop other programs that use the GPU"
         ) from None
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise HyditError(
+            f"the host ran out of memory for {purpose}; use smaller input pictures, or close other programs"
+        ) from None

@@ -1,5 +1,6 @@
 """Files that are either whole or absent, and paths that come from users."""
 
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -24,12 +25,25 @@ def stamp(path: Path) -> Stamp:
 
 
 @contextmanager
+def naming_folder(folder: Path) -> Iterator[None]:
+    """The system's error for a failed write says nothing of where."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(folder)
+        raise
+
+
+@contextmanager
 def staged(folder: Path, data: bytes) -> Iterator[Path]:
     """A hidden file in `folder` that holds `data`, for the caller to move or link to its name."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f".{uuid.uuid4().hex}.part"
     try:
-        path.write_bytes(data)
+        with naming_folder(folder), path.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the name on an empty file.
         yield path
     finally:
         path.unlink(missing_ok=True)

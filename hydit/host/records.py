@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -80,3 +81,15 @@ def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
 
 def is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def loads_finite(text: str | bytes) -> Any:
+    """Python's NaN becomes None, as a blank, and an infinity stays text. JSON can hold neither."""
+
+    def number(word: str) -> float | str | None:
+        value = float(word)
+        if math.isnan(value):
+            return None
+        return value if math.isfinite(value) else word
+
+    return json.loads(text, parse_float=number, parse_constant=number)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _planes(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)[:, None].float()
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[:, None].float()
 
 
 def psnr(a: Image.Image, b: Image.Image) -> float:

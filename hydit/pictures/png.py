@@ -19,6 +19,7 @@ from hydit.host.files import staged
 FORMAT = 1
 KEY = "hydit"
 NOTICE = "Machine generated with HunyuanDiT."
+_END = b"IEND\xaeB`\x82"
 HEADER_BYTES = 33  # A PNG's signature and its IHDR chunk, which must come first.
 
 
@@ -32,8 +33,9 @@ class Picture:
         """OpenCV encodes in under half of Pillow's best time, for a file up to a sixth larger, but writes no text."""
         import cv2
 
-        bgr = cv2.cvtColor(np.asarray(self.image.convert("RGB")), cv2.COLOR_RGB2BGR)
-        _, encoded = cv2.imencode(".png", bgr)
+        image = self.image if self.image.mode in ("RGB", "RGBA") else self.image.convert("RGB")
+        swapped = image.tobytes("raw", "BGRA" if image.mode == "RGBA" else "BGR")
+        _, encoded = cv2.imencode(".png", np.frombuffer(swapped, np.uint8).reshape(image.height, image.width, -1))
         header = encoded[:HEADER_BYTES].data
         pixels = encoded[HEADER_BYTES:].data
         return b"".join((header, self._metadata_chunks(), pixels))
@@ -82,6 +84,15 @@ def _claim(part: Path, path: Path) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def is_whole_png(path: Path) -> bool:
+    """False for one that is empty, or that stops before its last chunk."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(_END)))
+        if file.read() == _END:
+            return True
+    return _END in path.read_bytes()  # Some editors append to it.
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:

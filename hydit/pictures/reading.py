@@ -1,73 +1,142 @@
 """Users' pictures and masks, in whatever form they come, as 8 bits a channel."""
 
-import io
+import hashlib
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from hydit.errors import InputError
+from hydit.errors import InputError, first_line
+from hydit.pictures.colour import flattened, has_rgb_profile, to_srgb
 
 MAX_PIXELS = 150_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
+LARGE = 64_000_000
+SHRUNK = 16_000_000
+"""A picture of over LARGE pixels shrinks to at most this many as it is read, unless its full size is needed."""
+STRIP_PIXELS = 4_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
+_DNG_VERSION = 50706  # A TIFF tag.
+
+PictureSource = str | Path | Image.Image
 
 
-def _open(source: str | Path | Image.Image, what: str) -> Image.Image:
-    """Decoded whole and turned upright, with 8 bits a channel."""
-    if not isinstance(source, str | Path | Image.Image):
+@cache
+def register_formats() -> None:
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+
+
+@contextmanager
+def _faults_of(source: PictureSource, what: str) -> Iterator[None]:
+    if not isinstance(source, PictureSource):
         raise InputError(f"{what} is {source!r}; give a file or a PIL image")
     subject = what if isinstance(source, Image.Image) else f"{what}, {source},"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(image)
+            yield
+    except InputError:
+        raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{subject} is empty or past the limit of {MAX_PIXELS:,} pixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{subject} is not a picture that hydit reads; save it as {', '.join(FORMATS)}") from error
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{subject} cannot be read ({error}); give a whole file") from error
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
-        scale = 255 if image.mode == "F" else 1 / 257
-        levels = (np.asarray(image) * scale).clip(0, 255).round()
-        return Image.fromarray(levels.astype(np.uint8))
-    return image
+    except MemoryError as error:
+        raise InputError(f"{subject} does not fit in this machine's memory; scale it down") from error
+    except ImageCms.PyCMSError as error:
+        raise InputError(f"{subject} has a damaged colour profile ({error}); save it as sRGB") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        raise InputError(f"{subject} cannot be read ({first_line(error)}); give a whole file") from error
 
 
-def _flatten_onto(colour: str, image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    background = Image.new("RGBA", image.size, colour)
-    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
+def _decode(source: PictureSource, full_size: bool) -> Image.Image:
+    """Upright, with 8 bits a channel. A caller's image is never changed."""
+    if isinstance(source, Image.Image):
+        image = source
+    else:
+        register_formats()
+        image = Image.open(source, formats=FORMATS)
+    if image.format == "TIFF" and _DNG_VERSION in image.getexif():  # Pillow would read its thumbnail.
+        raise InputError(f"{source} is a raw DNG; export it as JPEG or TIFF")
+    pixels = image.width * image.height
+    if not 0 < pixels <= MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    if pixels > LARGE and not full_size:
+        image = _reduced(image, math.ceil(math.sqrt(pixels / SHRUNK)))
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    return _eight_bit(image)
 
 
-def read_photo(source: str | Path | Image.Image, what: str, background: str = "white") -> Image.Image:
-    """`background` shows through where the picture is transparent."""
-    image = _open(source, what)
-    profile = image.info.get("icc_profile")
-    if image.mode == "CMYK" and profile:
-        try:
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        except ImageCms.PyCMSError as error:
-            raise InputError(f"{what} has a damaged colour profile ({error}); save it as RGB") from error
-    return _flatten_onto(background, image)
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if not (image.mode.startswith("I") or image.mode == "F"):
+        return image
+    scale = 255 if image.mode == "F" else 1 / 257  # Pillow would clip at 255.
+    grey = Image.new("L", image.size)
+    for box in _strips(image):
+        levels = (np.asarray(image.crop(box)) * scale).clip(0, 255).round()
+        grey.paste(Image.fromarray(levels.astype(np.uint8)), box)
+    grey.info = dict(image.info)
+    grey.info.pop("transparency", None)
+    return grey
 
 
-def read_mask(source: str | Path | Image.Image, image: Image.Image) -> Image.Image:
-    """Grey, in the size of `image`, and white where it is repainted.
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, int, int, int]]:
+    """Boxes to work through, so that no second copy of the whole is made."""
+    rows = multiple * max(1, STRIP_PIXELS // (image.width * multiple))
+    for top in range(0, image.height, rows):
+        yield 0, top, image.width, min(top + rows, image.height)
 
-    In a mask with transparency, the hole is repainted, or else the strokes if all that shows is white.
-    """
-    given = _open(source, "the mask")
-    mask = _flatten_onto("white", given).convert("L")
-    alpha = given.convert("RGBA").getchannel("A")
-    if alpha.getextrema() != (255, 255):
-        is_all_white = mask.getextrema() == (255, 255)
-        mask = alpha if is_all_white else ImageOps.invert(alpha)
+
+def _reduced(image: Image.Image, factor: int) -> Image.Image:
+    """Band by band, which keeps the colours under transparent pixels."""
+    small = None
+    for box in _strips(image, factor):
+        strip = _eight_bit(image.crop(box))
+        if strip.mode not in ("L", "LA", "RGB", "RGBA", "CMYK") or "transparency" in strip.info:
+            strip = strip.convert("RGBA" if strip.has_transparency_data else "RGB")
+        if small is None:
+            small = Image.new(strip.mode, (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+            small.info = strip.info
+        bands = [band.reduce(factor) for band in strip.split()]
+        small.paste(Image.merge(strip.mode, bands), (0, box[1] // factor))
+    assert small is not None
+    return small
+
+
+def read_photo(source: PictureSource, what: str, background: str = "white") -> Image.Image:
+    """Opaque sRGB. `background` shows through where the picture is transparent."""
+    with _faults_of(source, what):
+        return flattened(_decode(source, full_size=False), background)
+
+
+def read_for_inpainting(
+    source: PictureSource, mask_source: PictureSource, full_size: bool
+) -> tuple[Image.Image, Image.Image]:
+    """The picture and its mask. Its pixels will be handed back, so it keeps its transparency and any RGB profile."""
+    with _faults_of(source, "the image"):
+        image = _decode(source, full_size)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode == "CMYK" or not has_rgb_profile(image):
+            image = to_srgb(image)
+        elif image.mode != mode:
+            image = image.convert(mode)
+    mask = read_mask(mask_source, image, full_size)
+    if image.mode == "RGBA" and ImageOps.invert(image.getchannel("A")).tobytes() == mask.tobytes():
+        image = image.convert("RGB")  # Its alpha is the mask, as ComfyUI's editor saves it, and no transparency.
+    return image, mask
+
+
+def read_mask(source: PictureSource, image: Image.Image, full_size: bool = True) -> Image.Image:
+    """Grey, in the size of `image`, and white where it is repainted."""
+    with _faults_of(source, "the mask"):
+        mask = _repainted(_decode(source, full_size))
     if not mask.getbbox():
         raise InputError("the mask is all black, so nothing would change; make it white where the picture should")
     stretch = mask.width * image.height / (mask.height * image.width)
@@ -75,4 +144,23 @@ def read_mask(source: str | Path | Image.Image, image: Image.Image) -> Image.Ima
         raise InputError(
             f"the mask is {mask.height}x{mask.width} and the image {image.height}x{image.width}; give both one shape"
         )
-    return mask.resize(image.size, Image.Resampling.NEAREST)
+    return mask if mask.size == image.size else mask.resize(image.size, Image.Resampling.NEAREST)
+
+
+def _repainted(given: Image.Image) -> Image.Image:
+    """In a mask with transparency, the hole is repainted, or else the strokes if all that shows is white."""
+    if not given.has_transparency_data:
+        return given if given.mode == "L" else given.convert("L")
+    grey, alpha = given.convert("LA").split()
+    if alpha.getextrema() == (255, 255):
+        return grey
+    on_white = Image.composite(grey, Image.new("L", grey.size, 255), alpha)
+    return alpha if on_white.getextrema() == (255, 255) else ImageOps.invert(alpha)
+
+
+def pixel_digest(image: Image.Image) -> str:
+    digest = hashlib.sha256(f"{image.mode} {image.size}".encode())
+    for box in _strips(image):
+        digest.update(image.crop(box).tobytes())
+    digest.update(image.info.get("icc_profile") or b"")
+    return digest.hexdigest()[:16]

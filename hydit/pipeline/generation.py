@@ -55,9 +55,10 @@ def run_job(model: LoadedModel, job: Job, progress: Progress | None, preview: Pr
     with phase("decode"), backend_failures(model.backend.name):
         images = [paste_back(job, image) for image in model.vae.images(latents, decoder)]
 
+    contents = {**model.config.digests, **model.adapters.digests, **job.picture_digests()}
     pictures = []
     for image, single in zip(images, job.singles(), strict=True):
-        pictures.append(Picture(image, _record(model, single, tiled)))
+        pictures.append(Picture(image, _record(model, single, contents, tiled)))
     return Result(pictures, latents, timer.seconds)
 
 
@@ -100,12 +101,13 @@ def _phase(timer: PhaseTimer, low_vram: bool, name: str) -> Iterator[None]:
             torch.cuda.empty_cache()
 
 
-def _record(model: LoadedModel, job: Job, tiled: bool) -> dict[str, Any]:
+def _record(model: LoadedModel, job: Job, contents: dict[str, Any], tiled: bool) -> dict[str, Any]:
     config = model.config
     return {
         **job.record(),
         "schedule": asdict(config.schedule),
         "model": config.files.name,
+        "contents": contents,
         "version": config.arch.version,
         "backend": model.denoiser.last_backend.name,
         "library": model.denoiser.last_backend.library,

@@ -7,6 +7,7 @@ from PIL import Image
 
 from hydit.components.full_vae import FullVae
 from hydit.components.vae_decoder import SCALE
+from hydit.pictures.colour import flattened, in_colours_of
 from hydit.pictures.fitting import fitted
 from hydit.request.job import Job
 from hydit.sampling.loop import InitImage
@@ -16,6 +17,7 @@ def _pictures(job: Job, size: tuple[int, int]) -> tuple[Image.Image, Image.Image
     """Padding counts as masked, so that it is painted in."""
     assert job.image is not None
     image = fitted(job.image, size, job.fit)
+    image.info = dict(job.image.info)  # Padding would drop its colour profile.
     mask = fitted(job.mask, size, job.fit, padding="white") if job.mask else None
     return image, mask
 
@@ -24,7 +26,7 @@ def encode_init_image(job: Job, full_vae: FullVae) -> InitImage | None:
     if job.image is None:
         return None
     image, mask = _pictures(job, job.size)
-    latents = full_vae.encode(image)
+    latents = full_vae.encode(flattened(image))
     if mask is None:
         return InitImage(latents, None)
     masked = F.max_pool2d(torch.from_numpy(np.array(mask)).float()[None], SCALE)
@@ -37,4 +39,13 @@ def paste_back(job: Job, generated: Image.Image) -> Image.Image:
         return generated
     image, mask = _pictures(job, job.size) if job.size_asked else (job.image, job.mask)
     assert mask is not None
-    return Image.composite(generated.resize(image.size, Image.Resampling.LANCZOS), image, mask)
+    box = mask.getbbox()
+    result = image.copy()
+    if box:  # Only that part is scaled up, since the whole may be very large.
+        left, top, right, bottom = box
+        across = generated.width / image.width
+        down = generated.height / image.height
+        source = (left * across, top * down, min(right * across, generated.width), min(bottom * down, generated.height))
+        patch = in_colours_of(image, generated).resize((right - left, bottom - top), Image.Resampling.LANCZOS, source)
+        result.paste(patch, box, mask.crop(box))
+    return result

@@ -1,5 +1,6 @@
 """The one owner of all that a pipeline keeps on its device."""
 
+import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,9 @@ from hydit.pipeline.model_config import ModelConfig
 from hydit.request.job import Job
 from hydit.request.settings import EIGHT_BIT_PRECISIONS
 from hydit.weights.adapter_reader import AdapterReader
+from hydit.weights.single_file import packed_components
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,10 @@ class LoadedModel:
 
 
 def _load_dit(config: ModelConfig, encoders: TextEncoders) -> ActiveAdapters:
+    unused = [] if config.files.own_dit else packed_components(config.files.dit)
+    if unused:
+        file = config.files.dit.name
+        log.info("%s also holds %s, which go unused. Give it as --model-root to use them.", file, ", ".join(unused))
     encoders.change({}, {})  # They may still hold the last model's LoRAs.
     scales = scales_for(config, encoders) if config.precision in EIGHT_BIT_PRECISIONS else None
     on_host = PROMPT_MATRICES if config.low_vram else ()

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from hydit.backends.choose import require_runnable
+from hydit.host.contents import file_digest
 from hydit.host.files import Stamp, stamp
 from hydit.model.architecture import Architecture
 from hydit.model.precision import resolve_precision, working_dtype
@@ -27,6 +29,7 @@ class ModelConfig:
     schedule: Schedule
     defaults: Defaults
     dit_stamp: Stamp
+    digests: Mapping[str, str]
 
     @classmethod
     def resolve(
@@ -46,6 +49,7 @@ class ModelConfig:
             schedule=model_schedule(files, checkpoint, schedule),
             defaults=files.defaults,
             dit_stamp=stamp(files.dit),
+            digests=model_digests(files, settings),
         )
 
     @property
@@ -57,7 +61,7 @@ class ModelConfig:
     @property
     def encoders_key(self) -> Hashable:
         """For the VAE too."""
-        return self.files.root, replace(self.arch, style=False), self.dtype
+        return self.files.root, self.digests["encoders_and_vae"], replace(self.arch, style=False), self.dtype
 
     @property
     def weights_key(self) -> Hashable:
@@ -67,3 +71,11 @@ class ModelConfig:
     def backend_key(self) -> Hashable:
         """Presets differ in precision and in the steps that run, and neither makes another backend."""
         return replace(self.settings, preset="exact", precision=self.precision), self.defaults.sizes[0]
+
+
+def model_digests(files: ModelFiles, settings: Settings) -> dict[str, str]:
+    """Of every file that decides all of a pipeline's pictures."""
+    digests = files.digests()
+    if settings.scales and Path(settings.scales).is_file():
+        digests["scales"] = file_digest(Path(settings.scales))
+    return digests

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hydit.request.sizes import Size, nearest_side
+from hydit.request.sizes import MAX_SIDE, MIN_SIDE, Size, nearest_side
 
 _LANDSCAPES = ((768, 1024), (864, 1152), (960, 1280), (768, 1280))
 _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
@@ -41,6 +41,8 @@ class Defaults:
         scale = 1.0
         if self.is_far((height, width)):
             scale = math.sqrt(math.prod(self.sizes[0]) / (height * width))
+        scale = max(scale, MIN_SIDE / min(height, width))  # Both sides together, so that the shape stays.
+        scale = min(scale, MAX_SIDE / max(height, width))
         return nearest_side(height * scale), nearest_side(width * scale)
 
 

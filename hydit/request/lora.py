@@ -13,7 +13,7 @@ MAX_STRENGTH = 10.0
 
 class Lora(NamedTuple):
     name: str
-    """A file, a PEFT folder, or the name of one in ckpts/t2i/lora."""
+    """A file, a PEFT folder, or the name of one in t2i/lora of hydit's home."""
     strength: float = 1.0
 
     @classmethod

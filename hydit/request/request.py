@@ -10,7 +10,7 @@ from hydit.request.job import Job, offset_seed
 from hydit.request.lora import Lora
 from hydit.request.option import check_options
 from hydit.request.presets import PRESETS, Preset
-from hydit.request.sizes import Size
+from hydit.request.sizes import MAX_SIDE, MIN_SIDE, Size
 from hydit.request.table import GROUPS, USUAL_STRENGTH, RequestFields
 
 
@@ -34,13 +34,13 @@ class Request(RequestFields):
 
     def opened(self) -> "Request":
         """With its pictures read, so that it no longer depends on their files."""
-        from hydit.pictures.reading import read_mask, read_photo
+        from hydit.pictures.reading import read_for_inpainting, read_photo
 
         opened: dict[str, Any] = {}
-        if self.image is not None:
+        if self.image is not None and self.mask is not None:
+            opened["image"], opened["mask"] = read_for_inpainting(self.image, self.mask, full_size=self.size is None)
+        elif self.image is not None:
             opened["image"] = read_photo(self.image, "the image")
-        if self.mask is not None:
-            opened["mask"] = read_mask(self.mask, opened["image"])
         if self.control:
             image = read_photo(self.control.image, "the control image", background="black")
             opened["control"] = replace(self.control, image=image)
@@ -78,4 +78,12 @@ class Request(RequestFields):
     def _default_size(self, defaults: Defaults) -> Size:
         """For an opened request: after its input picture, if it has one."""
         picture: Any = self.image or (self.control and self.control.image)
-        return defaults.size_like(picture.height, picture.width) if picture else defaults.sizes[0]
+        if not picture:
+            return defaults.sizes[0]
+        is_too_narrow = max(picture.size) * MIN_SIDE > min(picture.size) * MAX_SIDE
+        if is_too_narrow and self.mask is None:  # An inpainted picture gets its shape back.
+            raise InputError(
+                f"the picture is {picture.height}x{picture.width}, and no size is narrower than {MIN_SIDE}x{MAX_SIDE}; "
+                "give a size, and crop or pad as the fit"
+            )
+        return defaults.size_like(picture.height, picture.width)

@@ -1,9 +1,10 @@
 """What is fixed when a model is loaded: where and how it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydit.errors import require_choice
+from hydit.host.home import default_engine_dir
 from hydit.request.presets import PRESETS
 
 MODES = ("auto", "torch", "fa", "trt")
@@ -15,7 +16,6 @@ DECODERS = ("auto", "engine", "torch")
 PROFILES = ("auto", "fixed", "dynamic")
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
-DEFAULT_ENGINE_DIR = Path("ckpts/engines")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Settings:
     preset: str = "exact"
     scales: str | Path | None = None
     """A file from `hydit calibrate`. None is the one in `engine_dir`, made when it is missing."""
-    engine_dir: str | Path = DEFAULT_ENGINE_DIR
+    engine_dir: str | Path = field(default_factory=default_engine_dir)
     attention: str = "auto"
     """In trt mode: self-attention inside the block's engine, split out between two engines, or the faster."""
     vae: str = "auto"

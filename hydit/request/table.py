@@ -67,7 +67,7 @@ class Control:
         "make canny edges from the picture, or take it as given (default: tell from its looks)",
     )
     model: str | Path | None = option(
-        None, File("PATH"), "the ControlNet", "--controlnet", "a file or folder (default: the one in ckpts)"
+        None, File("PATH"), "the ControlNet", "--controlnet", "a file or folder (default: the downloaded one)"
     )
 
     def __post_init__(self) -> None:
@@ -83,7 +83,12 @@ class Reference:
     """A picture whose subject and style the IP-Adapter carries over."""
 
     image: Source = option(
-        MISSING, File(), "the reference image", "--ref-image-path", "a picture for the IP-Adapter to take after"
+        MISSING,
+        File(),
+        "the reference image",
+        "--ref-image-path",
+        "a picture for the IP-Adapter to take after. Upstream's examples use the module weights (--load-key), "
+        "--cfg-scale 3 and --infer-steps 100",
     )
     scale: float = option(
         1.0,
@@ -98,7 +103,7 @@ class Reference:
         File("DIR"),
         "the IP-Adapter",
         "--ip-adapter",
-        "a folder with ipa.pt and clip_img_encoder.pt (default: the one in ckpts)",
+        "a folder with ipa.pt and clip_img_encoder.pt (default: the downloaded one)",
     )
 
     def __post_init__(self) -> None:
@@ -178,7 +183,7 @@ class RequestFields:
         LoraList(),
         "the LoRAs",
         "--lora",
-        "a file, a PEFT folder, or a name in ckpts/t2i/lora; repeatable",
+        "a file, a PEFT folder, or a name in t2i/lora; repeatable",
         other_flags=("--lora-ckpt",),
         other_columns=("loras",),
     )

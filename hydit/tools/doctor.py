@@ -20,6 +20,7 @@ from hydit.backends.tensorrt.signature import signatures
 from hydit.backends.tensorrt.store import Store
 from hydit.components.graphs import side_stream
 from hydit.errors import EngineError, HyditError
+from hydit.host.advice import install_command, tensorrt_command
 from hydit.host.devices import resolve_device
 from hydit.host.flavors import ADVISED, HOPPER, RTX_ON_HOPPER, version_tuple
 from hydit.host.gpu import OLDEST_DRIVER, find_gpu
@@ -27,7 +28,8 @@ from hydit.host.version import __version__
 from hydit.model.architecture import Architecture
 from hydit.model.dit import DiT
 from hydit.request.settings import Settings
-from hydit.weights.locate import ModelFiles, NotDownloadedError
+from hydit.weights.download import NotDownloadedError
+from hydit.weights.locate import ModelFiles
 
 OK = "ok"
 NOTE = "note"
@@ -76,7 +78,7 @@ def _pytorch() -> Verdict:
     if gpu is None:
         return OK, build
     if not torch.version.cuda:
-        return FAULT, f"{build}, which cannot use the GPU. Run: pip uninstall torch && sh trt/install.sh"
+        return FAULT, f"{build}, which cannot use the GPU. Run: pip uninstall torch && {install_command('torch')}"
     needed = OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]))
     return FAULT, f"{build}, does not see the GPU. It needs driver {needed} or later, and this is {gpu.driver}"
 
@@ -85,7 +87,7 @@ def _packages() -> Verdict:
     try:
         versions = [f"{name} {version(name)}" for name in ("diffusers", "transformers", "polygraphy", "onnxscript")]
     except PackageNotFoundError as error:
-        return FAULT, f"{error.name} is not installed. Run: sh trt/install.sh"
+        return FAULT, f"{error.name} is not installed. Run: {install_command(error.name)}"
     return OK, ", ".join([f"hydit {__version__}", f"Python {platform.python_version()}", *versions])
 
 
@@ -112,8 +114,11 @@ def _run_tiny_engines(settings: Settings, device: torch.device, dit: DiT) -> Non
             TensorRTBackend(settings, device, (256, 256)).runner(dit, 2, 256)
     except EngineError as error:
         pinned = load_library().is_rtx and torch.cuda.get_device_capability(device) == HOPPER
-        remedy = f" --flavor rtx, which installs {RTX_ON_HOPPER}" if pinned else ", or try its other --flavor"
-        raise EngineError(f"{error}\nRun sh trt/install.sh{remedy}") from error
+        if pinned:
+            remedy = f"For {RTX_ON_HOPPER}, which runs here, run: {tensorrt_command('rtx', RTX_ON_HOPPER)}"
+        else:
+            remedy = f"Try the other TensorRT, or run: {tensorrt_command(load_library().flavor)}"
+        raise EngineError(f"{error}\n{remedy}") from error
 
 
 def _shortcoming(library: Library, device: torch.device) -> str | None:
@@ -122,7 +127,7 @@ def _shortcoming(library: Library, device: torch.device) -> str | None:
     cause = "It sums linear layers in fp16" if library.is_rtx else "It may reject some engines"
     if library.is_rtx and device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER:
         return f"{cause}; --infer-mode fa is closer to float32"
-    return f"{cause}; sh trt/install.sh installs {ADVISED[library.flavor]} or later"
+    return f"{cause}. For {ADVISED[library.flavor]} or later, run: {tensorrt_command(library.flavor)}"
 
 
 def _triton() -> Verdict:
@@ -153,7 +158,7 @@ def _weights(find_model: Callable[[], ModelFiles]) -> Verdict:
 def _engines(store: Store) -> Verdict:
     names = store.names()
     if not names:
-        return NOTE, f"none in {store.folder}. The first trt run builds them, or run: sh trt/build_engine.sh"
+        return NOTE, f"none in {store.folder}. The first trt run builds them, or run: hydit build"
     unusable = [name for name in names if status(store, name) not in (READY, NEWER)]
     if unusable:
         return NOTE, f"{len(unusable)} of {len(names)} are stale or damaged. Run: hydit engines remove --stale"

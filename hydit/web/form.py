@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from hydit.errors import InputError
+from hydit.host.home import home
 from hydit.request.lora import Lora
 from hydit.request.presets import ALL_TIMESTEPS, PRESETS
 from hydit.request.request import Request
@@ -23,6 +24,7 @@ from hydit.request.table import (
 from hydit.server.service import GenerationRequest, GenerationService
 from hydit.web.status import QUIETLY
 from hydit.web.strings import Translator
+from hydit.weights.catalogue import LORAS
 
 LORA_ROWS = 4
 FREE_SIZE = "free_size"
@@ -103,7 +105,7 @@ class Form:
         self.checkpoint.input(self._model_defaults, self.checkpoint, [self.steps, self.guidance], **QUIETLY)
         self.loras: list[tuple[gr.Dropdown, gr.Slider]] = []
         with gr.Accordion(say("loras"), open=False):
-            gr.Markdown(say("lora_hint"))
+            gr.Markdown(say("lora_hint", folder=f"`{home().name}/{LORAS}`"))
             for number in range(1, LORA_ROWS + 1):
                 with gr.Row():
                     name = _choice(say("lora", number=number), self._lora_choices(), "")
@@ -148,6 +150,7 @@ class Form:
             )
             self.canvas_strength = _slider(say("strength"), 0.01, 1, 1, 0.01)
         with gr.Accordion(say("reference"), open=False):
+            gr.Markdown(say("reference_hint"))
             self.reference = _upload(say("reference"), "reference")
             self.reference_scale = _slider(say("strength"), 0, 2, 1, 0.05)
         uploads = [self.control.upload, self.image.upload, self.canvas.upload]

@@ -4,6 +4,7 @@ from html import escape
 
 import gradio as gr
 
+from hydit.pictures.reading import register_formats
 from hydit.server.service import GenerationService
 from hydit.web.compare_tab import CompareTab
 from hydit.web.endpoint import add_endpoint
@@ -24,6 +25,7 @@ def theme() -> gr.Theme:
 
 def build_page(service: GenerationService, language: str) -> gr.Blocks:
     say = Translator(language)
+    register_formats()  # Gradio opens uploads too.
     with gr.Blocks(title=say("title"), analytics_enabled=False, delete_cache=CACHE_SECONDS) as page:
         gr.HTML(f"<h1>hydit</h1><p>{escape(service.description)}</p>", elem_id="heading", padding=False)
         with gr.Tabs() as tabs:

@@ -1,14 +1,14 @@
-"""Where adapters and other checkpoints are found by name: in the model's own folder, and then in ckpts."""
+"""Where adapters and other checkpoints are found by name: in the model's own folder, and then in hydit's home."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from hydit.errors import InputError
 from hydit.host.files import user_path
+from hydit.host.home import home
 from hydit.request.table import Control, Reference
 from hydit.weights.catalogue import ADAPTERS, CONTROLNETS, IP_ADAPTER, LORAS, controlnet_entry
 from hydit.weights.layout import DIFFUSERS_WEIGHTS, UPSTREAM, first_file, layout_of
-from hydit.weights.locate import DEFAULT_ROOT
 from hydit.weights.lora import PEFT_WEIGHTS
 
 _SUFFIXES = (".safetensors", ".pt", ".bin")
@@ -21,7 +21,7 @@ def _file_at(path: Path, names: tuple[str, ...]) -> Path | None:
 
 class AdapterIndex:
     def __init__(self, model_root: Path) -> None:
-        self._roots = (model_root, DEFAULT_ROOT)
+        self._roots = (model_root, home())
 
     def _entries(self, folder: str) -> Iterator[Path]:
         for root in self._roots:
@@ -41,10 +41,10 @@ class AdapterIndex:
         if file:
             return file
         if name in ADAPTERS:
-            raise InputError(f"the LoRA {name} is not in {DEFAULT_ROOT / LORAS}. Get it with: hydit download {name}")
+            raise InputError(f"the LoRA {name} is not in {home() / LORAS}. Get it with: hydit download {name}")
         raise InputError(
             f"there is no LoRA at {name}; give a file, a folder with {PEFT_WEIGHTS[0]}, or the name of one in "
-            f"{DEFAULT_ROOT / LORAS} ({', '.join(known) or 'there are none'})"
+            f"{home() / LORAS} ({', '.join(known) or 'there are none'})"
         )
 
     def controlnet(self, control: Control, style: bool) -> Path:
@@ -63,7 +63,7 @@ class AdapterIndex:
         file = self._first(f"{ADAPTERS[name].folder}/{file_name}", f"{CONTROLNETS}/{file_name}")
         if file:
             return file
-        raise InputError(f"the {control.type} ControlNet is not in {DEFAULT_ROOT}. Get it with: hydit download {name}")
+        raise InputError(f"the {control.type} ControlNet is not in {home()}. Get it with: hydit download {name}")
 
     def ip_adapter(self, reference: Reference) -> tuple[Path, Path]:
         """The adapter and its image encoder."""
@@ -78,13 +78,13 @@ class AdapterIndex:
             folders = (IP_ADAPTER, UPSTREAM.dit, f"{UPSTREAM.dit}/clip_img_encoder", "t2i/clip_img_encoder")
             file = self._first(*(f"{folder}/{name}" for folder in folders))
         if file is None:
-            place = reference.model or DEFAULT_ROOT
+            place = reference.model or home()
             raise InputError(f"{place} lacks the IP-Adapter's {name}. Get it with: hydit download ip-adapter")
         return file
 
     def checkpoints(self) -> dict[str, Path]:
         """Whole models' folders, and single DiT files."""
-        models = {path.name: path for path in sorted(DEFAULT_ROOT.glob("[!.]*")) if layout_of(path)}
+        models = {path.name: path for path in sorted(home().glob("[!.]*")) if layout_of(path)}
         files = (*self._entries("t2i/checkpoints"), *self._entries(UPSTREAM.dit))
         return models | {path.name: path for path in files if path.suffix in _SUFFIXES and path.name != "ipa.pt"}
 

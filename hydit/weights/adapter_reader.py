@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hydit.errors import InputError
+from hydit.host.contents import file_digest
 from hydit.host.files import Stamp, stamp
 from hydit.model.architecture import Architecture
-from hydit.request.job import Job
+from hydit.request.lora import Lora
+from hydit.request.table import RequestFields
 from hydit.weights import lora
 from hydit.weights.adapter_index import AdapterIndex
 from hydit.weights.controlnet import read_controlnet
 from hydit.weights.ip_adapter import read_ip_adapter
+from hydit.weights.layout import shards
 from hydit.weights.locate import ModelFiles
-from hydit.weights.pretrained import linear_shapes
+from hydit.weights.lora_targets import BERT, T5, LayerTable
+from hydit.weights.pretrained import encoder_shapes
 
 
 class AdapterFiles(NamedTuple):
@@ -25,6 +29,17 @@ class AdapterFiles(NamedTuple):
     ip_adapter: Stamp | None = None
     image_encoder: Stamp | None = None
 
+    def digests(self) -> dict[str, Any]:
+        """Of what the files hold, for the adapters that there are."""
+        digests: dict[str, Any] = {}
+        if self.loras:
+            digests["loras"] = [file_digest(*lora.lora_files(file.path)) for file, _ in self.loras]
+        if self.controlnet:
+            digests["controlnet"] = file_digest(*shards(self.controlnet.path))
+        if self.ip_adapter and self.image_encoder:
+            digests["ip_adapter"] = file_digest(self.ip_adapter.path, self.image_encoder.path)
+        return digests
+
 
 class AdapterReader:
     def __init__(self, files: ModelFiles, arch: Architecture) -> None:
@@ -34,20 +49,20 @@ class AdapterReader:
         self._checked: set[tuple[str, Stamp]] = set()
 
     @cached_property
-    def _targets(self) -> dict[str, lora.Target]:
+    def _targets(self) -> LayerTable:
         from transformers import BertModel, T5EncoderModel
 
         encoders = {
-            lora.BERT: linear_shapes(BertModel, self._files.root / self._files.layout.bert),
-            lora.T5: linear_shapes(T5EncoderModel, self._files.root / self._files.layout.t5),
+            BERT: encoder_shapes(BertModel, self._files.root / self._files.layout.bert),
+            T5: encoder_shapes(T5EncoderModel, self._files.root / self._files.layout.t5),
         }
-        return lora.targets(self.arch, encoders)
+        return LayerTable(self.arch, encoders)
 
     def lora(self, path: Path) -> list[lora.Update]:
         return lora.read_lora(path, self._targets)
 
-    def find(self, job: Job) -> AdapterFiles:
-        loras = tuple((stamp(self._index.lora(name)), strength) for name, strength in job.loras)
+    def find(self, job: RequestFields) -> AdapterFiles:
+        loras = tuple((stamp(self._index.lora(name)), strength) for name, strength in map(Lora.of, job.loras))
         found = AdapterFiles(loras)
         if job.control:
             count = len(job.control.weights)
@@ -60,7 +75,7 @@ class AdapterReader:
             found = found._replace(ip_adapter=stamp(adapter), image_encoder=stamp(encoder))
         return found
 
-    def check(self, job: Job) -> None:
+    def check(self, job: RequestFields) -> None:
         """Raise what running the job would, reading each file once."""
         found = self.find(job)
         for file, _ in found.loras:

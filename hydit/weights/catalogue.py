@@ -24,7 +24,7 @@ class Adapter(NamedTuple):
     repository: str
     files: tuple[str, ...]
     folder: str
-    """Below ckpts."""
+    """Below hydit's home."""
 
 
 def controlnet_entry(kind: str, style: bool) -> str:
@@ -46,3 +46,8 @@ ADAPTERS = {
     "porcelain": _lora("porcelain"),
     "ip-adapter": Adapter(f"{OWNER}/IP-Adapter", ("ipa.pt", "clip_img_encoder.pt"), IP_ADAPTER),
 }
+
+IP_ADAPTER_ADVICE = (
+    "Upstream's examples use it with the `module` weights, guidance 3 and 100 steps: "
+    f"--model-root {OWNER}/HunyuanDiT-v1.2 --load-key module --cfg-scale 3 --infer-steps 100"
+)

@@ -16,8 +16,10 @@ from hydit.model.architecture import Architecture, Shapes
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.rotary import reorder_heads
+from hydit.weights.completeness import require_whole
 from hydit.weights.keys import from_diffusers, has_diffusers_names
 from hydit.weights.layout import shards
+from hydit.weights.single_file import dit_prefix, under
 
 _WRAPPERS = ("module.", "_orig_mod.")  # Left by distributed training and by torch.compile.
 
@@ -68,6 +70,7 @@ def _tensors(content: dict[str, Any], path: Path, load_key: str | None) -> Weigh
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    require_whole(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -95,6 +98,7 @@ def name_a_few(names: Iterable[str]) -> str:
 
 def upstream_names(state: Weights) -> tuple[Weights, Shapes]:
     """The tensors of a state in either naming, and their shapes, which cost no reading."""
+    state = under(dit_prefix(state), state)
     for wrapper in _WRAPPERS:
         state = {name.replace(wrapper, ""): tensor for name, tensor in state.items()}
     meta: Weights = {name: tensor.to("meta") for name, tensor in state.items()}

@@ -1,6 +1,7 @@
 """Fetching models and adapters from the Hugging Face hub into a plain folder."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,7 +38,7 @@ class _Repository:
         self._revision = info.sha
 
     def fetch(self, wanted: Iterable[str], folder: Path, card: Card | None = None) -> None:
-        """Run again, it carries on from where it stopped."""
+        """Run again, it keeps the whole files. huggingface-hub starts an unfinished one from its beginning."""
         from huggingface_hub import snapshot_download
 
         names = [name for name in wanted if not (folder / name).is_file()]
@@ -53,7 +54,13 @@ class _Repository:
             if names:
                 snapshot_download(self.id, revision=self._revision, local_dir=folder, allow_patterns=names)
         except Exception as error:
-            raise HyditError(f"the download stopped ({first_line(error)}). {self._remedy}") from error
+            lines = [
+                f"the download stopped ({first_line(error)}). {self._remedy}",
+                "Whole files are kept, and an unfinished one starts again.",
+            ]
+            if os.environ.get("HF_ENDPOINT"):
+                lines.append("Files in Xet storage can bypass a mirror. If so, set HF_HUB_DISABLE_XET=1.")
+            raise HyditError("\n".join(lines)) from error
 
 
 def download(repository: str, folder: Path, load_key: str | None = None, with_dit: bool = True) -> None:
@@ -67,6 +74,13 @@ def download(repository: str, folder: Path, load_key: str | None = None, with_di
     source.fetch(layout.pick(listing, load_key, with_dit), folder, Card(repository=repository))
 
 
+def download_component(repository: str, folder: Path, component: str) -> None:
+    """Fetch one subfolder of a model in diffusers' layout."""
+    source = _Repository(repository, repository)
+    wanted = DIFFUSERS.pick(source.sizes, None, with_dit=False)
+    source.fetch([name for name in wanted if name.startswith(f"{component}/")], folder, Card(repository=repository))
+
+
 def download_adapter(name: str, folder: Path) -> None:
     repository, files, _ = ADAPTERS[name]
     if all((folder / file).is_file() for file in files):
@@ -76,3 +90,7 @@ def download_adapter(name: str, folder: Path) -> None:
     if absent:
         raise HyditError(f"{repository} no longer holds {', '.join(absent)}; fetch its files by hand into {folder}")
     source.fetch(files, folder)
+
+
+class NotDownloadedError(InputError):
+    """A hub model that would be fetched on first use."""

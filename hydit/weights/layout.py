@@ -7,9 +7,11 @@ from pathlib import Path
 
 from hydit.errors import InputError
 from hydit.host.records import read_json
+from hydit.weights.completeness import require_not_dangling, require_whole
 
 LOAD_KEYS = ("ema", "module", "distill", "merge")
 CARD = "hydit.json"
+VARIANTS = ("fp16", "bf16")
 
 Choices = tuple[str, ...]
 """Files of which one is needed, the preferred first."""
@@ -19,12 +21,28 @@ def _within(folder: str, *names: str) -> Choices:
     return tuple(f"{folder}/{name}" for name in names)
 
 
-def _with_indexes(*names: str) -> Choices:
-    return tuple(name + suffix for name in names for suffix in ("", ".index.json"))
+def _weight_files(safetensors: str, pickled: str) -> Choices:
+    """Whole or as an index of shards, and plain or as `save_pretrained(variant=...)` names them."""
+    names = []
+    for name in (safetensors, pickled):
+        names += [name, f"{name}.index.json"]
+    for variant in VARIANTS:
+        for name in (safetensors, pickled):
+            stem, suffix = name.split(".")
+            names += [f"{stem}.{variant}.{suffix}", f"{name}.index.{variant}.json"]
+    return tuple(names)
 
 
-_ENCODER = _with_indexes("model.safetensors", "pytorch_model.bin")
-DIFFUSERS_WEIGHTS = _with_indexes("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+def variant_of(path: Path) -> str | None:
+    return next((variant for variant in VARIANTS if f".{variant}." in path.name), None)
+
+
+def is_index(name: str) -> bool:
+    return ".index." in name and name.endswith(".json")
+
+
+ENCODER_WEIGHTS = _weight_files("model.safetensors", "pytorch_model.bin")
+DIFFUSERS_WEIGHTS = _weight_files("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 
 
 def _upstream_dits(load_key: str | None) -> Choices:
@@ -51,7 +69,11 @@ class Layout:
     def needs(self, load_key: str | None, with_dit: bool) -> Iterator[Choices]:
         if with_dit:
             yield self.dit_choices(load_key)
-        for folder, weights in ((self.bert, _ENCODER), (self.t5, _ENCODER), (self.vae, DIFFUSERS_WEIGHTS)):
+        for folder, weights in (
+            (self.bert, ENCODER_WEIGHTS),
+            (self.t5, ENCODER_WEIGHTS),
+            (self.vae, DIFFUSERS_WEIGHTS),
+        ):
             yield _within(folder, "config.json")
             yield _within(folder, *weights)
         yield _within(self.bert_tokenizer, "vocab.txt", "tokenizer.json")
@@ -67,6 +89,15 @@ class Layout:
                 absent.append(root / choices[0])
         return absent
 
+    def present(self, root: Path, load_key: str | None, with_dit: bool) -> list[Path]:
+        """The files that are read, with the shards of each index."""
+        files: list[Path] = []
+        for choices in self.needs(load_key, with_dit):
+            found = first_file(root, choices)
+            if found:
+                files += dict.fromkeys([found, *shards(found)])
+        return files
+
     def pick(self, listing: Collection[str], load_key: str | None, with_dit: bool) -> list[str]:
         """The files to fetch out of a repository: each weight in one format only."""
         patterns = [*self.optional]
@@ -75,9 +106,10 @@ class Layout:
         for choices in self.needs(load_key, with_dit):
             chosen = next((name for name in choices if name in listing), choices[0])
             patterns.append(chosen)
-            if chosen.endswith(".index.json"):
-                stem, suffix = chosen.removesuffix(".index.json").rsplit(".", 1)
-                patterns.append(f"{stem}-*-of-*.{suffix}")
+            if is_index(chosen):
+                stem, suffix = chosen.partition(".index.")[0].rsplit(".", 1)
+                variant = variant_of(Path(chosen))
+                patterns.append(f"{stem}.{variant}-*-of-*.{suffix}" if variant else f"{stem}-*-of-*.{suffix}")
         return sorted(name for name in listing if any(fnmatch(name, pattern) for pattern in patterns))
 
 
@@ -116,8 +148,9 @@ def first_file(root: Path, choices: Choices) -> Path | None:
 
 def shards(path: Path) -> list[Path]:
     """The files that an index names, or else the file itself."""
-    if not path.name.endswith(".index.json"):
+    if not is_index(path.name):
         return [path]
+    require_whole(path)
     names = set(read_json(path).get("weight_map", {}).values())
     return [path.with_name(Path(name).name) for name in sorted(names)]
 
@@ -126,6 +159,7 @@ def find_dit(path: Path, load_key: str | None = None) -> Path:
     """`path` if it is a file, or else the DiT in that folder."""
     if path.is_file():
         return path
+    require_not_dangling(path)
     if not path.is_dir():
         raise InputError(f"there is no DiT at {path}; give a .pt or .safetensors file, or a folder that holds one")
     training = tuple(sorted(file.name for file in path.glob("*_model_states.pt")))

@@ -8,22 +8,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydit.errors import InputError, require_choice
+from hydit.host.contents import file_digest
 from hydit.host.files import user_path
+from hydit.host.home import LOCAL_HOME, home
 from hydit.request.defaults import Defaults
 from hydit.weights.card import Card
 from hydit.weights.catalogue import DEFAULT_REPOSITORY, MODELS, OWNER
-from hydit.weights.download import download, folder_for
-from hydit.weights.layout import DIFFUSERS, LOAD_KEYS, Layout, find_dit, first_file, layout_of
+from hydit.weights.completeness import require_not_dangling, require_whole
+from hydit.weights.download import NotDownloadedError, download, folder_for
+from hydit.weights.layout import DIFFUSERS, LOAD_KEYS, Layout, find_dit, first_file, layout_of, shards
+from hydit.weights.single_file_folder import folder_for_single_file
 
 if TYPE_CHECKING:
     from hydit.weights.checkpoint import Checkpoint
 
-DEFAULT_ROOT = Path("ckpts")
+DEFAULT_ROOT = Path(LOCAL_HOME)
+"""As a default argument, this very object stands for `home()`."""
 DEMO_ROOT = Path(__file__).parents[1] / "demo_model"
-
-
-class NotDownloadedError(InputError):
-    """A hub model that would be fetched on first use."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class ModelFiles:
 
         return read_checkpoint(self.dit, self.load_key)
 
+    def digests(self) -> dict[str, str]:
+        """Of what the files hold now."""
+        others = self.layout.present(self.root, self.load_key, with_dit=False)
+        return {"dit": file_digest(*shards(self.dit)), "encoders_and_vae": file_digest(*others)}
+
     @property
     def defaults(self) -> Defaults:
         origin = self.card.repository or str(self.root.resolve())
@@ -57,23 +63,25 @@ class ModelFiles:
         return model if self.own_dit and self.layout is DIFFUSERS else f"{model}/{self.dit.name}"
 
 
-def _folder_and_repository(model_root: str | Path) -> tuple[Path, str | None]:
+def _folder_and_repository(model_root: str | Path, fetch: bool) -> tuple[Path, str | None]:
     """The repository is None for a folder of the user's, which is never downloaded into unasked."""
-    root = user_path(model_root)
+    root = user_path(home() if model_root is DEFAULT_ROOT else model_root)
+    if root.is_file():
+        return folder_for_single_file(root, fetch), None
     if layout_of(root):
         return root, None
     if root.name == "t2i" and layout_of(root.parent):
         return root.parent, None
-    if root.resolve() == DEFAULT_ROOT.resolve():
+    if root.resolve() in (home().resolve(), LOCAL_HOME.resolve()):
         return folder_for(DEFAULT_REPOSITORY, root), DEFAULT_REPOSITORY
     if str(model_root) in MODELS:
         repository = MODELS[str(model_root)]
-        return folder_for(repository, DEFAULT_ROOT), repository
+        return folder_for(repository, home()), repository
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model_root)) and not root.parent.exists():
-        return folder_for(str(model_root), DEFAULT_ROOT), str(model_root)
+        return folder_for(str(model_root), home()), str(model_root)
     raise InputError(
         f"--model-root {model_root} {'holds no model' if root.exists() else 'does not exist'}; give a folder with "
-        f"t2i/ or transformer/ in it, or a hub id such as {DEFAULT_REPOSITORY}. A single file goes to --dit-weight"
+        f"t2i/ or transformer/ in it, ComfyUI's single file, or a hub id such as {DEFAULT_REPOSITORY}"
     )
 
 
@@ -88,7 +96,7 @@ def locate(
     if load_key is not None:
         require_choice("--load-key", load_key, LOAD_KEYS)
     dit = find_dit(user_path(dit_weight), load_key) if dit_weight else None
-    root, repository = _folder_and_repository(model_root)
+    root, repository = _folder_and_repository(model_root, fetch)
     layout = layout_of(root)
     if repository and fetch and (layout is None or layout.missing(root, load_key, with_dit=not dit)):
         if before_download:
@@ -100,9 +108,13 @@ def locate(
 
     card = Card.read(root)
     missing = layout.missing(root, load_key, with_dit=not dit)
+    for path in missing:
+        require_not_dangling(path)
     if missing:
         listing = "".join(f"  {path}\n" for path in missing)
         raise InputError(f"the model lacks these files:\n{listing}{_remedy(root, layout, card, load_key, missing)}")
+    for path in layout.present(root, load_key, with_dit=not dit):
+        require_whole(path)
     own = first_file(root, layout.dit_choices(load_key))
     if layout is DIFFUSERS and load_key not in (None, "ema") and not dit:
         distilled = "distilled" in (card.repository or root.name).lower()
@@ -114,6 +126,9 @@ def locate(
 
 
 def _remedy(root: Path, layout: Layout, card: Card, load_key: str | None, missing: list[Path]) -> str:
+    if layout is DIFFUSERS and not card.repository and any(path.parent.name == layout.dit for path in missing):
+        # Only the folder's maker has its DiT, and the released one would silently stand in for a fine-tune.
+        return "Fetch them from where this folder came, or name its DiT with --dit-weight."
     repository = card.repository or (DEFAULT_REPOSITORY if layout is DIFFUSERS else f"{OWNER}/HunyuanDiT-v1.2")
     command = f"hydit download {repository} --to {shlex.quote(str(root))}"
     if load_key == "module":
@@ -126,5 +141,5 @@ def _remedy(root: Path, layout: Layout, card: Card, load_key: str | None, missin
         target = shlex.quote(str(root / layout.dit))
         lines.append(f"Get the DiT with: hf download {OWNER}/Distillation-v1.2 {missing[0].name} --local-dir {target}")
     if not card.repository:
-        lines.append("If the folder holds another release, name that release's repository instead.")
+        lines.append("If the folder holds another release or a fine-tune, name that one's repository instead.")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
 """Loading the encoders and the VAE through transformers and diffusers, from local files only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from hydit.errors import InputError, first_line
+from hydit.host.records import read_json
 from hydit.model.architecture import Shapes
-from hydit.weights.checkpoint import name_a_few
+from hydit.weights.checkpoint import name_a_few, read_file
+from hydit.weights.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, first_file, variant_of
+from hydit.weights.single_file import BERT_PREFIX, T5_PREFIX, VAE_PREFIX, has_ldm_names, packed_shapes, under
 
 
 def _hidden_progress_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,21 +45,42 @@ def reading(folder: Path) -> Iterator[None]:
 
 def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     """Both libraries would fill a missing tensor with noise and carry on."""
+    file = first_file(folder, ENCODER_WEIGHTS + DIFFUSERS_WEIGHTS)
     with reading(folder):
-        model, info = model_class.from_pretrained(folder, local_files_only=True, output_loading_info=True, **options)
-    missing = info["missing_keys"]
+        if file and packed_shapes(file):
+            model, missing = _load_packed(model_class, file, **options)
+        else:
+            variant = variant_of(file) if file else None
+            options |= {"variant": variant, "local_files_only": True, "output_loading_info": True}
+            model, info = model_class.from_pretrained(folder, **options)
+            missing = info["missing_keys"]
     if missing:
         raise InputError(f"the weights in {folder} lack {name_a_few(missing)}; download them again")
     return model.eval().requires_grad_(False)
 
 
-def linear_shapes(model_class: Any, folder: Path) -> Shapes:
-    """The linear layers of a text encoder, from its config alone."""
+def _load_packed(model_class: Any, file: Path, **options: Any) -> tuple[Any, Iterable[str]]:
+    """One component of ComfyUI's single file, and the tensors that it lacks."""
+    state = read_file(file)
+    config = read_json(file.with_name("config.json"))
+    if "model_type" in config:
+        tensors = under(BERT_PREFIX if config["model_type"] == "bert" else T5_PREFIX, state)
+        model, info = model_class.from_pretrained(None, state_dict=tensors, output_loading_info=True, **options)
+        return model, info["missing_keys"]
+
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+    tensors = under(VAE_PREFIX, state)
+    if has_ldm_names(tensors):
+        tensors = convert_ldm_vae_checkpoint(tensors, config)
+    model = model_class.from_config(config)
+    return model, model.load_state_dict(tensors, strict=False).missing_keys
+
+
+def encoder_shapes(model_class: Any, folder: Path) -> Shapes:
+    """The tensors in the layers of a text encoder, from its config alone."""
     with reading(folder), torch.device("meta"):
         config = model_class.config_class.from_pretrained(folder, local_files_only=True)
         encoder = model_class(config).encoder
-    shapes: Shapes = {}
-    for name, module in encoder.named_modules(prefix="encoder"):
-        if isinstance(module, torch.nn.Linear):
-            shapes[f"{name}.weight"] = tuple(module.weight.shape)
-    return shapes
+    parameters = encoder.named_parameters(prefix="encoder")
+    return {name: tuple(tensor.shape) for name, tensor in parameters if "embed_tokens" not in name}

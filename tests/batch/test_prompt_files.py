@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 from adapter_files import photo, save_lora
+from PIL import Image
 from support import TINY, hydit
 
 from hydit.batch.columns import row_values
 from hydit.batch.table import read_table
+from hydit.errors import InputError
 
 CLEAN = 'prompt,seed,cfg_scale,size,sampler\n"a cat, ""Tom""",7,2.5,256x384,euler\n一只狗,,,,\n'
 ROWS = [
@@ -121,3 +123,79 @@ def test_every_fault_is_named_with_its_line_before_a_model_loads(tiny_root, caps
     ]
     assert all(cause in fault for cause, fault in zip(causes, faults, strict=True)), faults
     assert hydit("batch", "job/p.csv") == 2  # And before 14 GB are fetched.
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts", "unknown"),
+    [
+        (
+            "p.tsv",
+            'Prompt\tCategory\tNote\n"O K" in red\tArt\t\nit says "go"\tArt\t\n',
+            ['"O K" in red', 'it says "go"'],
+            "Category, Note",
+        ),
+        ("p.tsv", 'prompt\tprompt_id\n"a ""b""\tc"\t1\n', ['a "b"\tc'], "prompt_id"),
+        ("p.csv", "Prompts,Category\nA red car.,Colors\n", ["A red car."], "Category"),
+        ("p.csv", "image_id,caption\n7,a cat\n", ["a cat"], "image_id"),
+        (
+            "p.jsonl",
+            '{"tag": "one", "include": [{"count": 1}], "prompt": "a cow"}\n' * 2,
+            ["a cow"] * 2,
+            "tag, include",
+        ),
+    ],
+    ids=["PartiPrompts", "from a spreadsheet", "DrawBench", "captions", "GenEval"],
+)
+def test_prompt_sets_as_they_are_published(name, text, prompts, unknown, caplog):
+    assert [row["prompt"] for row in rows(name, text)] == prompts
+    assert caplog.messages == [f"These columns of {name} are no options, and are kept as notes: {unknown}"]
+
+
+@pytest.mark.parametrize("heading", ["step", "cfg", "neg", "Neg Prompt", "heigth", "samplr", "image path"])
+def test_a_near_miss_is_still_an_error(heading):
+    with pytest.raises(InputError, match="is no option"):
+        rows("p.csv", f"prompt,{heading}\na,1\n")
+
+
+def test_a_line_of_automatic1111s_options(caplog):
+    line = "--prompt a red star --negative_prompt 'blue, dark' --steps 2 --cfg_scale 3.5 --seed -1 --width 384 "
+    line += '--height 256 --batch_size 2 --sampler_name "DPM++ 2M"'
+    first, second, _ = rows("p.txt", f"{line}\na cat --ar 16:9\na dog --v 5\n")
+    numbers = {"infer_steps": 2, "cfg_scale": 3.5, "seed": -1, "image_size": (256, 384), "batch_size": 2}
+    assert first == {"prompt": "a red star", "negative": "blue, dark", "sampler": "dpmms", **numbers}
+    assert second == {"prompt": "a cat --ar 16:9"}
+    assert caplog.messages == ["p.txt, line 2: --ar is drawn as words. Options need --prompt first."]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--tiling true --n_iter 3", "hydit has no --tiling, --n_iter"),
+        ("--sampler_name 'Euler a'", "'euler a'; choose one of"),
+        ("--steps", "--steps has no value"),
+        ("cat's", "No closing quotation"),
+    ],
+)
+def test_its_other_options_are_refused_by_name(options, cause, capsys):
+    Path("p.txt").write_text(f"--prompt a {options}")
+    assert hydit("batch", "p.txt", "--demo") == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_checking_reads_a_shared_photo_once(tiny_root, monkeypatch):
+    for name in ("shared.png", "other.png"):
+        photo().save(name)
+    Path("p.csv").write_text("prompt,image,strength\n" + "a,shared.png,0.5\nb,other.png,\nc,shared.png,0.9\n" * 5)
+    opened = []
+    real = Image.open
+    monkeypatch.setattr(Image, "open", lambda path, **options: opened.append(path.name) or real(path, **options))
+    assert hydit("batch", "p.csv", "--model-root", tiny_root, "--check") == 0
+    assert opened == ["shared.png", "other.png"]
+
+
+def test_escape_codes_never_reach_the_terminal(capsys):
+    Path("p.csv").write_text("prompt,image,lora,\x1b[2J\na,\x1b]0;x\x07.png,,\nb,,\x9b31m,\n")
+    assert hydit("batch", "p.csv", "--demo") == 2
+    said = capsys.readouterr().err
+    assert "\\x1b]0;x\\x07.png" in said
+    assert said.replace("\n", "").isprintable()

@@ -17,7 +17,7 @@ from demo.captions import COLOURS, Scene, english
 from demo.checker import read_scene
 from hydit import InputError, Request
 from hydit.pictures.fitting import fitted
-from hydit.pictures.reading import read_mask, read_photo
+from hydit.pictures.reading import read_mask, read_photo, register_formats
 from hydit.request import SAMPLERS, Defaults
 
 CLEAN = photo(96, 144)
@@ -29,6 +29,13 @@ def sideways(path):
     CLEAN.rotate(90, expand=True).save(path, exif=exif, quality=98, subsampling=0)
 
 
+def sideways_heic(path):
+    register_formats()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    CLEAN.rotate(90, expand=True).save(path, exif=exif.tobytes(), quality=-1, chroma=444)
+
+
 def sixteen_bits(path):
     Image.fromarray(np.asarray(CLEAN.convert("L")).astype(np.uint16) * 257).save(path)
 
@@ -38,6 +45,13 @@ def sixteen_bits(path):
     [
         ("turned.JPG", sideways, False),
         ("turned.webp", lambda path: CLEAN.save(path, lossless=True), False),
+        ("phone.HEIC", sideways_heic, False),
+        ("browser.avif", lambda path: CLEAN.save(path, quality=100, subsampling="4:4:4"), False),
+        (
+            "depth.jpg",
+            lambda path: CLEAN.save(path, "MPO", save_all=True, append_images=[photo(9, 9)], quality=98, subsampling=0),
+            False,
+        ),
         ("print.jpg", lambda path: CLEAN.convert("CMYK").save(path, quality=98), False),
         ("palette.png", lambda path: CLEAN.quantize(64).save(path), False),
         ("palette.gif", lambda path: CLEAN.quantize(64).save(path), False),
@@ -60,8 +74,9 @@ def test_transparency_shows_white():
     assert read_photo(Image.new("RGBA", (2, 2), (9, 9, 9, 0)), "it").getpixel((0, 0)) == (255, 255, 255)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 def test_a_truncated_file_is_refused(kind, capsys):
+    register_formats()
     buffer = io.BytesIO()
     CLEAN.save(buffer, kind)
     Path("half").write_bytes(buffer.getvalue()[: buffer.tell() // 2])

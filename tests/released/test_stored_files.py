@@ -41,7 +41,9 @@ def test_a_finished_batch_has_nothing_left_to_make(capsys):
     Path("prompts.txt").write_text("a red star on a white background\n")
     assert hydit("batch", "prompts.txt", *QUICK) == 0
     assert "0 made, 1 done earlier" in capsys.readouterr().out
-    assert Path("results/batch.jsonl").read_bytes() == (FILES / "batch/batch.jsonl").read_bytes()
+    entry = stored(Path("results/batch.jsonl"))
+    del entry["settings"]["contents"]
+    assert entry == stored(FILES / "batch/batch.jsonl")
 
 
 def test_a_calibration_still_converts_its_weights():

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
-from support import ROOT, run, serving
+from support import QUICK_FLAGS, ROOT, packed_file, run, serving
 
 from hydit import Control, Reference
 from hydit.pictures import read_settings
@@ -76,6 +76,7 @@ def hub(tiny_root, upstream_root, tmp_path):
 
     with serving(Handler) as address:
         variables = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "PYTHONPATH": str(ROOT)}
+        state.variables = variables
         state.hydit = lambda *arguments: run(sys.executable, "-m", "hydit", *arguments, env=variables)
         yield state
 
@@ -93,11 +94,13 @@ def test_the_first_run_fetches_only_what_it_needs_and_later_ones_nothing(hub, ti
     assert not hub.requests
 
 
-def test_a_broken_download_carries_on(hub):
+def test_a_broken_download_keeps_its_whole_files(hub):
     hub.refuse = "text_encoder_2/model.safetensors"
     broken = hub.hydit("download")
     assert broken.returncode == 1
     assert "hydit download" in broken.stderr
+    assert "an unfinished one starts again" in broken.stderr
+    assert "HF_HUB_DISABLE_XET=1" in broken.stderr
     assert "Traceback" not in broken.stderr
     hub.refuse = None
     assert hub.hydit("download").returncode == 0
@@ -120,11 +123,12 @@ def test_the_printed_command_completes_a_folder(hub, upstream_root):
 def test_adapters_land_where_they_are_looked_for(hub):
     for name in ("canny", "canny-v1.1", "jade", "ip-adapter", "v1.2-distilled"):
         assert hub.hydit("download", name).returncode == 0
-    shelf = AdapterIndex(locate("v1.2-distilled", fetch=False).root)
-    assert [shelf.controlnet(Control("x"), style).read_text()[-4:] for style in (False, True)] == ["v1.2", "v1.1"]
-    assert list(shelf.loras()) == ["jade"]
-    assert [path.name for path in shelf.ip_adapter(Reference("x"))] == ["ipa.pt", "clip_img_encoder.pt"]
-    assert list(shelf.checkpoints()) == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
+    assert "module --cfg-scale 3 --infer-steps 100" in hub.hydit("download", "ip-adapter").stdout
+    index = AdapterIndex(locate("v1.2-distilled", fetch=False).root)
+    assert [index.controlnet(Control("x"), style).read_text()[-4:] for style in (False, True)] == ["v1.2", "v1.1"]
+    assert list(index.loras()) == ["jade"]
+    assert [path.name for path in index.ip_adapter(Reference("x"))] == ["ipa.pt", "clip_img_encoder.pt"]
+    assert list(index.checkpoints()) == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
     assert locate(fetch=False).layout is DIFFUSERS
     assert "README.md" not in hub.fetched
     assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) == 15
@@ -141,3 +145,23 @@ def test_shards_are_picked_with_their_index():
     shards = [f"text_encoder_2/model-0000{n}-of-00002.safetensors" for n in (1, 2)]
     listing = [*shards, "text_encoder_2/model.safetensors.index.json", "text_encoder_2/pytorch_model.bin"]
     assert DIFFUSERS.pick(listing, None, with_dit=True) == listing[:3]
+
+
+def test_a_single_file_fetches_only_what_it_lacks(hub, tiny_root):
+    file = packed_file(tiny_root, "packed.safetensors", without="vae.")
+    for _ in range(2):
+        reply = hub.hydit("sample", "--model-root", file, *QUICK_FLAGS)
+        assert reply.returncode == 0, reply.stderr
+    assert sorted(hub.fetched) == ["tokenizer/vocab.txt", "vae/config.json", "vae/diffusion_pytorch_model.safetensors"]
+
+
+def test_with_no_ckpts_folder_the_weights_are_fetched_once_for_every_folder(hub, tmp_path, monkeypatch):
+    del hub.variables["HYDIT_HOME"]
+    hub.variables["XDG_DATA_HOME"] = str(tmp_path / "data")
+    for name in ("one", "two"):
+        Path(tmp_path, name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        assert hub.hydit("sample", *QUICK_FLAGS).returncode == 0
+        assert [path.name for path in Path().iterdir()] == ["results"]
+    assert len(hub.fetched) == len(set(hub.fetched))
+    assert (tmp_path / "data/hydit/HunyuanDiT-v1.2-Diffusers-Distilled/vae").is_dir()

@@ -91,7 +91,7 @@ def test_nothing_in_a_checkpoint_is_executed(state):
 def test_damaged_files_are_named(state, name, damage):
     (torch.save if name.endswith("pt") else save_file)(state, name)
     Path(name).write_bytes(damage(Path(name).read_bytes()))
-    with pytest.raises(InputError, match=f"{name}.*download it again"):
+    with pytest.raises(InputError, match=f"{name}.*(download it again|git lfs pull)"):
         read_checkpoint(Path(name))
 
 

@@ -23,6 +23,7 @@ from hydit.backends.tensorrt.worker import Outcome, Task
 from hydit.components.vae_decoder import DECODE
 from hydit.errors import BuildError, EngineError, InputError
 from hydit.host.activity import activity
+from hydit.host.advice import tensorrt_command
 from hydit.host.files import require_writable
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
@@ -73,7 +74,7 @@ class Builder:
         else:
             raise InputError(
                 f"{self.library.title} builds on the GPU that will run the engines, and PyTorch sees none. "
-                "TensorRT-RTX needs no GPU to build: sh trt/install.sh --flavor rtx"
+                f"TensorRT-RTX needs no GPU to build: {tensorrt_command('rtx')}"
             )
         self.float32_products = self.target != TURING_TARGET
 

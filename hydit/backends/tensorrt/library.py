@@ -12,11 +12,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from hydit.errors import EngineError, InputError
+from hydit.host.advice import is_checkout, tensorrt_command
 from hydit.host.flavors import FLAVOR_VARIABLE, MODULES, OLDEST, TITLES, version_tuple
 
 log = logging.getLogger(__name__)
-
-HOW_TO_INSTALL = "Run `sh trt/install.sh` in a checkout, or: pip install polygraphy onnxscript tensorrt-rtx-cu13"
 
 
 def installed_flavors() -> list[str]:
@@ -51,7 +50,7 @@ def load_library() -> Library:
     """With both flavours installed, Polygraphy's own variable decides; trt/activate.sh sets it."""
     flavors = installed_flavors()
     if not flavors:
-        raise InputError(f"TensorRT and Polygraphy are not installed. {HOW_TO_INSTALL}")
+        raise InputError(f"TensorRT and Polygraphy are not installed. Run: {tensorrt_command()}")
     os.environ.setdefault(FLAVOR_VARIABLE, "1" if flavors == ["rtx"] else "0")
     wanted = "tensorrt" if os.environ[FLAVOR_VARIABLE] == "0" else "rtx"
     if wanted not in flavors:
@@ -70,10 +69,12 @@ def load_library() -> Library:
     G_LOGGER.use_python_logging_system = True
     G_LOGGER.python_logger = log
     library = Library(wanted, lazy_import_trt())
-    with reporting(f"{TITLES[wanted]} does not load. Run `. trt/activate.sh`, or `sh trt/install.sh` again"):
+    command = tensorrt_command(wanted)
+    remedy = f"Run `. trt/activate.sh`, or `{command}` again" if is_checkout() else f"Run `{command}`"
+    with reporting(f"{TITLES[wanted]} does not load. {remedy}"):
         version = library.trt.__version__
     if version_tuple(version) < OLDEST[wanted]:
-        raise InputError(f"{library.title} is older than {'.'.join(map(str, OLDEST[wanted]))}. Run: sh trt/install.sh")
+        raise InputError(f"{library.title} is older than {'.'.join(map(str, OLDEST[wanted]))}. Run: {command}")
     return library
 
 

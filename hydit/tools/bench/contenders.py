@@ -15,9 +15,10 @@ from hydit.pipeline import Pipeline
 from hydit.request.job import Job
 from hydit.request.request import Request
 from hydit.request.sizes import token_count
-from hydit.weights.layout import DIFFUSERS
+from hydit.weights.layout import DIFFUSERS, variant_of
 from hydit.weights.locate import ModelFiles
 from hydit.weights.pretrained import reading
+from hydit.weights.single_file import packed_components
 
 
 class Timed(NamedTuple):
@@ -47,13 +48,14 @@ class DiffusersContender:
     def __init__(self, files: ModelFiles, device: torch.device, compiled: bool) -> None:
         import diffusers
 
-        if files.layout is not DIFFUSERS or not files.own_dit:
+        if files.layout is not DIFFUSERS or not files.own_dit or packed_components(files.dit):
             raise InputError("the diffusers rows need a whole diffusers folder; choose --rows, or use --random-weights")
         self.device = device
         self.defaults = files.defaults
         self.library = f"diffusers {diffusers.__version__}, PyTorch {torch.__version__}"
         with reading(files.root):
-            self.pipe = diffusers.HunyuanDiTPipeline.from_pretrained(files.root, dtype=working_dtype("auto", device))
+            options = {"dtype": working_dtype("auto", device), "variant": variant_of(files.dit)}
+            self.pipe = diffusers.HunyuanDiTPipeline.from_pretrained(files.root, **options)
         self.pipe.to(device).set_progress_bar_config(disable=True)
         if compiled:
             torch.compiler.reset()

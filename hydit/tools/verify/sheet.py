@@ -22,7 +22,9 @@ def sheet(pairs: Sequence[tuple[Image.Image, Image.Image]], reference: str, cand
     page = Image.new("RGB", (page_width, page_height), "white")
     draw = ImageDraw.Draw(page)
     for row, (expected, actual) in enumerate(pairs):
-        difference = ImageChops.difference(expected, actual).point(lambda level: min(255, GAIN * level))
+        difference = ImageChops.difference(expected.convert("RGB"), actual.convert("RGB")).point(
+            lambda level: min(255, GAIN * level)
+        )
         captions = f"{row + 1}. {reference}", candidate, f"difference x{GAIN}, {psnr(expected, actual):.1f} dB"
         for column, (image, caption) in enumerate(zip((expected, actual, difference), captions, strict=True)):
             left = GAP + column * (width + GAP)

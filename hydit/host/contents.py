@@ -1,0 +1,29 @@
+"""Telling files apart by what they hold."""
+
+import hashlib
+import mmap
+from functools import lru_cache
+from pathlib import Path
+
+from hydit.host.files import Stamp, stamp
+
+WHOLE_UP_TO = 2**28  # Bytes.
+STRIDE = 2**18
+SAMPLE = 64
+
+
+def file_digest(*paths: Path) -> str:
+    """A file past WHOLE_UP_TO is sampled all through, since hashing a model would add seconds to every start."""
+    return hashlib.sha256(b"".join(_digest_of(stamp(path)) for path in paths)).hexdigest()[:16]
+
+
+@lru_cache(maxsize=4096)
+def _digest_of(file: Stamp) -> bytes:
+    with file.path.open("rb") as opened:
+        if file.size <= WHOLE_UP_TO:
+            return hashlib.file_digest(opened, "sha256").digest()
+        digest = hashlib.sha256(str(file.size).encode())
+        with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for start in range(0, file.size, STRIDE):
+                digest.update(data[start : start + SAMPLE])
+        return digest.digest()
