@@ -82,6 +82,7 @@ def read_lora(path: Path, table: LayerTable) -> list[Update]:
     """At strength 1. Every tensor in the file must find its place."""
     state = read_file(path)
     layers = _keys_by_layer(path, state, table)
+    state |= _loha_as_trained(state)
     try:
         settings = PeftSettings.read(lora_files(path))
         updates = []
@@ -92,6 +93,17 @@ def read_lora(path: Path, table: LayerTable) -> list[Update]:
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, ZeroDivisionError, re.error) as error:
         raise InputError(f"{path} or its settings are damaged ({error}); export the LoRA again") from error
     return updates
+
+
+def _loha_as_trained(state: Weights) -> dict[str, Tensor]:
+    """LyCORIS 3.0.0.dev12, which Tencent's trainer pins, uses hada_w1_a in the place of hada_w2_a too.
+
+    The latter then stays at its initial zeros in every layer, and read as written the file would do nothing.
+    """
+    keys = [key for key in state if key.endswith(".hada_w2_a") and key.replace("w2_a", "t2") not in state]
+    if any(state[key].any() for key in keys):
+        return {}
+    return {key: state.get(key.replace("w2_a", "w1_a"), state[key]) for key in keys}
 
 
 def _keys_by_layer(path: Path, keys: Collection[str], table: LayerTable) -> dict[Target, dict[str, str]]:

@@ -198,3 +198,17 @@ def test_strength_scales_the_change_and_order_is_free(pipeline):
     half = lora.merged(weight, [dora._replace(strength=0.5)])
     assert torch.allclose(half, (weight + lora.merged(weight, [dora])) / 2, atol=1e-5)
     assert torch.allclose(lora.merged(weight, [plain, dora]), lora.merged(weight, [dora, plain]), atol=1e-5)
+
+
+def test_a_loha_of_tencents_trainer_acts_as_it_was_trained(pipeline):
+    """Its LyCORIS never trains hada_w2_a. In a later one's file, a layer with zeros there is merely untrained."""
+    torch.manual_seed(0)
+    up = torch.randn(48, 2)
+    first, second = (torch.randn(2, 48) for _ in range(2))
+    parts = {"hada_w1_a": up, "hada_w1_b": first, "hada_w2_a": torch.zeros(48, 2), "hada_w2_b": second}
+    tensors = {f"lora_unet_blocks_0_attn1_out_proj.{name}": tensor for name, tensor in parts.items()}
+    trained = {f"lora_unet_blocks_1_attn1_out_proj.{name}": tensor + 1 for name, tensor in parts.items()}
+    for file, expected in ((tensors, (up @ first) * (up @ second)), (tensors | trained, torch.zeros(48, 48))):
+        save_file(file, "written.safetensors")
+        updates = pipeline.adapters.reader.lora(Path("written.safetensors"))
+        assert torch.allclose(lora.merged(torch.zeros(48, 48), updates[:1]), expected)
