@@ -128,8 +128,11 @@ def read_for_inpainting(
         elif image.mode != mode:
             image = image.convert(mode)
     mask = read_mask(mask_source, image, full_size)
-    if image.mode == "RGBA" and ImageOps.invert(image.getchannel("A")).tobytes() == mask.tobytes():
-        image = image.convert("RGB")  # Its alpha is the mask, as ComfyUI's editor saves it, and no transparency.
+    if image.mode == "RGBA":
+        holes = ImageOps.invert(image.getchannel("A"))
+        is_the_mask = holes.tobytes() == mask.tobytes()  # As ComfyUI's editor saves it.
+        if is_the_mask or not holes.getbbox():
+            image = image.convert("RGB")
     return image, mask
 
 

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError, safe_open
-
 from hydit.model.architecture import Shapes
 
 BERT_PREFIX = "text_encoders.hydit_clip.transformer.bert."
@@ -30,6 +28,8 @@ def under(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
 
 def packed_shapes(path: Path) -> Shapes:
     """Of every tensor, from the header alone. Empty for anything but such a file."""
+    from safetensors import SafetensorError, safe_open
+
     if path.suffix.lower() != ".safetensors":
         return {}
     try:
@@ -49,6 +49,8 @@ def packed_components(path: Path) -> list[str]:
 
 
 def sentencepiece_model(path: Path) -> bytes:
+    from safetensors import safe_open
+
     with safe_open(path, "numpy") as file:
         return file.get_tensor(SENTENCEPIECE).tobytes()
 
