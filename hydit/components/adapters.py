@@ -14,6 +14,7 @@ from hydit.errors import InputError
 from hydit.host.files import Stamp
 from hydit.model.dit import ControlNet, DiT, Network
 from hydit.model.layers import Weights
+from hydit.pictures.reading import pixel_digest
 from hydit.request.job import Job
 from hydit.weights import lora
 from hydit.weights.adapter_reader import AdapterFiles, AdapterReader
@@ -25,7 +26,8 @@ from hydit.weights.lora_targets import BERT, DIT, T5
 
 class _EmbeddedReference(NamedTuple):
     encoder: Stamp
-    image: Image.Image
+    pixels: str
+    """Their digest."""
     embedding: Tensor
 
 
@@ -73,12 +75,13 @@ class ActiveAdapters:
         """The embedding of a reference picture. The last one is kept."""
         encoder = self._attached.image_encoder
         assert encoder and self.dit.ip_adapter
+        pixels = pixel_digest(image)
         last = self._reference
-        if last is None or last.encoder != encoder or last.image != image:
+        if last is None or last.encoder != encoder or last.pixels != pixels:
             device = torch.device("cpu") if self._low_vram else self.dit.device
             dtype = torch.float32 if self._low_vram else self.dit.dtype
             embedding = embed_reference(encoder.path, image, device, dtype)
-            last = _EmbeddedReference(encoder, image, embedding.to(self.dit.device))
+            last = _EmbeddedReference(encoder, pixels, embedding.to(self.dit.device))
             self._reference = last
         given = len(last.embedding)
         needed = self.dit.ip_adapter.weights["ip_adapter_clip_len_trans_block.weight"].shape[1]

@@ -12,18 +12,18 @@ STRIDE = 2**18
 SAMPLE = 64
 
 
-def file_digest(*paths: Path) -> str:
+def file_digest(*paths: Path, stride: int = STRIDE) -> str:
     """A file past WHOLE_UP_TO is sampled all through, since hashing a model would add seconds to every start."""
-    return hashlib.sha256(b"".join(_digest_of(stamp(path)) for path in paths)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(_digest_of(stamp(path), stride) for path in paths)).hexdigest()[:16]
 
 
 @lru_cache(maxsize=4096)
-def _digest_of(file: Stamp) -> bytes:
+def _digest_of(file: Stamp, stride: int) -> bytes:
     with file.path.open("rb") as opened:
         if file.size <= WHOLE_UP_TO:
             return hashlib.file_digest(opened, "sha256").digest()
         digest = hashlib.sha256(str(file.size).encode())
         with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for start in range(0, file.size, STRIDE):
+            for start in range(0, file.size, stride):
                 digest.update(data[start : start + SAMPLE])
         return digest.digest()

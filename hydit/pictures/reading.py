@@ -71,6 +71,8 @@ def _decode(source: PictureSource, full_size: bool) -> Image.Image:
         image = _reduced(image, math.ceil(math.sqrt(pixels / SHRUNK)))
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
+    elif image.format:  # Still tied to its file, which another process could not take over.
+        image = image.copy()
     return _eight_bit(image)
 
 

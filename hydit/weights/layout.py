@@ -80,23 +80,15 @@ class Layout:
         yield _within(self.t5_tokenizer, "spiece.model", "tokenizer.json")
 
     def missing(self, root: Path, load_key: str | None, with_dit: bool) -> list[Path]:
-        absent = []
-        for choices in self.needs(load_key, with_dit):
-            found = first_file(root, choices)
-            if found:
-                absent += [file for file in shards(found) if not file.is_file()]
-            else:
-                absent.append(root / choices[0])
-        return absent
+        return [path for path in self.files(root, load_key, with_dit) if not path.is_file()]
 
-    def present(self, root: Path, load_key: str | None, with_dit: bool) -> list[Path]:
-        """The files that are read, with the shards of each index."""
-        files: list[Path] = []
+    def files(self, root: Path, load_key: str | None, with_dit: bool) -> list[Path]:
+        """Those that are read, with the shards of each index. Where there is no choice present, the preferred one."""
+        paths: list[Path] = []
         for choices in self.needs(load_key, with_dit):
             found = first_file(root, choices)
-            if found:
-                files += dict.fromkeys([found, *shards(found)])
-        return files
+            paths += dict.fromkeys([found, *shards(found)]) if found else [root / choices[0]]
+        return paths
 
     def pick(self, listing: Collection[str], load_key: str | None, with_dit: bool) -> list[str]:
         """The files to fetch out of a repository: each weight in one format only."""

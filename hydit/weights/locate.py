@@ -48,8 +48,12 @@ class ModelFiles:
 
     def digests(self) -> dict[str, str]:
         """Of what the files hold now."""
-        others = self.layout.present(self.root, self.load_key, with_dit=False)
-        return {"dit": file_digest(*shards(self.dit)), "encoders_and_vae": file_digest(*others)}
+        others = self.layout.files(self.root, self.load_key, with_dit=False)
+        return {
+            "dit": file_digest(*shards(self.dit)),
+            # Sparsely, since most of upstream's mT5 file is a decoder that is never read.
+            "encoders_and_vae": file_digest(*others, stride=2**24),
+        }
 
     @property
     def defaults(self) -> Defaults:
@@ -113,7 +117,7 @@ def locate(
     if missing:
         listing = "".join(f"  {path}\n" for path in missing)
         raise InputError(f"the model lacks these files:\n{listing}{_remedy(root, layout, card, load_key, missing)}")
-    for path in layout.present(root, load_key, with_dit=not dit):
+    for path in layout.files(root, load_key, with_dit=not dit):
         require_whole(path)
     own = first_file(root, layout.dit_choices(load_key))
     if layout is DIFFUSERS and load_key not in (None, "ema") and not dit:

@@ -1,5 +1,6 @@
 """Pictures as people have them, image to image, and inpainting."""
 
+import copy
 import io
 import struct
 import time
@@ -55,6 +56,7 @@ def sixteen_bits(path):
         ("print.jpg", lambda path: CLEAN.convert("CMYK").save(path, quality=98), False),
         ("palette.png", lambda path: CLEAN.quantize(64).save(path), False),
         ("palette.gif", lambda path: CLEAN.quantize(64).save(path), False),
+        ("scan.tif", lambda path: CLEAN.save(path), False),
         ("alpha.png", lambda path: CLEAN.convert("RGBA").save(path), False),
         ("misnamed.png", lambda path: CLEAN.save(path, "BMP"), False),
         ("grey.png", lambda path: CLEAN.convert("LA").save(path), True),
@@ -67,7 +69,7 @@ def test_each_form_gives_the_clean_picture(name, save, grey):
     expected = CLEAN.convert("L").convert("RGB") if grey else CLEAN
     once = read_photo(name, "it")
     assert abs(pixels(once) - pixels(expected)).mean() < 1
-    assert (pixels(read_photo(once, "it")) == pixels(once)).all()
+    assert (pixels(read_photo(copy.deepcopy(once), "it")) == pixels(once)).all()
 
 
 def test_transparency_shows_white():

@@ -141,3 +141,10 @@ def test_a_wrong_file_is_refused(source, target, pipeline):
     (FOLDER / target).write_bytes((FOLDER / source).read_bytes())
     with pytest.raises(InputError, match=f"{target} is not"):
         pipeline("a cat", reference=Reference(photo()), **QUICK)
+
+
+def test_a_reference_that_is_painted_on_is_embedded_again(pipeline):
+    reference = Reference(photo(), model=save_ip_adapter(Path("ip"), pipeline.arch))
+    first = pipeline("a cat", reference=reference, **QUICK).latents
+    reference.image.paste("red", (0, 0, 200, 200))
+    assert not torch.equal(pipeline("a cat", reference=reference, **QUICK).latents, first)
