@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-THRESHOLDS = {"fp16 or fp32": 40.0, "bf16 or 8 bits": 30.0, "the step cache or a guidance interval": 25.0}
+THRESHOLDS = {"fp16 or fp32": 40.0, "bf16 or 8 bits": 30.0, "skipping, the step cache or a guidance interval": 25.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _threshold(pipeline: "Pipeline", request: Request) -> float:
     job = pipeline.resolve(request)
     exact, rounded, approximated = THRESHOLDS.values()
-    if job.cache_interval > 1 or job.guidance_interval != ALL_TIMESTEPS:
+    skips = (job.evaluations or job.steps) < job.steps
+    if skips or job.cache_interval > 1 or job.guidance_interval != ALL_TIMESTEPS:
         return approximated
     return exact if pipeline.precision in ("fp16", "fp32") else rounded
 
@@ -91,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
     del pipeline
     gc.collect()
 
-    exact = [replace(request, cache_interval=None, guidance_interval=None) for request in requests]
+    exact = [replace(request, cache_interval=None, guidance_interval=None, evaluations=None) for request in requests]
     reference = shared.load_pipeline(options, mode="torch", precision=options.reference_precision, preset="exact")
     expected, reference_seconds = _pictures(reference, exact)
 

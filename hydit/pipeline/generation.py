@@ -81,7 +81,8 @@ def _prepare(model: LoadedModel, job: Job, plan: list[StepKind], tiled: bool) ->
     """Every build starts before any is waited for."""
     model.use_adapters(job)
     backend = model.backend
-    steps_by_shape = Counter((job.images * kind.branches, *latent_shape(job)[1:]) for kind in plan)
+    evaluated = [kind for kind in plan if not kind.skipped]
+    steps_by_shape = Counter((job.images * kind.branches, *latent_shape(job)[1:]) for kind in evaluated)
     with backend_failures(backend.name):
         if not tiled:
             backend.prefetch_decoder(model.vae, job.size)

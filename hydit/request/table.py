@@ -177,6 +177,13 @@ class RequestFields:
         "--guidance-interval",
         "guide only at timesteps in this range, of 0 (clean) to 1000 (default: the preset's)",
     )
+    evaluations: int | None = option(
+        None,
+        Integer(1, MAX_STEPS),
+        "the number of evaluations",
+        "--evaluations",
+        "run the DiT at only N of the steps, and forecast the others; changes the picture (default: at all)",
+    )
     original_prompt: str | None = option(None, Kind(), "the prompt before `enhance` rewrote it")
     loras: Sequence[Lora | str | Path] = option(
         (),

@@ -30,7 +30,7 @@ class GuidedDenoiser:
 
     def prepare(self, plan: Sequence[StepKind]) -> None:
         """Do the one-time work for these steps now, so that it is not counted as sampling."""
-        kinds = dict.fromkeys(plan)
+        kinds = dict.fromkeys(kind for kind in plan if not kind.skipped)
         if all(self._is_ready(kind) for kind in kinds):
             return
         zeros = torch.zeros(self.shape, device=self.device)

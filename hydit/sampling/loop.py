@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hydit.sampling.forecast import Forecaster
 from hydit.sampling.guidance import GuidedDenoiser
 from hydit.sampling.monitor import Progress, StepMonitor
 from hydit.sampling.noise import RunNoise
@@ -35,11 +36,17 @@ def denoise(
         latents = sampler.start(noise.initial)
     else:
         latents = sampler.noised(init.latents, noise.initial, 0)
+    forecaster = Forecaster(extrapolate=not sampler.stochastic)
     monitor = StepMonitor(sampler.timesteps, latents.device, progress)
     for index, (timestep, kind) in enumerate(zip(sampler.timesteps, plan, strict=True)):
-        prediction = guided(sampler.model_input(latents, timestep), float(timestep), kind)
+        if kind.skipped:
+            prediction = sampler.prediction_for(forecaster.forecast(index), latents, index)
+        else:
+            prediction = guided(sampler.model_input(latents, timestep), float(timestep), kind)
         step_noise = noise.draw() if sampler.stochastic else None
         latents, clean = sampler.step(prediction, timestep, latents, step_noise)
+        if not kind.skipped:
+            forecaster.observe(index, clean)
         if init and init.keep is not None:
             kept = sampler.noised(init.latents, noise.initial, index + 1)
             latents = torch.where(init.keep, kept, latents)

@@ -1,9 +1,10 @@
-"""Which steps do less work, under the step cache and the guidance interval."""
+"""Which steps do less work, under the step cache, the guidance interval and a limit on evaluations."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hydit.request.job import Job
+from hydit.sampling import forecast
 from hydit.sampling.schedule import Sampler, Schedule
 
 # Skip-Cache's window (Chen et al., arXiv 2411.17616). Above it the layout is decided, and below it the last detail.
@@ -17,12 +18,19 @@ class StepKind(NamedTuple):
     cached: bool
     """Whether the deep blocks' result is taken from the last full step."""
 
+    skipped: bool = False
+    """Whether the DiT does not run at all, and its prediction is forecast."""
+
     @property
     def branches(self) -> int:
         return 2 if self.guided else 1
 
 
+SKIPPED = StepKind(guided=False, cached=False, skipped=True)
+
+
 def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
+    """For the timesteps at which the DiT runs."""
     low, high = job.guidance_interval
     kinds: list[StepKind] = []
     age = 0  # Cached steps since the last full one.
@@ -38,4 +46,8 @@ def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
 
 def sampler_and_plan(job: Job, schedule: Schedule) -> tuple[Sampler, list[StepKind]]:
     sampler = Sampler(job.sampler, schedule, job.steps, job.strength)
-    return sampler, plan_steps(job, sampler.timesteps.tolist())
+    timesteps = sampler.timesteps.tolist()
+    evaluated = sorted(forecast.evaluated_steps(len(timesteps), job.evaluations or len(timesteps), forecast.POWER))
+    kinds = plan_steps(job, [timesteps[index] for index in evaluated])
+    by_index = dict(zip(evaluated, kinds, strict=True))
+    return sampler, [by_index.get(index, SKIPPED) for index in range(len(timesteps))]

@@ -1,5 +1,6 @@
 """The noise schedule, and diffusers' schedulers set up to step as upstream's do."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -82,6 +83,17 @@ class Sampler:
         """`clean` as step `index` would be given it. After the last step, that is `clean` itself."""
         signal_level, noise_level = self._levels[index]
         return signal_level * clean + noise_level * noise
+
+    def prediction_for(self, clean: Tensor, latents: Tensor, index: int) -> Tensor:
+        """What the DiT would say at step `index` if it took `latents` for a noised `clean`."""
+        kind = self.scheduler.config.prediction_type
+        if kind == "sample":
+            return clean
+        signal_level, noise_level = self._levels[index]
+        epsilon = (latents - signal_level * clean) / noise_level
+        if kind == "epsilon":
+            return epsilon
+        return (signal_level * epsilon - noise_level * clean) / math.hypot(signal_level, noise_level)
 
     def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
         return self.scheduler.scale_model_input(latents, timestep)

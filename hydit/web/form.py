@@ -75,6 +75,7 @@ class Form:
         self._lay_out_pictures()
         with gr.Accordion(say("short_cuts"), open=False):
             self.cache_interval = _slider(say("cache_interval"), 0, MAX_CACHE_INTERVAL, 0, 1)
+            self.evaluations = _slider(say("evaluations"), 0, MAX_STEPS, 0, 1)
             self.own_interval = gr.Checkbox(label=say("own_interval"))
             self.low = _slider(say("low"), *ALL_TIMESTEPS, ALL_TIMESTEPS[0], 1)
             self.high = _slider(say("high"), *ALL_TIMESTEPS, ALL_TIMESTEPS[1], 1)
@@ -174,6 +175,7 @@ class Form:
             size=None if follows_picture else (values[self.height], values[self.width]),
             seed=-1 if values[self.seed] is None else values[self.seed],
             cache_interval=values[self.cache_interval] or None,
+            evaluations=values[self.evaluations] or None,
             guidance_interval=(values[self.low], values[self.high]) if values[self.own_interval] else None,
             loras=[Lora(values[name], values[strength]) for name, strength in self.loras if values[name]],
             control=control and Control(control, values[self.control_type], weight=values[self.control_weight]),

@@ -54,6 +54,7 @@ class Restorer:
             form.size: form.size_name(*job.size),
             form.preset: preset_name,
             form.cache_interval: 0 if job.cache_interval == preset.cache_interval else job.cache_interval,
+            form.evaluations: job.evaluations or 0,
             form.own_interval: job.guidance_interval != preset.guidance_interval,
             form.low: job.guidance_interval[0],
             form.high: job.guidance_interval[1],

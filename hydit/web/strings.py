@@ -34,6 +34,7 @@ STRINGS = {
     "backend": ("Backend", "后端"),
     "short_cuts": ("Caching and guidance", "加速选项"),
     "cache_interval": ("Cache interval (0 follows the speed)", "缓存间隔（0 为跟随速度设置）"),
+    "evaluations": ("Run the model at only this many steps (0 is all)", "仅在这么多步运行模型（0 为全部）"),
     "own_interval": ("GuidedDenoiser only between these timesteps", "仅在以下时间步之间引导"),
     "low": ("From", "起"),
     "high": ("To", "止"),

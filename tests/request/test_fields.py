@@ -28,6 +28,7 @@ EXAMPLES = {
     "size_cond": ("512 768", (512, 768)),
     "cache_interval": ("2", 2),
     "guidance_interval": ("100 900", (100, 900)),
+    "evaluations": ("1", 1),
     "lora": ("one:0.5", ["one:0.5"]),
     "condition_image_path": ("c.png", Path("c.png")),
     "control_type": ("depth", "depth"),

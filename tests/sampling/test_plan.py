@@ -19,7 +19,7 @@ TIMESTEPS = range(961, 0, -40)
 
 def plan(**options):
     kinds = plan_steps(Request("", **options).resolve(Defaults()), TIMESTEPS)
-    return "".join({(1, 0): "G", (1, 1): "g", (0, 0): "S", (0, 1): "s"}[kind] for kind in kinds)
+    return "".join({(1, 0): "G", (1, 1): "g", (0, 0): "S", (0, 1): "s"}[kind.guided, kind.cached] for kind in kinds)
 
 
 def test_plans():

@@ -39,6 +39,7 @@ def controls_by_field(form):
         "images": [form.images],
         "cache_interval": [form.cache_interval],
         "guidance_interval": [form.low, form.high],
+        "evaluations": [form.evaluations],
         "loras": [form.loras[0][0]],
         "control.image": [form.control],
         "control.type": [form.control_type],
@@ -75,7 +76,7 @@ def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
             if isinstance(kind, OneOf):
                 assert tuple(value for _, value in control.choices) == kind.choices
             elif isinstance(control, gr.Slider):
-                lowest = 1 if control is form.cache_interval else control.minimum  # 0 leaves it to the preset.
+                lowest = 1 if control in (form.cache_interval, form.evaluations) else control.minimum  # 0 is unset.
                 assert kind.low <= lowest < control.maximum <= kind.high, field
 
 
