@@ -12,8 +12,8 @@ ATTENTION_LAYERS = ("Wqkv", "q_proj", "kv_proj", "out_proj")
 
 
 def random_tensors(shapes, seed):
-    outline = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    return random_like(outline, torch.Generator().manual_seed(seed))
+    meta = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    return random_like(meta, torch.Generator().manual_seed(seed))
 
 
 def factors(shapes, endings, seed=0, rank=4):

@@ -24,39 +24,39 @@ from hydit.weights.synthetic import random_dit
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 FULL = Architecture()
-WAYS = {
+VARIANTS = {
     "trt-engine": {"mode": "trt", "attention": "engine"},
     "trt-split": {"mode": "trt", "attention": "split"},
     "fa": {"mode": "fa"},
 }
 
 
-def param(way):
-    return pytest.param(way, marks=[pytest.mark.tensorrt] * way.startswith("trt"))
+def param(variant):
+    return pytest.param(variant, marks=[pytest.mark.tensorrt] * variant.startswith("trt"))
 
 
-fast_ways = [param(way) for way in WAYS]
-every_way = pytest.mark.parametrize("way", fast_ways)
+fast_variants = [param(variant) for variant in VARIANTS]
+every_variant = pytest.mark.parametrize("variant", fast_variants)
 both_modes = pytest.mark.parametrize("mode", [param("trt"), "fa"])
 
 
-def backend(way, engine_dir, profiles="dynamic"):
+def backend(variant, engine_dir, profiles="dynamic"):
     anywhere = random_dit(TINY.arch, GPU, torch.float16)
-    settings = Settings(**WAYS.get(way, {"mode": way}), engine_dir=engine_dir, profiles=profiles)
+    settings = Settings(**VARIANTS.get(variant, {"mode": variant}), engine_dir=engine_dir, profiles=profiles)
     return choose_backend(settings, anywhere, (1024, 1024))
 
 
-def block_error(way, engine_dir, change, shape=(2, 4096)):
-    outline = DiT.meta(FULL, torch.float16)
+def block_error(variant, engine_dir, change, shape=(2, 4096)):
+    meta = DiT.meta(FULL, torch.float16)
     with side_stream():
-        weights, inputs = random_arguments(BLOCK, FULL, outline.blocks[0], *shape, GPU)
+        weights, inputs = random_arguments(BLOCK, FULL, meta.blocks[0], *shape, GPU)
         change(weights, inputs)
-        outputs = backend(way, engine_dir).runner(outline, *shape)(BLOCK, weights, *inputs)
+        outputs = backend(variant, engine_dir).runner(meta, *shape)(BLOCK, weights, *inputs)
         return error_from_float32(BLOCK, weights, inputs, outputs)
 
 
-@every_way
-def test_a_full_size_step_is_close_to_float32(way, engine_dir):
+@every_variant
+def test_a_full_size_step_is_close_to_float32(variant, engine_dir):
     dit = random_dit(FULL, GPU, torch.float16)
     exact = dit.to(GPU, torch.float32)
     draw = torch.Generator(GPU).manual_seed(1)
@@ -65,23 +65,23 @@ def test_a_full_size_step_is_close_to_float32(way, engine_dir):
     )
     text = TextEmbeddings(bert, bert[..., 0] > 0, t5, t5[..., 0] > 0)
     rotary = tuple(table.to(GPU) for table in rotary_tables(64, 64, 88))
-    denoiser = Denoiser(dit, backend(way, engine_dir))
+    denoiser = Denoiser(dit, backend(variant, engine_dir))
     denoiser(latents * 0, torch.zeros(2, device=GPU), condition(dit, text), rotary)  # The graph must not keep these.
     timestep = torch.tensor([981.0, 41.0], device=GPU)
     actual = denoiser(latents, timestep, condition(dit, text), rotary).output
     error = relative_error(actual, exact.step(run_eagerly, latents, timestep, condition(exact, text), rotary).output)
-    print(f"{way}: a step is {error:.1e} from float32")
+    print(f"{variant}: a step is {error:.1e} from float32")
     assert error < 1e-2
 
 
-@every_way
+@every_variant
 @pytest.mark.parametrize("shape", [(1, 256), (8, 16384), (3, 17 * 19)])
-def test_the_ends_of_the_range(way, shape, engine_dir):
-    assert block_error(way, engine_dir, lambda weights, inputs: None, shape) < 5e-3
+def test_the_ends_of_the_range(variant, shape, engine_dir):
+    assert block_error(variant, engine_dir, lambda weights, inputs: None, shape) < 5e-3
 
 
-@pytest.mark.parametrize("way", [*fast_ways, "torch"])
-def test_query_key_products_past_the_range_of_fp16(way, engine_dir):
+@pytest.mark.parametrize("variant", [*fast_variants, "torch"])
+def test_query_key_products_past_the_range_of_fp16(variant, engine_dir):
     """Every product gains 300 x 300 from one unrotated channel. Softmax ignores a constant, so no precision is owed."""
 
     def plant(weights, inputs):
@@ -93,27 +93,27 @@ def test_query_key_products_past_the_range_of_fp16(way, engine_dir):
             weights[f"{name}.weight"][-1] = 0
             weights[f"{name}.bias"][-1] = 300
 
-    error = block_error(way, engine_dir, plant)
-    print(f"{way}: with products near 90000, a block is {error:.1e} from float32")
+    error = block_error(variant, engine_dir, plant)
+    print(f"{variant}: with products near 90000, a block is {error:.1e} from float32")
     assert error < 5e-3
 
 
-@every_way
-def test_norms_survive_activations_whose_squares_overflow(way, engine_dir):
+@every_variant
+def test_norms_survive_activations_whose_squares_overflow(variant, engine_dir):
     def plant(weights, inputs):
         inputs[0] *= 300
         for layer in ("attn1.out_proj", "attn2.out_proj", "mlp.fc2"):
             weights[f"{layer}.weight"] *= 300
 
-    assert block_error(way, engine_dir, plant) < 5e-3
+    assert block_error(variant, engine_dir, plant) < 5e-3
 
 
 @pytest.mark.tensorrt
 def test_scratch_memory_follows_the_shape(engine_dir):
     trt = backend("trt-engine", engine_dir)
-    outline = DiT.meta(FULL, torch.float16)
+    meta = DiT.meta(FULL, torch.float16)
     with side_stream():
-        sizes = [trt.runner(outline, *shape).scratch.numel() / 1e9 for shape in ((2, 4096), (2, 3840))]
+        sizes = [trt.runner(meta, *shape).scratch.numel() / 1e9 for shape in ((2, 4096), (2, 3840))]
     print(f"scratch: {sizes} GB")
     assert max(sizes) < 0.5
 
@@ -128,14 +128,14 @@ def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
     def final(w, x, c):
         return (1.05 * FINAL.function(w, x, c)[0],)
 
-    outline = DiT.meta(TINY.arch, torch.float16)
+    meta = DiT.meta(TINY.arch, torch.float16)
     builder = Builder(tmp_path, GPU)
-    signature = signatures(outline)[-1]
+    signature = signatures(meta)[-1]
     ranges = Ranges.exactly((2, 256))
     plan = builder.build(replace(signature, stage=replace(FINAL, function=final)), ranges)
     Store(tmp_path).ensure(builder.recipe(signature, ranges), lambda: plan)
     with pytest.raises(EngineError, match=r"final-fp16-\w+ is refused"), side_stream():
-        backend("trt-split", tmp_path, "fixed").runner(outline, 2, 256)
+        backend("trt-split", tmp_path, "fixed").runner(meta, 2, 256)
 
 
 @both_modes

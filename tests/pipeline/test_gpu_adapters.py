@@ -47,7 +47,7 @@ def test_one_step_agrees_with_eager(feature, mode, full, features):
 
     eager = step("torch", features[feature])
     without = {name: value for name, value in features[feature].items() if name in ("steps", "sampler")}
-    effect, error = (relative_error(step(*way), eager) for way in (("torch", without), (mode, features[feature])))
+    effect, error = (relative_error(step(*run), eager) for run in (("torch", without), (mode, features[feature])))
     print(f"{mode} {feature}: it moves the latents by {effect:.1e}, and is {error:.1e} from eager")
     assert effect > 10 * TOLERANCE
     assert error < TOLERANCE

@@ -58,7 +58,7 @@ class Manifest:
     size: int
     built: str
     choices: dict[str, Any] = field(default_factory=dict)
-    """For each GPU and shape: the milliseconds of each way to do this engine's work, and the way chosen."""
+    """For each GPU and shape: the milliseconds of each variant of this engine's work, and the one chosen."""
 
 
 def _timings_of(choice: Any) -> dict[str, float] | None:

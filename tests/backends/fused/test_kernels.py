@@ -123,9 +123,9 @@ def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma
 @pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER, MERGE], ids=lambda stage: stage.name)
 def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance):
     arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
-    outline = DiT.meta(arch, torch.float16)
-    outline = convert_meta_dit(outline, sensitive, form) if form else outline
-    weights, inputs = random_arguments(stage, arch, outline.blocks[3], 3, 21, DEVICE)
+    meta = DiT.meta(arch, torch.float16)
+    meta = convert_meta_dit(meta, sensitive, form) if form else meta
+    weights, inputs = random_arguments(stage, arch, meta.blocks[3], 3, 21, DEVICE)
     before = [tensor.clone() for tensor in inputs]
     assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
     assert all(map(torch.equal, before, inputs))

@@ -44,11 +44,11 @@ def builder(original):
 
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float32, FP8, INT8], ids=["bf16", "fp32", "fp8", "int8"])
 def test_the_full_size_block_builds_in_other_precisions(precision):
-    outline = DiT.meta(Architecture(), precision if isinstance(precision, torch.dtype) else torch.float16)
+    meta = DiT.meta(Architecture(), precision if isinstance(precision, torch.dtype) else torch.float16)
     if precision in (FP8, INT8):
-        outline = convert_meta_dit(outline, [], precision)
+        meta = convert_meta_dit(meta, [], precision)
     ranges = Ranges.for_dit(Profiles().settle((1024, 1024), float32=precision is torch.float32))
-    plan = Builder(Path(), GPU).build(Signature.of(BLOCK, outline.arch, outline.blocks[0]), ranges)
+    plan = Builder(Path(), GPU).build(Signature.of(BLOCK, meta.arch, meta.blocks[0]), ranges)
     assert 1e5 < len(plan) < 20e6
 
 
