@@ -101,19 +101,28 @@ class ResultsFolder:
         for image, picture in enumerate(pictures):
             if image not in claimed:
                 data = picture.png()
-                self._require_in_place()
-                path = self._free_path(f"{row.number:06}-{row.key}-{image}")
-                with naming_folder(self._folder), staged(self._folder / _PARTS, data) as part:
-                    part.replace(path)
-                self._record(row, status="done", file=path.name, settings=picture.settings)
+                with self._in_place():
+                    path = self._free_path(f"{row.number:06}-{row.key}-{image}")
+                    with naming_folder(self._folder), staged(self._folder / _PARTS, data) as part:
+                        part.replace(path)
+                    self._record(row, status="done", file=path.name, settings=picture.settings)
 
     def fail(self, row: Row, cause: str) -> None:
-        self._require_in_place()
-        self._record(row, status="failed", prompt=row.request.prompt, error=cause)
+        with self._in_place():
+            self._record(row, status="failed", prompt=row.request.prompt, error=cause)
 
     def finish(self) -> None:
         """Leave a record of the prompt file as it is, and of nothing else."""
-        self._require_in_place()
+        with self._in_place():
+            self._rewrite_records()
+        if self._taken_on_trust:
+            log.warning(
+                "%d pictures do not say which weights and inputs they were made from, and are taken to be of the "
+                "present ones. Delete any that are not.",
+                self._taken_on_trust,
+            )
+
+    def _rewrite_records(self) -> None:
         for (name,) in self._index.execute("SELECT name FROM current WHERE name IS NOT NULL"):
             if not (self._folder / name).is_file():
                 raise HyditError(f"{name} left {self._folder} during the run; run this again to make what is missing")
@@ -121,12 +130,6 @@ class ResultsFolder:
         if (self._folder / EARLIER).exists() or self._query(f"{earlier} LIMIT 1"):
             rewrite(self._folder / EARLIER, self._lines(earlier), self._folder / _PARTS)
         rewrite(self._folder / RECORD, self._lines("SELECT line FROM current ORDER BY rowid"), self._folder / _PARTS)
-        if self._taken_on_trust:
-            log.warning(
-                "%d pictures do not say which weights and inputs they were made from, and are taken to be of the "
-                "present ones. Delete any that are not.",
-                self._taken_on_trust,
-            )
 
     def _settings_if_current(self, name: str, row: Row, recorded: dict[str, Any]) -> dict[str, Any] | None:
         path = self._folder / name
@@ -161,6 +164,15 @@ class ResultsFolder:
             number += 1
             path = self._folder / f"{stem}-{number}.png"
         return path
+
+    @contextmanager
+    def _in_place(self) -> Iterator[None]:
+        """Around each write. If the folder goes in the middle of one, that is the cause, whatever else then fails."""
+        self._require_in_place()
+        try:
+            yield
+        finally:
+            self._require_in_place()
 
     def _require_in_place(self) -> None:
         if not (self._folder.exists() and os.path.samestat(self._folder.stat(), self._identity)):

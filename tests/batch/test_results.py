@@ -1,6 +1,7 @@
 """A batch never claims what it did not make."""
 
 import errno
+import itertools
 import json
 import os
 import re
@@ -157,6 +158,20 @@ def test_a_folder_that_changes_in_mid_run(upset, cause, tiny_root, monkeypatch, 
     out, err = capsys.readouterr()
     assert cause in err
     assert "made" not in out
+
+
+@pytest.mark.parametrize("writes_before", [0, 1], ids=["a picture", "the final record"])
+def test_a_folder_that_moves_in_the_middle_of_a_write(writes_before, tiny_root, monkeypatch, capsys):
+    Path("p.txt").write_text("a\n")
+    writes = itertools.count()
+
+    def move_instead_of_flushing(descriptor):
+        if next(writes) == writes_before:
+            Path("results").rename("moved")
+
+    monkeypatch.setattr(os, "fsync", move_instead_of_flushing)
+    assert hydit("batch", "p.txt", "--model-root", tiny_root, *QUICK_FLAGS) == 1
+    assert "results was moved or removed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("prompts", ["results/batch.jsonl", "other.jsonl"])
