@@ -2,9 +2,9 @@
 
 import sys
 
-from hydit.cli import main
+from hydit.cli import run_program
 from hydit.install.activation import enter_installed_environment
 
 if __name__ == "__main__":
     enter_installed_environment()
-    sys.exit(main(["sample", *sys.argv[1:]]))
+    run_program(["sample", *sys.argv[1:]])

@@ -1,3 +1,3 @@
-from hydit.cli import main
+from hydit.cli import run_program
 
-raise SystemExit(main())
+run_program()

@@ -1,13 +1,15 @@
 """The `hydit` command. Its modules import PyTorch only once they run, so that `--help` is instant."""
 
 import argparse
+import atexit
 import errno
 import logging
+import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, verify
+from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, tune, verify
 from hydit.cli.request_flags import LATER_FLAGS
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.advice import is_checkout
@@ -23,6 +25,7 @@ COMMANDS = {
     "export": export,
     "doctor": doctor,
     "verify": verify,
+    "tune": tune,
     "calibrate": calibrate,
     "bench": bench,
 }
@@ -84,3 +87,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(console)
+
+
+def run_program(arguments: Sequence[str] | None = None) -> NoReturn:
+    """`main` as a whole process, which spends no second on taking PyTorch's modules apart at its end."""
+    statuses: list[int] = []
+
+    def leave() -> None:
+        if statuses:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(statuses[0])
+
+    atexit.register(leave)  # Before any library's handler, so that it runs after them all.
+    statuses.append(main(arguments))
+    sys.exit(statuses[0])

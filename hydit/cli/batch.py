@@ -18,6 +18,7 @@ from hydit.errors import HyditError, InputError, require_range
 from hydit.host.extras import require_extra
 from hydit.host.files import require_writable
 from hydit.request.defaults import Defaults
+from hydit.request.presets import PRESETS, find_preset
 from hydit.weights.download import NotDownloadedError
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def _plan(options: argparse.Namespace) -> Plan:
 
     reader = AdapterReader(files, files.read_checkpoint().arch)
     inspector = RowInspector(model_digests(files, shared.make_settings(options)), files.defaults, reader)
-    setting = (files.name, options.preset, options.precision, shared.pipeline_arguments(options)["schedule"])
+    preset = options.preset if options.preset in PRESETS else vars(find_preset(options.preset))  # It can be saved anew.
+    setting = (files.name, preset, options.precision, shared.pipeline_arguments(options)["schedule"])
     return Plan(options.file, defaults, inspector, setting)
 
 

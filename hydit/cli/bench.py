@@ -6,10 +6,12 @@ import logging
 import os
 import platform
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from hydit.cli import options as shared
-from hydit.errors import require_range
+from hydit.errors import InputError, require_range
+from hydit.host.advice import pip_install
 from hydit.request.table import MAX_STEPS
 from hydit.tools.bench.rows import OURS, PEERS, Row, parse_case
 from hydit.weights.locate import locate
@@ -23,13 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="ROW",
         help=f"any of {', '.join((*OURS, *PEERS))}; hydit's take a precision, a preset, an attention, low-vram "
-        "or untuned, as in trt+fp8, fa+turbo or trt+engine (default: all that run here, but cpu)",
+        "or untuned, as in trt+fp8, fa+turbo or trt+engine (default: all that run here, but cpu and cache-dit)",
     )
     parser.add_argument("--cpu", action="store_true", help="add the cpu row")
     cases_help = "[IMAGESx]HEIGHTxWIDTH[@STEPS] (default: one picture of the model's size)"
     parser.add_argument("--cases", nargs="+", metavar="CASE", help=cases_help)
     parser.add_argument("--infer-steps", type=int, default=50, metavar="N", help="default: 50")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="warm runs, for a median (default: 3)")
+    whole_help = "time `hydit sample` and a stock diffusers script from start to exit, in fresh processes"
+    parser.add_argument("--whole-command", action="store_true", help=whole_help)
     parser.add_argument("--json", action="store_true", help="print JSON, not Markdown")
     random_help = "a full-size model of noise, in a temporary folder of 7 GB; needs no download"
     shared.add_model(parser).add_argument("--random-weights", action="store_true", help=random_help)
@@ -46,20 +50,26 @@ def run(options: argparse.Namespace) -> None:
 
     from hydit.backends.choose import require_runnable, runnable_modes
     from hydit.host.devices import describe, resolve_device
-    from hydit.tools.bench.report import markdown, report
+    from hydit.tools.bench.report import command_report, markdown, report
     from hydit.tools.bench.run import Benchmark
+    from hydit.tools.bench.whole_command import require_commands, time_commands
     from hydit.tools.random_model import ModelSizes, save_random_model
 
     device = resolve_device(options.device)
     if not rows:
         modes = runnable_modes(device)
-        if "trt" in modes:
+        if "trt" in modes and not options.whole_command:
             modes.append("trt+engine")
-        rows = [Row.parse(text) for text in (*modes, *PEERS)]
+        peers = ("diffusers",) if options.whole_command else ("diffusers", "compiled")
+        rows = [Row.parse(text) for text in (*modes, *peers)]
     if options.cpu:
         rows.append(Row.parse("cpu"))
     for row in rows:
         require_runnable(row.kind, device)
+        if row.kind == "cache-dit" and not find_spec("cache_dit"):
+            raise InputError(f"the row cache-dit needs that package. Run: {pip_install('cache-dit')}")
+    if options.whole_command:
+        require_commands(rows)
 
     with tempfile.TemporaryDirectory() as folder:
         if options.random_weights:
@@ -72,5 +82,8 @@ def run(options: argparse.Namespace) -> None:
         }
         cases = cases or [parse_case("{}x{}".format(*files.defaults.sizes[0]), options.infer_steps)]
         benchmark = Benchmark(files, settings, cases, options.repeats)
-        results = report(setup, list(benchmark.run(rows)))
+        if options.whole_command:
+            results = command_report(setup, list(time_commands(benchmark, rows)))
+        else:
+            results = report(setup, list(benchmark.run(rows)))
     print(json.dumps(results, indent=1) if options.json else markdown(results))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from hydit.host.home import default_engine_dir, home
 from hydit.request.kinds import height_and_width
-from hydit.request.presets import PRESETS
 from hydit.request.settings import (
     ATTENTIONS,
     DECODERS,
@@ -83,7 +82,8 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
     if with_mode:
         group.add_argument("--infer-mode", choices=MODES, default="auto", help="the backend (default: auto)")
     add_device(group)
-    group.add_argument("--preset", choices=PRESETS, default="exact", help="fast and turbo change the picture a little")
+    preset_help = "exact (the default), or one that changes the picture a little: fast, turbo or one from `hydit tune`"
+    group.add_argument("--preset", default="exact", metavar="NAME", help=preset_help)
     group.add_argument("--precision", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
     group.add_argument("--scales", type=Path, metavar="FILE", help="from `hydit calibrate --output`, for fp8 and int8")
     group.add_argument(

@@ -1,10 +1,12 @@
 """Lists of prompts, for the commands that measure."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydit.errors import InputError
-from hydit.request.request import Request
+from hydit.request.request import Request, settled_seed
 
 MAX_PROMPTS = 500
 
@@ -29,3 +31,9 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"there are {len(prompts)} prompts and the limit is {MAX_PROMPTS}; give fewer")
     return [Request(prompt).prompt for prompt in prompts]
+
+
+def seeded_requests(request: Request, prompts: Sequence[str]) -> list[Request]:
+    """One for each prompt, with seeds that count on. A random seed is drawn once, so that runs can be compared."""
+    first = replace(request, seed=settled_seed(request.seed))
+    return [replace(first.after(index), prompt=prompt) for index, prompt in enumerate(prompts)]

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from hydit.cli import options as shared
 from hydit.cli import upstream
+from hydit.cli.phases import Phases, without_garbage_collection
 from hydit.cli.request_flags import add_request, make_request
 from hydit.components.rewriting import DEFAULT_REWRITER, enhance
 from hydit.errors import require_range
@@ -47,6 +47,8 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
         if not bars:
             bars.append(tqdm(total=total, initial=done, desc="Sampling", unit="step"))
         bars[0].update(done - bars[0].n)
+        if done == total:
+            bars[0].close()
 
     try:
         yield advance
@@ -56,7 +58,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 
 def _prepared(request: Request, options: argparse.Namespace) -> Request:
-    """All that can go wrong quickly does so before the model is loaded, and the rewriter is gone by then."""
+    """All that can go wrong quickly does so before the model is loaded."""
     from hydit.backends.choose import require_runnable, start_building
     from hydit.host.devices import resolve_device
     from hydit.model.precision import resolve_precision
@@ -74,7 +76,12 @@ def _prepared(request: Request, options: argparse.Namespace) -> Request:
     start(files, checkpoint)
     if options.prompt is None:
         request = replace(request, prompt=files.defaults.prompts[0])
-    return enhance(request, options.enhance_model, options.device) if options.enhance else request
+    return request
+
+
+def _import_model_libraries() -> None:
+    from diffusers import AutoencoderKL  # noqa: F401
+    from transformers import BertModel, T5EncoderModel  # noqa: F401
 
 
 def run(options: argparse.Namespace) -> None:
@@ -83,23 +90,25 @@ def run(options: argparse.Namespace) -> None:
     require_range("--count", options.count, 1, MAX_COUNT)
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.backends.tensorrt.pool import anticipate_first_run
-    from hydit.pictures.saver import Saver
+    phases = Phases("import")
+    with without_garbage_collection():
+        from hydit.backends.tensorrt.pool import anticipate_first_run
+        from hydit.pictures.saver import Saver
 
-    start = time.perf_counter()
-    anticipate_first_run(shared.make_settings(options))
-    request = _prepared(request, options)
+        anticipate_first_run(shared.make_settings(options))
+        request = _prepared(request, options)
+        _import_model_libraries()
+    if options.enhance:  # The rewriter is gone before the model loads.
+        phases.begin("enhance")
+        request = enhance(request, options.enhance_model, options.device)
+    phases.begin("load")
     pipeline = shared.load_pipeline(options)
-    seconds = {"load": time.perf_counter() - start}
     log.info("%s", pipeline)
 
     with Saver(options.results_dir, lambda path, seed: print(f"{path} (seed {seed})", flush=True)) as saver:
         for index in range(options.count):
             with progress_bar() as progress:
-                result = pipeline.generate(request.after(index), progress)
-            for phase, value in result.seconds.items():
-                seconds[phase] = seconds.get(phase, 0) + value
+                result = pipeline.generate(request.after(index), progress, on_phase=phases.begin)
+            phases.begin("save")
             saver.submit(result.pictures)
-        start = time.perf_counter()
-    seconds["save"] = time.perf_counter() - start
-    log.info("Seconds: %s", ", ".join(f"{phase} {value:.2f}" for phase, value in seconds.items()))
+    phases.report()

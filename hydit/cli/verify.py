@@ -4,13 +4,12 @@ import argparse
 import gc
 import logging
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydit.cli import options as shared
-from hydit.cli.prompts import add_prompts, read_prompts
+from hydit.cli.prompts import add_prompts, read_prompts, seeded_requests
 from hydit.cli.request_flags import add_request, make_request
 from hydit.errors import NonFiniteError, require_range
 from hydit.host.files import require_writable, write_atomically
@@ -19,8 +18,6 @@ from hydit.request.request import Request
 from hydit.request.settings import FLOAT_PRECISIONS
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from hydit.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -52,17 +49,6 @@ def _threshold(pipeline: "Pipeline", request: Request) -> float:
     return exact if pipeline.precision in ("fp16", "fp32") else rounded
 
 
-def _pictures(pipeline: "Pipeline", requests: Sequence[Request]) -> tuple[list["Image.Image"], float]:
-    """The pictures, and their median time in seconds without one-time work."""
-    from tqdm import tqdm
-
-    log.info("%s", pipeline)
-    pipeline.generate(replace(requests[0], steps=2))
-    results = [pipeline.generate(request) for request in tqdm(requests, "Pictures", unit="prompt", leave=False)]
-    seconds = statistics.median(sum(result.seconds.values()) - result.seconds["prepare"] for result in results)
-    return [picture.image for result in results for picture in result.pictures], seconds
-
-
 def run(options: argparse.Namespace) -> int:
     request = make_request(options, "").opened()
     prompts = read_prompts(options)
@@ -71,12 +57,13 @@ def run(options: argparse.Namespace) -> int:
     require_writable(options.sheet.parent, "--sheet")
 
     from hydit.pictures.metrics import psnr, ssim
+    from hydit.tools.tune import draw
     from hydit.tools.verify.layers import first_fault
     from hydit.tools.verify.sheet import sheet
 
     pipeline = shared.load_pipeline(options)
-    request = replace(request, seed=pipeline.resolve(request).seed)  # A random seed is drawn once.
-    requests = [replace(request.after(i), prompt=text) for i, text in enumerate(prompts or pipeline.defaults.prompts)]
+    log.info("%s", pipeline)
+    requests = seeded_requests(request, prompts or pipeline.defaults.prompts)
     threshold = _threshold(pipeline, request) if options.threshold is None else options.threshold
     label = f"{pipeline.backend.name}, {pipeline.precision}, {options.preset}"
     sound = True
@@ -85,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"Layers: {finding.text}")
         sound = finding.passed
     try:
-        actual, seconds = _pictures(pipeline, requests)
+        actual, seconds = draw(pipeline, requests)
     except NonFiniteError as error:
         print(f"FAILED: {error}")
         return 1
@@ -94,7 +81,8 @@ def run(options: argparse.Namespace) -> int:
 
     exact = [replace(request, cache_interval=None, guidance_interval=None, evaluations=None) for request in requests]
     reference = shared.load_pipeline(options, mode="torch", precision=options.reference_precision, preset="exact")
-    expected, reference_seconds = _pictures(reference, exact)
+    log.info("%s", reference)
+    expected, reference_seconds = draw(reference, exact)
 
     pairs = list(zip(expected, actual, strict=True))
     scores = [(psnr(*pair), ssim(*pair)) for pair in pairs]

@@ -22,6 +22,7 @@ from hydit.weights.pretrained import load_pretrained, reading
 log = logging.getLogger(__name__)
 
 CACHED_PROMPTS = 32  # 1.2 MB each with the released encoders.
+EAGER_PROMPTS = 2  # A prompt and its negative. A command that has no more would record a graph for nothing.
 
 
 def _mapped(model_class: Any, folder: Path, **options: Any) -> Any:
@@ -60,6 +61,7 @@ class _Encoder:
         model.set_input_embeddings(None)
         self._originals: dict[str, Tensor] = {}
         self._graphed = device.type == "cuda" and not streamed
+        self._prompts = 0
         self._graph: Graph | None = None
         self._weights = dict(model.named_parameters())
         templates = {name: weight.to("meta", dtype) for name, weight in self._weights.items()}
@@ -76,7 +78,8 @@ class _Encoder:
         """Python takes longer to launch the kernels than a GPU to run them, so a graph does it."""
         rows = self._table(ids).to(self._device, self._dtype)
         mask = mask.to(self._device)
-        if not self._graphed:
+        self._prompts += 1
+        if not self._graphed or self._prompts <= EAGER_PROMPTS:
             return self._forward(rows, mask)[0], mask
         # Buffers made in inference mode could not be refilled outside it.
         with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():

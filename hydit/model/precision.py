@@ -4,7 +4,7 @@ import torch
 
 from hydit.errors import InputError
 from hydit.host.devices import describe
-from hydit.request.presets import PRESETS
+from hydit.request.presets import find_preset
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -33,8 +33,9 @@ def require_precision(precision: str, gpu: str, capability: tuple[int, int]) -> 
 
 
 def resolve_precision(settings: Settings, device: torch.device) -> str:
-    precision = settings.precision
-    if precision is None and PRESETS[settings.preset].eight_bit:
+    preset = find_preset(settings.preset)
+    precision = settings.precision or preset.precision
+    if precision is None and preset.eight_bit:
         precision = best_eight_bit(device)
     if device.type != "cuda":
         return precision or "fp32"

@@ -1,7 +1,7 @@
 """One job's way through a loaded model: prepare, encode the text, sample, decode."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -28,6 +28,9 @@ from hydit.sampling.monitor import Progress
 from hydit.sampling.plan import StepKind, sampler_and_plan
 from hydit.sampling.preview import LatentPreviewer, Preview
 
+OnPhase = Callable[[str], object]
+"""Is told the name of each phase as it begins."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -37,9 +40,11 @@ class Result:
     """For each phase: text, prepare (adapters, and one-time work for a shape), sample and decode."""
 
 
-def run_job(model: LoadedModel, job: Job, progress: Progress | None, preview: Preview | None) -> Result:
+def run_job(
+    model: LoadedModel, job: Job, progress: Progress | None, preview: Preview | None, on_phase: OnPhase | None
+) -> Result:
     timer = PhaseTimer(model.config.device)
-    phase = partial(_phase, timer, model.config.low_vram)
+    phase = partial(_phase, timer, model.config.low_vram, on_phase)
     _, plan = sampler_and_plan(job, model.config.schedule)
     tiled = model.config.low_vram and job.size[0] * job.size[1] > TILE**2
 
@@ -95,7 +100,9 @@ def _prepare(model: LoadedModel, job: Job, plan: list[StepKind], tiled: bool) ->
 
 
 @contextmanager
-def _phase(timer: PhaseTimer, low_vram: bool, name: str) -> Iterator[None]:
+def _phase(timer: PhaseTimer, low_vram: bool, on_phase: OnPhase | None, name: str) -> Iterator[None]:
+    if on_phase:
+        on_phase(name)
     with timer(name):
         yield
         if low_vram:  # The DiT runs on a stream of its own, and PyTorch keeps spare memory for each stream.

@@ -13,6 +13,7 @@ from hydit.host.files import Stamp, stamp
 from hydit.model.architecture import Architecture
 from hydit.model.precision import resolve_precision, working_dtype
 from hydit.request.defaults import Defaults
+from hydit.request.presets import Preset, find_preset
 from hydit.request.settings import Settings
 from hydit.sampling.schedule import Schedule, model_schedule
 from hydit.weights.locate import ModelFiles
@@ -25,6 +26,7 @@ class ModelConfig:
     device: torch.device
     low_vram: bool
     precision: str
+    preset: Preset
     arch: Architecture
     schedule: Schedule
     defaults: Defaults
@@ -45,6 +47,7 @@ class ModelConfig:
             device=device,
             low_vram=low_vram,
             precision=precision,
+            preset=find_preset(settings.preset),
             arch=checkpoint.arch,
             schedule=model_schedule(files, checkpoint, schedule),
             defaults=files.defaults,

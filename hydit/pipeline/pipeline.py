@@ -26,12 +26,11 @@ from hydit.errors import InputError
 from hydit.host.devices import describe, device_guard, enough_memory, resolve_device, synchronize
 from hydit.model.architecture import Architecture
 from hydit.model.precision import resolve_precision
-from hydit.pipeline.generation import Result, guided_denoiser, run_job, sample_latents
+from hydit.pipeline.generation import OnPhase, Result, guided_denoiser, run_job, sample_latents
 from hydit.pipeline.loaded_model import LoadedModel, Reusable
 from hydit.pipeline.model_config import ModelConfig
 from hydit.request.defaults import Defaults
 from hydit.request.job import Job
-from hydit.request.presets import PRESETS
 from hydit.request.request import Request
 from hydit.request.settings import Settings
 from hydit.sampling.guidance import GuidedDenoiser
@@ -81,16 +80,22 @@ class Pipeline:
         return self.generate(Request(prompt, **options))
 
     def resolve(self, request: Request) -> Job:
-        return request.resolve(self.defaults, PRESETS[self.settings.preset])
+        return request.resolve(self.defaults, self.config.preset)
 
     @torch.no_grad()
-    def generate(self, request: Request, progress: Progress | None = None, preview: Preview | None = None) -> Result:
+    def generate(
+        self,
+        request: Request,
+        progress: Progress | None = None,
+        preview: Preview | None = None,
+        on_phase: OnPhase | None = None,
+    ) -> Result:
         """Threads may share a pipeline; they take turns."""
         with self._lock:
             job = self.resolve(request)
             self._warn_about(job)
             with self._on_device(f"{job.images} of {job.size[0]}x{job.size[1]}"):
-                return run_job(self.model, job, progress, preview)
+                return run_job(self.model, job, progress, preview, on_phase)
 
     def guide(self, job: Job, denoiser: Denoiser | None = None) -> GuidedDenoiser:
         """Encode and project the job's prompts, and its pictures for the adapters in use."""
@@ -224,6 +229,8 @@ class Pipeline:
         if self.defaults.is_far(job.size):
             sizes = ", ".join(f"{height}x{width}" for height, width in self.defaults.sizes)
             log.warning("%dx%d is far from the trained sizes and may look poor. Good ones: %s.", *job.size, sizes)
+        if self.config.preset.dit_digest not in (None, self.config.digests["dit"]):
+            log.warning("The preset %s was tuned on other weights; check it with `hydit verify`.", self.settings.preset)
         note = self.files.card.vocabulary_note(f"{job.prompt} {job.negative}")
         if note:
             log.warning("%s", note)

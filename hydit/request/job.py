@@ -79,3 +79,8 @@ class Job(RequestFields):
 
 def offset_seed(seed: int, offset: int) -> int:
     return (seed + offset) % (MAX_SEED + 1)
+
+
+def running_steps(steps: int, strength: float) -> int:
+    """From an input picture, only the last steps run."""
+    return max(1, round(steps * strength))

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydit.errors import InputError
 from hydit.request.defaults import Defaults
-from hydit.request.job import Job, offset_seed
+from hydit.request.job import Job, offset_seed, running_steps
 from hydit.request.lora import Lora
 from hydit.request.option import check_options
 from hydit.request.presets import PRESETS, Preset
@@ -59,19 +59,22 @@ class Request(RequestFields):
         opened = self.opened()
         negative = defaults.negative if self.negative is None else self.negative
         is_image_to_image = self.image is not None and self.mask is None
+        steps = self.steps or defaults.steps
+        strength = self.strength or (USUAL_STRENGTH if is_image_to_image else 1.0)
         resolved: dict[str, Any] = {
             "prompt": self.prompt.strip(),
             "negative": negative.strip(),
             "size": tuple(self.size or opened._default_size(defaults)),
             "size_asked": self.size is not None,
             "fit": self.fit if self.size else "resize",
-            "steps": self.steps or defaults.steps,
+            "steps": steps,
             "guidance": defaults.guidance if self.guidance is None else self.guidance,
             "sampler": self.sampler or defaults.sampler,
             "seed": settled_seed(self.seed),
             "cache_interval": self.cache_interval or preset.cache_interval,
             "guidance_interval": tuple(self.guidance_interval or preset.guidance_interval),
-            "strength": self.strength or (USUAL_STRENGTH if is_image_to_image else 1.0),
+            "evaluations": self.evaluations or preset.evaluations(running_steps(steps, strength)),
+            "strength": strength,
         }
         return Job(**(vars(opened) | resolved))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hydit.errors import require_choice
 from hydit.host.home import default_engine_dir
-from hydit.request.presets import PRESETS
+from hydit.request.presets import find_preset
 
 MODES = ("auto", "torch", "fa", "trt")
 FLOAT_PRECISIONS = ("fp16", "bf16", "fp32")
@@ -43,6 +43,6 @@ class Settings:
         require_choice("attention", self.attention, ATTENTIONS)
         require_choice("vae", self.vae, DECODERS)
         require_choice("profiles", self.profiles, PROFILES)
-        require_choice("the preset", self.preset, PRESETS)
-        if self.precision is not None:
-            require_choice("precision", self.precision, PRECISIONS)
+        for precision in (find_preset(self.preset).precision, self.precision):
+            if precision is not None:
+                require_choice("precision", precision, PRECISIONS)

@@ -182,7 +182,7 @@ class RequestFields:
         Integer(1, MAX_STEPS),
         "the number of evaluations",
         "--evaluations",
-        "run the DiT at only N of the steps, and forecast the others; changes the picture (default: at all)",
+        "run the DiT at only N of the steps, and forecast the others; changes the picture (default: the preset's)",
     )
     original_prompt: str | None = option(None, Kind(), "the prompt before `enhance` rewrote it")
     loras: Sequence[Lora | str | Path] = option(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hydit.errors import InputError, require_choice, require_range
 from hydit.host.records import read_json
+from hydit.request.job import running_steps
 from hydit.request.settings import NOISE_SCHEDULES, PREDICTIONS
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.layout import SCHEDULER
@@ -60,8 +61,7 @@ class Sampler:
         else:
             self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
         self.scheduler.set_timesteps(steps)
-        running = max(1, round(steps * strength))
-        self.timesteps: Tensor = self.scheduler.timesteps[-running:]
+        self.timesteps: Tensor = self.scheduler.timesteps[-running_steps(steps, strength) :]
         self.is_whole = strength == 1  # Just under 1 every step runs too, but from the noised picture.
 
     @property

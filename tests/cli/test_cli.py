@@ -22,7 +22,7 @@ def test_a_picture_from_each_layout(layout, request, capsys):
     assert hydit("sample", "--model-root", root, *QUICK_FLAGS, *flags) == 0
     out, err = capsys.readouterr()
     assert out.splitlines() == [f"results/{n}.png (seed {n})" for n in range(4)]
-    assert re.search(r"Backend: torch.*2/2.*Seconds: load .* sample .* decode .* save", err, re.DOTALL)
+    assert re.search(r"Backend: torch.*2/2.*Seconds: import .* load .* sample .* decode .* save", err, re.DOTALL)
     assert Image.open("results/3.png").size == (304, 256)
     assert (
         read_settings("results/3.png")["request"].items() >= {"prompt": "一只小猫", "negative": "", "seed": 3}.items()
@@ -115,8 +115,46 @@ def test_bench_compares_with_a_peer_from_the_same_run(capsys):
     assert re.search(r"^- Hardware: the CPU.*\| TFLOP/s \|.*\n\| cpu \|", capsys.readouterr().out, re.DOTALL)
 
 
+def test_bench_times_whole_commands(tiny_root, capsys):
+    flags = ("--model-root", tiny_root, "--device", "cpu", "--repeats", 1, "--cases", "256x256@2", "--json")
+    assert hydit("bench", "--whole-command", *flags) == 0
+    ours, theirs = json.loads(capsys.readouterr().out)["rows"]
+    assert (ours["row"], theirs["row"]) == ("torch", "diffusers, eager")
+    assert ours["command_speedup"] == pytest.approx(theirs["command_seconds"] / ours["command_seconds"])
+
+
+def test_cache_dit_skips_blocks_in_its_row(demo, monkeypatch):
+    pytest.importorskip("cache_dit")
+    from hydit import Request
+    from hydit.tools.bench.contenders import DiffusersContender
+
+    contender = DiffusersContender(demo.files, demo.device, compiled=False, cached=True)
+    calls = []
+    contender.pipe.transformer.blocks[-1].ff.register_forward_hook(lambda *_: calls.append(1))
+    assert not contender(Request("a red star", steps=20)).whole_steps
+    assert 0 < len(calls) < 20
+
+
+def test_phases_are_shown_and_add_up_to_the_wall_time(tiny_root):
+    start = time.perf_counter()
+    reply = run(sys.executable, ROOT / "sample_t2i.py", "--model-root", tiny_root, *QUICK_FLAGS)
+    wall = time.perf_counter() - start
+    assert re.search("Importing.*Loading.*Preparing.*Encoding.*Sampling.*Decoding", reply.stderr, re.DOTALL)
+    *phases, total = map(float, re.findall(r"\d+\.\d+", reply.stderr.split("Seconds:")[1]))
+    assert sum(phases) == pytest.approx(total, abs=0.05)
+    assert 0.85 * wall < total < wall
+
+
 @pytest.mark.parametrize(
-    "flags", ["--rows onnx", "--rows fa+fp4", "--rows compiled+fp8", "--cases 1024", "--cases 256x256@1"]
+    "flags",
+    [
+        "--whole-command --rows compiled",
+        "--rows onnx",
+        "--rows fa+fp4",
+        "--rows compiled+fp8",
+        "--cases 1024",
+        "--cases 256x256@1",
+    ],
 )
 def test_bad_benchmarks(flags, capsys):
     assert hydit("bench", "--demo", *flags.split()) == 2

@@ -18,7 +18,12 @@ def released(name):
 
 
 def test_every_flag_takes_what_it_took():
-    assert describe_flags().items() >= released("flags.json").items()
+    now = describe_flags()
+    for flag, description in released("flags.json").items():
+        kind, count, *choices = description.replace("|", " ").split()
+        kind_now, count_now, *choices_now = now[flag].replace("|", " ").split()
+        assert (kind_now, count_now) == (kind, count), flag
+        assert not choices_now or (choices and set(choices) <= set(choices_now)), flag
 
 
 def test_every_abbreviation_of_a_flag_keeps_its_meaning():

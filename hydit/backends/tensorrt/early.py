@@ -18,7 +18,7 @@ from hydit.errors import HyditError
 from hydit.host.records import read_json
 from hydit.model.precision import resolve_precision
 from hydit.request.defaults import Defaults
-from hydit.request.presets import PRESETS
+from hydit.request.presets import find_preset
 from hydit.request.request import Request
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size, token_count
@@ -42,7 +42,7 @@ def start_building(
         dit = meta_dit(settings, checkpoint, resolve_precision(settings, device))
         defaults = files.defaults if files else Defaults()
         profiles = Profiles.read(builder.store.folder).settle(defaults.sizes[0], dit.dtype == torch.float32)
-        job = request.resolve(defaults, PRESETS[settings.preset]) if request else None
+        job = request.resolve(defaults, find_preset(settings.preset)) if request else None
 
         size = job.size if job else defaults.sizes[0]
         decoder = None

@@ -29,6 +29,11 @@ class Timed(NamedTuple):
     note: str = ""
 
 
+def require_diffusers_folder(files: ModelFiles) -> None:
+    if files.layout is not DIFFUSERS or not files.own_dit or packed_components(files.dit):
+        raise InputError("the diffusers rows need a whole diffusers folder; choose --rows, or use --random-weights")
+
+
 class HyditContender:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -45,11 +50,12 @@ class HyditContender:
 class DiffusersContender:
     """`HunyuanDiTPipeline` in fp16. Compiled, it has fused QKV and `torch.compile` on each block, for each shape."""
 
-    def __init__(self, files: ModelFiles, device: torch.device, compiled: bool) -> None:
+    def __init__(self, files: ModelFiles, device: torch.device, compiled: bool, cached: bool = False) -> None:
+        """If `cached`, with cache-dit's default settings."""
         import diffusers
 
-        if files.layout is not DIFFUSERS or not files.own_dit or packed_components(files.dit):
-            raise InputError("the diffusers rows need a whole diffusers folder; choose --rows, or use --random-weights")
+        require_diffusers_folder(files)
+        self.cached = cached
         self.device = device
         self.defaults = files.defaults
         self.library = f"diffusers {diffusers.__version__}, PyTorch {torch.__version__}"
@@ -57,6 +63,11 @@ class DiffusersContender:
             options = {"dtype": working_dtype("auto", device), "variant": variant_of(files.dit)}
             self.pipe = diffusers.HunyuanDiTPipeline.from_pretrained(files.root, **options)
         self.pipe.to(device).set_progress_bar_config(disable=True)
+        if cached:
+            import cache_dit
+
+            cache_dit.enable_cache(self.pipe, cache_config=cache_dit.DBCacheConfig())
+            self.library += f", cache-dit {cache_dit.__version__}"
         if compiled:
             torch.compiler.reset()
             allow_recompiles(64)
@@ -86,4 +97,4 @@ class DiffusersContender:
         ).images
         first, last = marks
         pictures = [Picture(image, asdict(job)) for image in images]
-        return Timed(pictures, (last - first) / (job.steps - 1))
+        return Timed(pictures, (last - first) / (job.steps - 1), whole_steps=not self.cached)

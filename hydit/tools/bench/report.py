@@ -14,15 +14,27 @@ _COLUMNS = {
     "images_per_second": ("Images/s", ".2f"),
     "tflops": ("TFLOP/s", ".4g"),
     "peak_gb": ("Peak, GB", ".1f"),
+    "command_seconds": ("Command, s", ".2f"),
+    "command_speedup": ("Command speed-up", ".2f"),
     "step_speedup": ("Step speed-up", ".2f"),
     "speedup": ("Picture speed-up", ".2f"),
 }
 
 
+def _peer(labels: Sequence[str]) -> str:
+    """Compiled diffusers if it ran, or else eager diffusers, or else the last row."""
+    return next((label for label in (PEERS["compiled"], PEERS["diffusers"]) if label in labels), labels[-1])
+
+
+def command_report(setup: dict[str, str], rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    peer = _peer([row["row"] for row in rows])
+    seconds = {row["case"]: row["command_seconds"] for row in rows if row["row"] == peer}
+    rows = [row | {"command_speedup": seconds[row["case"]] / row["command_seconds"]} for row in rows]
+    return {**setup, "peer": peer, "rows": rows}
+
+
 def report(setup: dict[str, str], measurements: Sequence[Measurement]) -> dict[str, Any]:
-    """The peer is compiled diffusers if it ran, or else eager diffusers, or else the last row."""
-    labels = [measurement.row for measurement in measurements]
-    peer = next((label for label in reversed(PEERS.values()) if label in labels), labels[-1])
+    peer = _peer([measurement.row for measurement in measurements])
     peers = {measurement.case: measurement for measurement in measurements if measurement.row == peer}
     rows = []
     for measurement in measurements:
@@ -38,12 +50,13 @@ def markdown(results: dict[str, Any]) -> str:
     lines = [f"- {name.capitalize()}: {value}" for name, value in results.items() if name != "rows"]
     for case in dict.fromkeys(row["case"] for row in results["rows"]):
         rows = [row for row in results["rows"] if row["case"] == case]
-        lines += ["", f"| {case} | {' | '.join(title for title, _ in _COLUMNS.values())} |"]
-        lines.append("|---|" + "--:|" * len(_COLUMNS))
+        columns = {key: column for key, column in _COLUMNS.items() if key in rows[0]}
+        lines += ["", f"| {case} | {' | '.join(title for title, _ in columns.values())} |"]
+        lines.append("|---|" + "--:|" * len(columns))
         for row in rows:
-            cells = ("" if row[key] is None else format(row[key], form) for key, (_, form) in _COLUMNS.items())
+            cells = ("" if row[key] is None else format(row[key], form) for key, (_, form) in columns.items())
             lines.append(f"| {row['row']} | {' | '.join(cells)} |")
-        notes = [f"- {row['row']}: {row['note']}" for row in rows if row["note"]]
+        notes = [f"- {row['row']}: {row['note']}" for row in rows if row.get("note")]
         if notes:
             lines += ["", *notes]
     return "\n".join(lines)

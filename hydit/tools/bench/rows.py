@@ -5,15 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydit.errors import InputError, require_choice
-from hydit.request.presets import PRESETS
+from hydit.request.presets import preset_names
 from hydit.request.request import Request
 from hydit.request.settings import ATTENTIONS, PRECISIONS
 
 OURS = ("trt", "fa", "torch", "cpu")
-PEERS = {"diffusers": "diffusers, eager", "compiled": "diffusers, compiled"}
-_FIELDS = {"precision": PRECISIONS, "preset": tuple(PRESETS), "attention": ATTENTIONS}
-_OPTIONS: dict[str, tuple[str, Any]] = {word: (field, word) for field, words in _FIELDS.items() for word in words}
-_OPTIONS |= {"low-vram": ("low_vram", True), "untuned": ("untuned", True)}
+PEERS = {
+    "cache-dit": "diffusers, compiled, with cache-dit",
+    "diffusers": "diffusers, eager",
+    "compiled": "diffusers, compiled",
+}
+
+
+def _options() -> dict[str, tuple[str, Any]]:
+    """For each word that a row can add, the setting and its value."""
+    choices = {"preset": preset_names(), "precision": PRECISIONS, "attention": ATTENTIONS}
+    options: dict[str, tuple[str, Any]] = {word: (field, word) for field, words in choices.items() for word in words}
+    return options | {"low-vram": ("low_vram", True), "untuned": ("untuned", True)}
 
 
 @dataclass(frozen=True)
@@ -28,9 +36,10 @@ class Row:
         require_choice("a row", kind, (*OURS, *PEERS))
         if kind in PEERS and words:
             raise InputError(f"the row {text} has options, which only hydit's rows take; use {kind}")
+        options = _options()
         for word in words:
-            require_choice(f"an option of {text}", word, _OPTIONS)
-        return cls(PEERS.get(kind, text), kind, dict(_OPTIONS[word] for word in words))
+            require_choice(f"an option of {text}", word, options)
+        return cls(PEERS.get(kind, text), kind, dict(options[word] for word in words))
 
 
 def parse_case(text: str, steps: int) -> Request:

@@ -15,6 +15,7 @@ import torch
 
 from hydit.host.devices import resolve_device
 from hydit.pipeline import Pipeline
+from hydit.request.job import Job
 from hydit.request.request import Request
 from hydit.request.settings import Settings
 from hydit.request.sizes import token_count
@@ -60,17 +61,25 @@ class Benchmark:
 
     def _contender(self, row: Row, device: torch.device) -> HyditContender | DiffusersContender:
         if row.kind in PEERS:
-            return DiffusersContender(self.files, device, compiled=row.kind == "compiled")
-        settings: dict[str, Any] = vars(self.settings) | row.settings
-        settings["mode"] = "torch" if row.kind == "cpu" else row.kind
-        settings["device"] = str(device)
-        if settings.pop("untuned", False):  # A folder of its own has none of the sizes that `hydit build` fixed.
-            settings["engine_dir"] = Path(self.settings.engine_dir) / "untuned"
-            settings["profiles"] = "dynamic"
+            return DiffusersContender(
+                self.files, device, compiled=row.kind != "diffusers", cached=row.kind == "cache-dit"
+            )
         dit_weight = None if self.files.own_dit else self.files.dit
+        settings = vars(self.settings_of(row))
         return HyditContender(
             Pipeline(self.files.root, dit_weight=dit_weight, load_key=self.files.load_key, **settings)
         )
+
+    def settings_of(self, row: Row) -> Settings:
+        """For one of hydit's rows."""
+        settings: dict[str, Any] = vars(self.settings) | row.settings
+        settings["mode"] = "torch" if row.kind == "cpu" else row.kind
+        if row.kind == "cpu":
+            settings["device"] = "cpu"
+        if settings.pop("untuned", False):  # A folder of its own has none of the sizes that `hydit build` fixed.
+            settings["engine_dir"] = Path(self.settings.engine_dir) / "untuned"
+            settings["profiles"] = "dynamic"
+        return Settings(**settings)
 
     def _measure(self, row: Row) -> Iterator[Measurement]:
         device = resolve_device("cpu" if row.kind == "cpu" else self.settings.device)
@@ -85,6 +94,7 @@ class Benchmark:
             with memory:
                 _run_once(contender, replace(request, prompt=next(prompts), steps=min(job.steps, FIRST_STEPS)))
             first = time.perf_counter() - start
+            _run_once(contender, replace(request, prompt=next(prompts), steps=2))  # Later prompts record graphs.
             runs = [_run_once(contender, replace(request, prompt=next(prompts))) for _ in range(self.repeats)]
             memory.sample()  # Polling could disturb the timed runs, and PyTorch still holds their peak.
 
@@ -92,7 +102,7 @@ class Benchmark:
             step = statistics.median(timed.step_seconds for _, timed in runs)
             _, example = runs[0]
             flops = arch.step_flops(2 * job.images, token_count(job.size))
-            case = f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps"
+            case = describe_case(job)
             log.info("%s, %s: %.1f ms a step, %.2f s in all", row.label, case, 1000 * step, warm)
             yield Measurement(
                 row=row.label,
@@ -107,6 +117,10 @@ class Benchmark:
                 note=example.note,
             )
             start = time.perf_counter()
+
+
+def describe_case(job: Job) -> str:
+    return f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps"
 
 
 def _run_once(contender: HyditContender | DiffusersContender, request: Request) -> tuple[float, Timed]:

@@ -1,0 +1,15 @@
+"""What a user of diffusers would write. `hydit bench --whole-command` runs this file, which imports no hydit."""
+
+import json
+import sys
+
+import torch
+from diffusers import HunyuanDiTPipeline
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    dtype = torch.float32 if given["device"] == "cpu" else torch.float16
+    pipe = HunyuanDiTPipeline.from_pretrained(given["folder"], dtype=dtype, variant=given["variant"])
+    images = pipe.to(given["device"])(**given["arguments"]).images
+    for index, image in enumerate(images):
+        image.save(f"{given['results']}/{index}.png")

@@ -1,0 +1,107 @@
+"""Timing a command from its start to its exit, in fresh processes, beside a stock diffusers script."""
+
+import json
+import logging
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydit.errors import HyditError, InputError
+from hydit.host.devices import resolve_device
+from hydit.request.job import Job
+from hydit.request.settings import Settings
+from hydit.tools.bench.contenders import require_diffusers_folder
+from hydit.tools.bench.rows import OURS, Row
+from hydit.tools.bench.run import Benchmark, describe_case
+from hydit.weights.layout import variant_of
+from hydit.weights.locate import ModelFiles
+
+log = logging.getLogger(__name__)
+
+_FLAGS = {
+    "mode": "--infer-mode",
+    "device": "--device",
+    "precision": "--precision",
+    "preset": "--preset",
+    "scales": "--scales",
+    "engine_dir": "--engine-dir",
+    "attention": "--trt-attention",
+    "vae": "--trt-vae",
+    "profiles": "--trt-profiles",
+}
+
+
+def require_commands(rows: Sequence[Row]) -> None:
+    for row in rows:
+        if row.kind not in (*OURS, "diffusers"):
+            raise InputError(f"--whole-command has no row {row.kind}; its peer is the row diffusers")
+
+
+def time_commands(benchmark: Benchmark, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
+    """The first run of each fills the caches of bytecode, kernels and engines."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        if not os.access(sys.prefix, os.W_OK):  # Or the libraries would be compiled again by every process.
+            environment.setdefault("PYTHONPYCACHEPREFIX", f"{folder}/bytecode")
+        for request in benchmark.cases:
+            job = request.resolve(benchmark.files.defaults)
+            for row in rows:
+                if row.kind == "diffusers":
+                    command = _stock_command(benchmark.files, benchmark.settings, job, folder)
+                else:
+                    command = _hydit_command(benchmark.files, benchmark.settings_of(row), job, folder)
+                first = _seconds(command, environment)
+                later = statistics.median(_seconds(command, environment) for _ in range(benchmark.repeats))
+                log.info("%s: %.1f s for the whole command", row.label, later)
+                yield {"row": row.label, "case": describe_case(job), "first_seconds": first, "command_seconds": later}
+
+
+def _hydit_command(files: ModelFiles, settings: Settings, job: Job, results: str) -> list[object]:
+    command: list[object] = ["-m", "hydit", "sample", "--model-root", files.root, "--results-dir", results]
+    command += ["--image-size", *job.size, "--infer-steps", job.steps, "--batch-size", job.images]
+    if not files.own_dit:
+        command += ["--dit-weight", files.dit]
+    if files.load_key:
+        command += ["--load-key", files.load_key]
+    if settings.low_vram is not None:
+        command.append("--low-vram" if settings.low_vram else "--no-low-vram")
+    for name, flag in _FLAGS.items():
+        if getattr(settings, name) is not None:
+            command += [flag, getattr(settings, name)]
+    return command
+
+
+def _stock_command(files: ModelFiles, settings: Settings, job: Job, results: str) -> list[object]:
+    require_diffusers_folder(files)
+    given = {
+        "folder": str(files.root),
+        "variant": variant_of(files.dit),
+        "device": str(resolve_device(settings.device)),
+        "results": results,
+        "arguments": {
+            "prompt": files.defaults.prompts[0],
+            "negative_prompt": job.negative,
+            "height": job.size[0],
+            "width": job.size[1],
+            "num_inference_steps": job.steps,
+            "guidance_scale": job.guidance,
+            "num_images_per_prompt": job.images,
+            "use_resolution_binning": False,
+        },
+    }
+    return [Path(__file__).with_name("stock_script.py"), json.dumps(given)]
+
+
+def _seconds(command: list[object], environment: dict[str, str]) -> float:
+    start = time.perf_counter()
+    reply = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, check=False)
+    if reply.returncode:
+        last_line = reply.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise HyditError(f"a timed command failed with status {reply.returncode}: {last_line}")
+    return time.perf_counter() - start

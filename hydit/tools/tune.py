@@ -1,0 +1,92 @@
+"""Walking a ladder of precisions and skipping on the user's weights, to find the fastest that stays near enough."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+from hydit.errors import EngineError, NonFiniteError
+from hydit.model.precision import OLDEST_CAPABILITY
+from hydit.pictures.metrics import psnr
+from hydit.pipeline import Pipeline
+from hydit.request.job import Job
+from hydit.request.presets import Preset
+from hydit.request.request import Request
+from hydit.request.settings import EIGHT_BIT_PRECISIONS
+
+LEAST_EVALUATIONS = 10
+LADDER = (
+    Preset(),
+    Preset(evaluation_share=0.7, least_evaluations=LEAST_EVALUATIONS),
+    Preset(evaluation_share=0.5, least_evaluations=LEAST_EVALUATIONS),
+    Preset(evaluation_share=0.4, least_evaluations=LEAST_EVALUATIONS),
+    Preset(evaluation_share=0.4, least_evaluations=LEAST_EVALUATIONS, guidance_interval=(200, 900)),
+    Preset(evaluation_share=0.28, least_evaluations=LEAST_EVALUATIONS, guidance_interval=(200, 900)),
+)
+"""Each rung leaves out more than the last, so the first that fails ends a precision's walk."""
+
+
+class Drawing(NamedTuple):
+    images: list[Image.Image]
+    seconds: float
+    """The median for a request, without one-time work."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    preset: Preset
+    job: Job
+    """The first prompt's."""
+    seconds: float = math.inf
+    median_psnr: float = -math.inf
+    worst_psnr: float = -math.inf
+    fault: str = ""
+
+
+def draw(pipeline: Pipeline, requests: Sequence[Request]) -> Drawing:
+    pipeline.generate(replace(requests[0], steps=2))
+    results = [pipeline.generate(request) for request in tqdm(requests, "Pictures", unit="prompt", leave=False)]
+    seconds = statistics.median(sum(result.seconds.values()) - result.seconds["prepare"] for result in results)
+    return Drawing([picture.image for result in results for picture in result.pictures], seconds)
+
+
+def eight_bit_precisions(device: torch.device) -> list[str]:
+    """The CPU only imitates them, which is slower than not."""
+    if device.type != "cuda":
+        return []
+    capability = torch.cuda.get_device_capability(device)
+    return [precision for precision in EIGHT_BIT_PRECISIONS if capability >= OLDEST_CAPABILITY[precision]]
+
+
+def walk(pipeline: Pipeline, requests: Sequence[Request], others: Sequence[str], min_psnr: float) -> Iterator[Trial]:
+    """The first trial is `pipeline` as it is, which the rest are compared with. `others` are further precisions."""
+    exact = None
+    for precision in dict.fromkeys((pipeline.precision, *others)):
+        last_job = None
+        for rung in LADDER:
+            preset = replace(rung, precision=precision, dit_digest=pipeline.config.digests["dit"])
+            job = requests[0].resolve(pipeline.defaults, preset)
+            if job == last_job:
+                continue
+            last_job = job
+            cut: dict[str, Any] = {"evaluations": job.evaluations, "guidance_interval": job.guidance_interval}
+            try:
+                if precision != pipeline.precision:
+                    pipeline.switch(precision=precision)
+                drawing = draw(pipeline, [replace(request, **cut) for request in requests])
+            except (EngineError, NonFiniteError) as error:
+                if exact is None:
+                    raise
+                yield Trial(preset, job, fault=str(error))
+                break
+            exact = exact or drawing
+            decibels = list(map(psnr, exact.images, drawing.images))
+            trial = Trial(preset, job, drawing.seconds, statistics.median(decibels), min(decibels))
+            yield trial
+            if trial.median_psnr < min_psnr:
+                break
