@@ -9,7 +9,7 @@ from hydit.host.version import __version__
 from hydit.request import Control, Lora, Reference, Request
 
 if TYPE_CHECKING:
-    from hydit.integrations.diffusers import accelerate, load_transformer
+    from hydit.integrations.diffusers import accelerate, load_transformer, unaccelerate
     from hydit.pipeline import Pipeline
 
 __all__ = [
@@ -24,12 +24,14 @@ __all__ = [
     "accelerate",
     "enhance",
     "load_transformer",
+    "unaccelerate",
 ]
 
 _MODULES = {
     "Pipeline": "hydit.pipeline",
     "accelerate": "hydit.integrations.diffusers",
     "load_transformer": "hydit.integrations.diffusers",
+    "unaccelerate": "hydit.integrations.diffusers",
 }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from hydit.backends.base import Variant
 from hydit.backends.probes import float32_outputs, tolerance
 from hydit.backends.verdicts import PASSED, Verdicts
-from hydit.host.activity import activity
+from hydit.host.activity import activity, report_progress
 from hydit.host.devices import describe
 from hydit.model.architecture import LATENT_CHANNELS
 from hydit.model.dit import Conditioning, DiT
@@ -103,6 +103,7 @@ def find_fault(
     prompt = conditioning.rows(slice(-1, None))
     latents = torch.randn((1, *shape[1:]), generator=torch.Generator().manual_seed(0)).to(dit.device)
     for timestep, following in pairwise((*TIMESTEPS, 0)):
+        report_progress(TIMESTEPS.index(timestep), len(TIMESTEPS))
         comparison.timestep = timestep
         timesteps = torch.full((1,), float(timestep), device=dit.device)
         try:

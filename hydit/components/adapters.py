@@ -1,6 +1,5 @@
 """The adapters that are on the device: exactly those of the last job."""
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -59,11 +58,7 @@ class ActiveAdapters:
             self._attached = to_attach
 
     def merge(self, wanted: AdapterFiles, weights: DeviceWeights, encoders: TextEncoders | None = None) -> None:
-        updates: dict[str, dict[str, list[lora.Update]]] = defaultdict(lambda: defaultdict(list))
-        for file, strength in wanted.loras:
-            for update in self.reader.lora(file.path):
-                scaled = update._replace(strength=strength)
-                updates[update.target.model][update.target.weight].append(scaled)
+        updates = lora.by_weight((self.reader.lora(file.path), strength) for file, strength in wanted.loras)
         replaced: Weights = {}
         if wanted.ip_adapter:
             replaced = read_ip_adapter(wanted.ip_adapter.path, weights.dit.arch).replaced

@@ -1,6 +1,6 @@
 """A checkpoint's tensors on the device. They change in place, because CUDA graphs hold their addresses."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -13,6 +13,7 @@ from hydit.model.dit import DiT, group_by_block
 from hydit.model.eight_bit import BY_NAME
 from hydit.model.layers import Weights
 from hydit.model.rotary import reorder_heads
+from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.fingerprint import fingerprint_of
 from hydit.weights.locate import ModelFiles
 from hydit.weights.lora import Update, merged
@@ -23,24 +24,23 @@ Updates = Mapping[str, Sequence[Update]]
 
 
 class DeviceWeights:
-    """Every change starts again from the file, so none leaves a trace, and no spare copy takes memory."""
+    """Every change starts again from the checkpoint, so none leaves a trace, and no spare copy takes memory."""
 
     def __init__(
         self,
-        files: ModelFiles,
+        read_checkpoint: Callable[[], Checkpoint],
         device: torch.device,
         dtype: torch.dtype,
         scales: Scales | None,
         on_host: tuple[str, ...] = (),
     ) -> None:
         """Matrices whose names end in one of `on_host` stay there."""
-        self._files = files
+        self._read_checkpoint = read_checkpoint
         self._device = device
         self._dtype = dtype
         self._scales = scales
-        self._stamp = stamp(files.dit)
         self._changed: set[str] = set()
-        checkpoint = files.read_checkpoint()
+        checkpoint = read_checkpoint()
         self._arch = checkpoint.arch
         self.dit = self._allocate(on_host)
         self._write(checkpoint.weights.keys(), checkpoint.weights, {}, {})
@@ -60,7 +60,7 @@ class DeviceWeights:
 
     @cached_property
     def _base(self) -> Weights:
-        return self._files.read_checkpoint().weights
+        return self._read_checkpoint().weights
 
     def change(self, replacements: Weights, updates: Updates) -> None:
         """Make the DiT the checkpoint with some tensors replaced, and then some updated."""
@@ -68,10 +68,12 @@ class DeviceWeights:
         self._changed |= wanted  # So that a failure half way is mended by the next call.
         if not self._changed:
             return
-        if stamp(self._files.dit) != self._stamp:
-            raise InputError(f"{self._files.dit} has changed since it was loaded; load it again")
+        self._require_same_checkpoint()
         self._write(self._changed, self._base, replacements, updates)
         self._changed = wanted
+
+    def _require_same_checkpoint(self) -> None:
+        """One in memory cannot change."""
 
     def _write(self, names: Collection[str], base: Weights, replacements: Weights, updates: Updates) -> None:
         for name, tensor in self._tensors(names, base, replacements, updates):
@@ -100,3 +102,20 @@ class DeviceWeights:
                 block = convert_block(block, index, scales.peaks, scales.sensitive, BY_NAME[scales.precision])
                 for short, tensor in block.items():
                     yield f"blocks.{index}.{short}", tensor
+
+
+class FileWeights(DeviceWeights):
+    def __init__(
+        self,
+        files: ModelFiles,
+        device: torch.device,
+        dtype: torch.dtype,
+        scales: Scales | None,
+        on_host: tuple[str, ...] = (),
+    ) -> None:
+        self._stamp = stamp(files.dit)
+        super().__init__(files.read_checkpoint, device, dtype, scales, on_host)
+
+    def _require_same_checkpoint(self) -> None:
+        if stamp(self._stamp.path) != self._stamp:
+            raise InputError(f"{self._stamp.path} has changed since it was loaded; load it again")

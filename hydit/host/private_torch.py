@@ -30,6 +30,11 @@ def allow_recompiles(count: int) -> None:
     torch._dynamo.config.recompile_limit = count
 
 
+def uncompiled(value: Any) -> Any:
+    """The module inside what `torch.compile` returned. Anything else stays as it is."""
+    return getattr(value, "_orig_mod", value)
+
+
 def subtract_each_(tensors: list[Tensor], amounts: list[Tensor]) -> None:
     """In one kernel."""
     torch._foreach_sub_(tensors, amounts)

@@ -40,16 +40,24 @@ def condition(dit: Network, text: TextEmbeddings, sizes: Tensor | None = None) -
     bert = text.bert.to(dit.dtype)
     t5 = text.t5.to(dit.dtype)
 
-    extra = pool(w, t5)
+    extra = pool(w, t5[:, : dit.arch.t5_length])
     if dit.arch.style and sizes is not None:
         size_embedding = timestep_embedding(sizes).flatten(1).to(extra.dtype)
         style = w["style_embedder.weight"].expand(len(extra), -1)
         extra = torch.cat([extra, size_embedding, style], dim=1)
 
-    rows = torch.cat([bert, mlp(t5, w, "mlp_t5")], dim=1)
-    mask = torch.cat([text.bert_mask, text.t5_mask], dim=1).bool()
-    rows = torch.where(mask[..., None], rows, w["text_embedding_padding"])
+    bert_padding, t5_padding = w["text_embedding_padding"].split([dit.arch.bert_length, dit.arch.t5_length])
+    bert_rows = _padded(bert, text.bert_mask, bert_padding)
+    t5_rows = _padded(mlp(t5, w, "mlp_t5"), text.t5_mask, t5_padding)
+    rows = torch.cat([bert_rows, t5_rows], dim=1)
     return Conditioning(mlp(extra, w, "extra_embedder"), *_keys_and_values(dit, rows))
+
+
+def _padded(rows: Tensor, mask: Tensor, padding: Tensor) -> Tensor:
+    """With the learned rows in the masked places. Of a text longer than those, as ComfyUI sends, only the end is."""
+    length = len(padding)
+    end = torch.where(mask[:, -length:, None].bool(), rows[:, -length:], padding)
+    return torch.cat([rows[:, :-length], end], dim=1)
 
 
 def _keys_and_values(network: Network, rows: Tensor, suffix: str = "") -> tuple[Tensor, Tensor]:

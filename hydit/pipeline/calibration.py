@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,22 +17,25 @@ from tqdm import tqdm
 from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import relative_error
-from hydit.components.device_weights import DeviceWeights
+from hydit.components.device_weights import FileWeights
 from hydit.components.text_encoders import TextEncoders
-from hydit.host.activity import activity
+from hydit.host.activity import activity, report_progress
 from hydit.host.devices import device_guard
 from hydit.host.files import require_writable
 from hydit.model.architecture import LATENT_CHANNELS, PATCH
-from hydit.model.conditioning import PROMPT_MATRICES
+from hydit.model.conditioning import PROMPT_MATRICES, TextEmbeddings
 from hydit.model.dit import Conditioning, DiT, Step
 from hydit.model.eight_bit import BY_NAME, EightBitFormat
 from hydit.model.stages import run_eagerly
 from hydit.pipeline.conditioning import branch_prompts, job_noise, latent_shape, prompt_conditioning
 from hydit.pipeline.model_config import ModelConfig
+from hydit.request.defaults import Defaults
+from hydit.request.job import Job
 from hydit.request.request import Request
 from hydit.sampling.guidance import GuidedDenoiser
 from hydit.sampling.loop import denoise
 from hydit.sampling.plan import sampler_and_plan
+from hydit.sampling.schedule import Schedule
 from hydit.weights.quantize import CONVERTED_LAYERS, SUBLAYERS, block_peaks, convert_sublayer
 from hydit.weights.scales import Scales, default_path, fingerprint, stored_scales
 
@@ -114,6 +118,7 @@ def _sublayer_errors(dit: DiT, batch: _Sample, peaks: dict[str, Tensor], form: E
     expected = predict(dit)
     errors = {}
     for index in tqdm(range(dit.arch.depth), "Finding sensitive layers", unit="block", leave=False):
+        report_progress(index, dit.arch.depth)
         block = {name: tensor.to(dit.device) for name, tensor in dit.blocks[index].items()}
         for sublayer in SUBLAYERS:
             trial = copy.copy(dit)
@@ -133,33 +138,49 @@ def _sampled_calls(prompts: int) -> list[int]:
     return calls
 
 
+def calibration_jobs(prompts: Sequence[str], defaults: Defaults) -> list[Job]:
+    requests = (Request(prompt, steps=STEPS, sampler="euler", seed=seed) for seed, prompt in enumerate(prompts))
+    return [request.resolve(defaults) for request in requests]
+
+
+def _report_step(run: int, runs: int, done: int, steps: int) -> None:
+    report_progress(run * steps + done, runs * steps)
+
+
 @torch.no_grad()
-def calibrate(
-    config: ModelConfig, encoders: TextEncoders, dit: DiT, form: EightBitFormat, prompts: Sequence[str]
+def measure_scales(
+    dit: DiT, weights: str, form: EightBitFormat, schedule: Schedule, runs: Sequence[tuple[Job, TextEmbeddings]]
 ) -> Scales:
-    """`dit` is the config's DiT before any conversion."""
-    recorder = _Recorder(dit, _sampled_calls(len(prompts)))
+    """`dit` is unconverted, and `weights` is its checkpoint's fingerprint. Each job comes with its branches' text."""
+    recorder = _Recorder(dit, _sampled_calls(len(runs)))
     with device_guard(dit.device), _Peaks(dit) as seen:
-        for seed, prompt in enumerate(tqdm(prompts, "Measuring ranges", unit="prompt", leave=False)):
-            job = Request(prompt, steps=STEPS, sampler="euler", seed=seed).resolve(config.defaults)
-            conditioning = prompt_conditioning(job, dit, encoders(*branch_prompts(job)))
-            guided = GuidedDenoiser(recorder, conditioning, job.guidance, latent_shape(job))
-            sampler, plan = sampler_and_plan(job, config.schedule)
-            denoise(guided, sampler, plan, job_noise(job, dit.device))
+        for index, (job, text) in enumerate(tqdm(runs, "Measuring ranges", unit="prompt", leave=False)):
+            progress = partial(_report_step, index, len(runs))
+            guided = GuidedDenoiser(recorder, prompt_conditioning(job, dit, text), job.guidance, latent_shape(job))
+            sampler, plan = sampler_and_plan(job, schedule)
+            denoise(guided, sampler, plan, job_noise(job, dit.device), progress)
     errors = _sublayer_errors(dit, _batched(recorder.samples), seen.peaks, form)
     limit = min(HARMFUL, max(HARMLESS, math.sqrt(SHARE) * math.hypot(*errors.values())))
     sensitive = [sublayer for sublayer, error in errors.items() if error > limit]
     log.info("%d of %d sublayers stay in 16 bits: %s", len(sensitive), len(errors), ", ".join(sensitive) or "none")
     peaks = {name: peak.cpu() for name, peak in seen.peaks.items()}
-    weights = fingerprint(config.files.read_checkpoint())
-    return Scales(weights, form.name, list(prompts), errors, sensitive, peaks)
+    return Scales(weights, form.name, [job.prompt for job, _ in runs], errors, sensitive, peaks)
+
+
+def calibrate(
+    config: ModelConfig, encoders: TextEncoders, dit: DiT, form: EightBitFormat, prompts: Sequence[str]
+) -> Scales:
+    """`dit` is the config's DiT before any conversion."""
+    with device_guard(dit.device):
+        runs = [(job, encoders(*branch_prompts(job))) for job in calibration_jobs(prompts, config.defaults)]
+    return measure_scales(dit, fingerprint(config.files.read_checkpoint()), form, config.schedule, runs)
 
 
 def _unconverted_dit(config: ModelConfig) -> DiT:
     """With --low-vram its large matrices stay on the host, so that it fits where 8 bits do."""
     large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layer in CONVERTED_LAYERS))
     on_host = large if config.low_vram else ()
-    return DeviceWeights(config.files, config.device, config.dtype, None, on_host).dit
+    return FileWeights(config.files, config.device, config.dtype, None, on_host).dit
 
 
 def scales_for(config: ModelConfig, encoders: TextEncoders) -> Scales:

@@ -12,7 +12,7 @@ from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.weight_check import WeightCheck
 from hydit.components.adapters import ActiveAdapters
-from hydit.components.device_weights import DeviceWeights
+from hydit.components.device_weights import FileWeights
 from hydit.components.full_vae import FullVae
 from hydit.components.text_encoders import TextEncoders
 from hydit.components.vae_decoder import VaeDecoder
@@ -91,6 +91,6 @@ def _load_dit(config: ModelConfig, encoders: TextEncoders) -> ActiveAdapters:
     encoders.change({}, {})  # They may still hold the last model's LoRAs.
     scales = scales_for(config, encoders) if config.precision in EIGHT_BIT_PRECISIONS else None
     on_host = PROMPT_MATRICES if config.low_vram else ()
-    weights = DeviceWeights(config.files, config.device, config.dtype, scales, on_host)
+    weights = FileWeights(config.files, config.device, config.dtype, scales, on_host)
     torch.cuda.empty_cache()
     return ActiveAdapters(AdapterReader(config.files, config.arch), weights, encoders, config.low_vram)

@@ -1,7 +1,7 @@
 """Which steps do less work, under the step cache, the guidance interval and a limit on evaluations."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from hydit.request.job import Job
 from hydit.sampling import forecast
@@ -29,7 +29,20 @@ class StepKind(NamedTuple):
 SKIPPED = StepKind(guided=False, cached=False, skipped=True)
 
 
-def plan_steps(job: Job, timesteps: Sequence[float]) -> list[StepKind]:
+class Intervals(Protocol):
+    """What planning reads of a job."""
+
+    @property
+    def guided(self) -> bool: ...
+
+    @property
+    def guidance_interval(self) -> tuple[int, int]: ...
+
+    @property
+    def cache_interval(self) -> int: ...
+
+
+def plan_steps(job: Intervals, timesteps: Sequence[float]) -> list[StepKind]:
     """For the timesteps at which the DiT runs."""
     low, high = job.guidance_interval
     kinds: list[StepKind] = []

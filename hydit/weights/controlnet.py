@@ -11,14 +11,18 @@ from hydit.weights.checkpoint import read_state, require_shapes, upstream_names
 
 def read_controlnet(path: Path, arch: Architecture) -> Weights:
     """`arch` is that of the DiT which it will control."""
-    weights, shapes = upstream_names(read_state(path))
+    return controlnet_from_state(read_state(path), str(path), arch)
+
+
+def controlnet_from_state(state: Weights, source: str, arch: Architecture) -> Weights:
+    weights, shapes = upstream_names(state)
     if "before_proj.weight" not in shapes:
-        raise InputError(f"{path} is not a HunyuanDiT ControlNet; `hydit download --list` names the released ones")
+        raise InputError(f"{source} is not a HunyuanDiT ControlNet; `hydit download --list` names the released ones")
     style = "style_embedder.weight" in shapes
     if style != arch.style:
         raise InputError(
-            f"{path} is a ControlNet for {replace(arch, style=style).version}, and the DiT is {arch.version}; "
+            f"{source} is a ControlNet for {replace(arch, style=style).version}, and the DiT is {arch.version}; "
             "`hydit download --list` names the ControlNets of each version"
         )
-    require_shapes(shapes, arch.controlnet_shapes(), f"{path} is not a ControlNet for this DiT")
+    require_shapes(shapes, arch.controlnet_shapes(), f"{source} is not a ControlNet for this DiT")
     return weights

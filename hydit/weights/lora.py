@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,15 +72,24 @@ def merged(weight: Tensor, updates: Sequence[Update]) -> Tensor:
     return total
 
 
+def by_weight(loras: Iterable[tuple[Sequence[Update], float]]) -> dict[str, dict[str, list[Update]]]:
+    """From each LoRA's updates and strength, the updates of each weight of each model."""
+    grouped: dict[str, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
+    for updates, strength in loras:
+        for update in updates:
+            grouped[update.target.model][update.target.weight].append(update._replace(strength=strength))
+    return grouped
+
+
 def lora_files(path: Path) -> list[Path]:
     """The weights, and PEFT's settings if they lie beside them."""
     config = path.with_name(PEFT_CONFIG)
     return [path, config] if path.name in PEFT_WEIGHTS and config.is_file() else [path]
 
 
-def read_lora(path: Path, table: LayerTable) -> list[Update]:
-    """At strength 1. Every tensor in the file must find its place."""
-    state = read_file(path)
+def read_lora(path: Path, table: LayerTable, tensors: Weights | None = None) -> list[Update]:
+    """At strength 1. Every tensor in the file must find its place. Given its `tensors`, `path` only names it."""
+    state = read_file(path) if tensors is None else dict(tensors)
     layers = _keys_by_layer(path, state, table)
     state |= _loha_as_trained(state)
     try:

@@ -13,6 +13,7 @@ from hydit.host.private_torch import (
     flatten_tensors,
     linear_with_gelu,
     subtract_each_,
+    uncompiled,
 )
 from hydit.model.dit import Step
 
@@ -72,3 +73,9 @@ def test_no_other_file_calls_a_private_part_of_pytorch():
     sources = [*ROOT.glob("hydit/**/*.py"), *ROOT.glob("demo/*.py")]
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|def _apply\b")
     assert [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))] == ["private_torch.py"]
+
+
+def test_the_module_inside_a_compiled_one():
+    module = torch.nn.Linear(1, 1)
+    assert uncompiled(torch.compile(module)) is module
+    assert uncompiled(module) is module

@@ -34,7 +34,7 @@ def test_an_unwritable_engine_folder_leaves_the_pipeline_as_it_was(fresh):
 
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-@pytest.mark.parametrize("failing", ["TextEncoders", "FullVae", "DeviceWeights", "choose_backend", "Denoiser"])
+@pytest.mark.parametrize("failing", ["TextEncoders", "FullVae", "FileWeights", "choose_backend", "Denoiser"])
 def test_any_failure_at_any_point_of_a_load_leaves_it_as_it_was(failing, error, fresh, monkeypatch):
     def fail(*_, **__):
         raise error

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import asdict
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from hydit.backends.tensorrt.store import Recipe, Store
 from hydit.backends.tensorrt.worker import Outcome, Task
 from hydit.components.vae_decoder import DECODE
 from hydit.errors import BuildError, EngineError, InputError
-from hydit.host.activity import activity
+from hydit.host.activity import activity, report_progress
 from hydit.host.advice import tensorrt_command
 from hydit.host.files import require_writable
 from hydit.model.dit import DiT
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 Wanted = tuple[Signature, Ranges]
 
 ROOM_FOR_WORKERS = 4e9  # Bytes of free GPU memory.
+POLL_SECONDS = 0.2
 
 _started: dict[tuple[Path, str], Future[Outcome]] = {}
 """Tasks whose outcome nobody has taken yet, by folder and name. One builder may start what another waits for."""
@@ -128,6 +129,7 @@ class Builder:
         engines = {self.recipe(*engine).name: engine for engine in wanted}
         unstarted = [engine for name, engine in engines.items() if self._key(name) not in _started]
         self._start([engine for engine in unstarted if not self.is_built(*engine)])
+        self._wait_for(engines)
         return sum(self._finish(*engine) for engine in engines.values())
 
     def ensure_optional(self, wanted: Iterable[Wanted], consequence: str) -> bool:
@@ -182,6 +184,14 @@ class Builder:
                 pool = pool_for(torch.cuda.current_device() if self.device else None)
                 _started[self._key(name)] = pool.submit(task)
                 _started.setdefault(self._key(task.graph_name), _started[self._key(name)])  # It exports that too.
+
+    def _wait_for(self, names: Iterable[str]) -> None:
+        """If the watcher stops this, the workers go on, and a later call takes their engines."""
+        futures = set(filter(None, (_started.get(self._key(name)) for name in names)))
+        pending = futures
+        while pending:
+            report_progress(len(futures) - len(pending), len(futures))
+            _, pending = wait(pending, timeout=POLL_SECONDS)
 
     def _finish(self, signature: Signature, ranges: Ranges) -> bool:
         """Wait for the engine if it was started, and say whether it is new."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.probes import error_from_float32, tolerance
-from hydit.components.device_weights import DeviceWeights
+from hydit.components.device_weights import FileWeights
 from hydit.model.dit import DiT
 from hydit.model.layers import Weights
 from hydit.model.stages import EMBED, MERGE, Outputs, Runner, Stage
@@ -74,7 +74,7 @@ def first_fault(pipeline: Pipeline, request: Request) -> Finding:
     adapters = pipeline.adapters
     job = pipeline.resolve(request)
     pipeline.model.use_adapters(job)
-    exact = DeviceWeights(pipeline.files, pipeline.device, torch.float32, None)
+    exact = FileWeights(pipeline.files, pipeline.device, torch.float32, None)
     adapters.merge(adapters.reader.find(job), exact)
     dit = adapters.dit
     comparing = _Comparing(pipeline.backend, dit, exact.dit)

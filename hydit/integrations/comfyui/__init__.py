@@ -1,0 +1,1 @@
+"""The ComfyUI node. Only `node` and `patcher` import ComfyUI."""

@@ -1,0 +1,53 @@
+"""The node: MODEL in, MODEL out."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import comfy.model_base
+import folder_paths
+
+from hydit.backends.choose import require_runnable
+from hydit.host.home import HOME_VARIABLE, default_engine_dir
+from hydit.integrations.comfyui.patcher import accelerated_patcher
+from hydit.integrations.comfyui.unsupported import require_hunyuan_dit
+from hydit.model.precision import resolve_precision
+from hydit.request.settings import MODES, PRECISIONS, Settings
+
+AS_LOADED = "default"
+
+
+def _engine_dir() -> Path:
+    return default_engine_dir() if os.environ.get(HOME_VARIABLE) else Path(folder_paths.models_dir) / "hydit"
+
+
+class HyditAccelerate:
+    CATEGORY = "advanced/model"
+    DESCRIPTION = "Runs HunyuanDiT on TensorRT or Triton kernels. Changing a LoRA or a checkpoint builds nothing."
+    FUNCTION = "accelerate"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        mode_tip = "trt is TensorRT, fa is hydit's Triton kernels, and auto times both once"
+        precision_tip = "fp8 and int8 are faster, and change the picture a little"
+        return {
+            "required": {
+                "model": ("MODEL",),
+                "mode": (list(MODES), {"tooltip": mode_tip}),
+                "precision": ([AS_LOADED, *PRECISIONS], {"tooltip": precision_tip}),
+            }
+        }
+
+    def accelerate(self, model: Any, mode: str, precision: str) -> tuple[Any]:
+        require_hunyuan_dit(model.model, comfy.model_base.HunyuanDiT)
+        settings = Settings(
+            mode=mode, precision=None if precision == AS_LOADED else precision, engine_dir=_engine_dir()
+        )
+        require_runnable(mode, model.load_device)
+        resolve_precision(settings, model.load_device)
+        return (accelerated_patcher(model, settings),)
+
+
+NODE_CLASS_MAPPINGS = {"HyditAccelerate": HyditAccelerate}
+NODE_DISPLAY_NAME_MAPPINGS = {"HyditAccelerate": "Accelerate HunyuanDiT (hydit)"}

@@ -1,0 +1,116 @@
+"""A ModelPatcher whose model is hydit's. ComfyUI's own loading and unloading drive it, through its callbacks."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import comfy.lora
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor
+
+from hydit.errors import InputError
+from hydit.host.activity import watching
+from hydit.integrations.comfyui.model import DiffusionModel
+from hydit.integrations.comfyui.unsupported import require_plain_patcher
+from hydit.integrations.hosted import HostedDiT
+from hydit.request.settings import Settings
+from hydit.weights.checkpoint import from_state
+
+KEY = "hydit"
+PREFIX = "diffusion_model."
+
+
+def accelerated_patcher(source: Any, settings: Settings) -> Any:
+    """A clone of `source`, with its patches, that ComfyUI takes for another model. `source` is unchanged."""
+    if isinstance(source.model.diffusion_model, DiffusionModel):
+        raise InputError("this model has already passed through a hydit node; keep one of the two")
+    patcher = source.clone()
+    patcher.model = _own_model(source)
+    patcher.parent = None
+    patcher.backup = {}
+    patcher.object_patches_backup = {}
+    patcher.hook_backup = {}
+    patcher.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, partial(_on_load, source, settings))
+    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, partial(_before_sampling, source))
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, _with_progress)
+    return patcher
+
+
+def _own_model(source: Any) -> Any:
+    """A shallow copy of ComfyUI's BaseModel, as it is when no branch has loaded or patched it."""
+    model = copy.copy(source.model)
+    model._modules = dict(model._modules)
+    for name, original in source.object_patches_backup.items():
+        if "." not in name:
+            setattr(model, name, original)
+    model.diffusion_model = DiffusionModel(model.diffusion_model)
+    model.device = source.offload_device
+    model.model_loaded_weight_memory = 0
+    model.model_lowvram = False
+    model.lowvram_patch_counter = 0
+    model.current_weight_patches_uuid = None
+    return model
+
+
+def _before_sampling(source: Any, executor: Any, patcher: Any, *arguments: Any, **options: Any) -> Any:
+    """The stock model leaves the GPU first, so that the weights are there once."""
+    require_plain_patcher(patcher)
+    loaded = comfy.model_management.current_loaded_models
+    others = [entry for entry in loaded if entry.model is None or entry.model.model is not source.model]
+    if len(others) < len(loaded):
+        comfy.model_management.free_memory(math.inf, source.load_device, keep_loaded=others)
+    return executor(patcher, *arguments, **options)
+
+
+def _on_load(source: Any, settings: Settings, patcher: Any, device: torch.device, *_: Any) -> None:
+    """ComfyUI loads a model again whenever its LoRAs change. The weights follow at the first step."""
+    model = patcher.model.diffusion_model
+    if model.hosted is None:
+        unpatched = {key: versions[0][0].to("cpu") for key, versions in source.get_key_patches(PREFIX).items()}
+        state = {key.removeprefix(PREFIX): tensor for key, tensor in unpatched.items()}
+        model.hosted = HostedDiT(from_state(state, "the model"), settings)
+    model.hosted.change(_PatchedWeights(model.hosted.checkpoint.weights, patcher.patches, device), {})
+    patcher.model.model_loaded_weight_memory = patcher.model_size()
+
+
+def _on_detach(patcher: Any, is_unloading: bool) -> None:
+    """Otherwise another clone, with other LoRAs, is about to take its place."""
+    if is_unloading:
+        patcher.model.diffusion_model.unload()
+
+
+def _with_progress(executor: Any, *arguments: Any, **options: Any) -> Any:
+    def show(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        comfy.utils.ProgressBar(total).update_absolute(done)
+
+    with watching(show):
+        return executor(*arguments, **options)
+
+
+class _PatchedWeights(Mapping[str, Tensor]):
+    """Each is worked out by ComfyUI's own LoRA code when it is asked for, so only one at a time is in float32."""
+
+    def __init__(self, base: Mapping[str, Tensor], patches: Mapping[str, Any], device: torch.device) -> None:
+        self._base = base
+        self._patches = {key.removeprefix(PREFIX): patch for key, patch in patches.items() if key.startswith(PREFIX)}
+        self._device = device
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self._base[name].to(self._device, torch.float32, copy=True)
+        return comfy.lora.calculate_weight(self._patches[name], weight, PREFIX + name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._patches
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._patches)
+
+    def __len__(self) -> int:
+        return len(self._patches)

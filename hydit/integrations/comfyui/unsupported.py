@@ -1,0 +1,44 @@
+"""What ComfyUI can ask of a model, and hydit's stages cannot do. Each is an error that names it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hydit.errors import InputError
+
+
+def _refuse(names: Iterable[str]) -> None:
+    listed = ", ".join(names)
+    if listed:
+        raise InputError(
+            f"hydit cannot run {listed}. Remove the node that adds it, or sample this branch without the hydit node"
+        )
+
+
+def require_hunyuan_dit(model: object, expected: type) -> None:
+    if not isinstance(model, expected):
+        raise InputError(f"hydit runs HunyuanDiT, and this model is {type(model).__name__}; remove the hydit node")
+
+
+def require_plain_patcher(patcher: Any) -> None:
+    """Before ComfyUI applies its patches."""
+    names = [f"the object patch {name}" for name in patcher.object_patches if name.startswith("diffusion_model")]
+    names += [f"the weight wrapper on {name}" for name in list(patcher.weight_wrapper_patches)[:1]]
+    if patcher.hook_patches:
+        names.append("a LoRA hook (use the plain LoRA loader)")
+    if "torch_compile_kwargs" in patcher.model_options:
+        names.append("TorchCompileModel")
+    _refuse(names)
+
+
+def require_plain_call(options: Mapping[str, Any], control: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    """`options` is the call's transformer_options, and `others` its arguments that the stock model does not read."""
+    names = [f"the patch {name}" for name, patches in options.get("patches", {}).items() if patches]
+    for kind, replaced in options.get("patches_replace", {}).items():
+        names += [f"the {kind} patch of {block}" for block in replaced]
+    wrappers = options.get("wrappers", {}).get("diffusion_model", {})
+    names += [f"the diffusion_model wrapper {key}" for key, functions in wrappers.items() if functions]
+    if options.get("optimized_attention_override"):
+        names.append("optimized_attention_override")
+    names += [f"a ControlNet's {place} samples" for place, samples in control.items() if samples and place != "output"]
+    names += [f"the condition {name}" for name, value in others.items() if value is not None]
+    _refuse(names)

@@ -1,0 +1,123 @@
+"""A ControlNet whose blocks run inside the accelerated transformer's step, on its engines and in its CUDA graph."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from diffusers import HunyuanDiT2DControlNetModel, ModelMixin
+from diffusers.models.controlnets.controlnet_hunyuan import HunyuanControlNetOutput
+from torch import Tensor
+
+from hydit.errors import InputError
+from hydit.integrations.diffusers.arguments import rotary_from_diffusers
+from hydit.integrations.diffusers.placed import PlacedModule
+from hydit.integrations.diffusers.processors import perturbation_of
+from hydit.integrations.diffusers.stock_state import host_state, stock_model
+from hydit.model.architecture import Architecture
+from hydit.model.conditioning import TextEmbeddings, condition, embed_hint
+from hydit.model.dit import Conditioning, ControlNet, ControlNetInputs, patchify
+from hydit.model.stages import run_eagerly
+from hydit.weights.checkpoint import Checkpoint
+from hydit.weights.controlnet import controlnet_from_state
+
+
+class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
+    """The pipeline asks for the stock class, so this is one, with none of its layers."""
+
+    def __init__(self, stock: Any, arch: Architecture) -> None:
+        ModelMixin.__init__(self)
+        perturbation_of(stock)
+        self.register_to_config(**stock.config)
+        weights = controlnet_from_state(host_state(stock, "pipe.controlnet"), "pipe.controlnet", arch)
+        self._checkpoint = Checkpoint(arch, weights)
+        self._network: ControlNet | None = None
+        self.place(stock.device, stock.dtype)
+
+    def unload(self) -> None:
+        self._network = None
+
+    def network(self, device: torch.device, dtype: torch.dtype) -> ControlNet:
+        if self._network is None or (self._network.device, self._network.dtype) != (device, dtype):
+            self._network = ControlNet(self._checkpoint.arch, self._checkpoint.on(device, dtype))
+        return self._network
+
+    def stock(self) -> Any:
+        return stock_model(HunyuanDiT2DControlNetModel, self.config, self._checkpoint.weights, self.device, self.dtype)
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        raise InputError("an accelerated ControlNet has no save_pretrained; call it after hydit.unaccelerate(pipe)")
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        controlnet_cond: Tensor,
+        conditioning_scale: float = 1.0,
+        encoder_hidden_states: Any = None,
+        text_embedding_mask: Any = None,
+        encoder_hidden_states_t5: Any = None,
+        text_embedding_mask_t5: Any = None,
+        image_meta_size: Tensor | None = None,
+        style: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        text = TextEmbeddings(
+            encoder_hidden_states, text_embedding_mask, encoder_hidden_states_t5, text_embedding_mask_t5
+        )
+        rotary = rotary_from_diffusers(image_rotary_emb, hidden_states, self._checkpoint.arch)
+        samples = DeferredSamples(
+            self, hidden_states, timestep, controlnet_cond, conditioning_scale, text, image_meta_size, rotary
+        )
+        return HunyuanControlNetOutput(controlnet_block_samples=samples) if return_dict else (samples,)
+
+
+class DeferredSamples(Sequence[Tensor]):
+    """A call of the ControlNet, for the transformer to make. For any other reader, PyTorch works the samples out."""
+
+    def __init__(
+        self,
+        model: AcceleratedControlNet,
+        latents: Tensor,
+        timestep: Tensor,
+        hint: Tensor,
+        scale: float,
+        text: TextEmbeddings,
+        sizes: Tensor | None,
+        rotary: tuple[Tensor, Tensor],
+    ) -> None:
+        self.model = model
+        self.text = text
+        self.sizes = sizes
+        self._latents = latents
+        self._timestep = timestep
+        self._hint = hint
+        self._scale = scale
+        self._rotary = rotary
+
+    def inputs(self, network: ControlNet, conditioning: Conditioning) -> ControlNetInputs:
+        hint = embed_hint(network, self._hint).expand(len(self._latents), -1, -1)
+        return ControlNetInputs(conditioning, hint, hint.new_full((network.arch.skips,), self._scale))
+
+    @property
+    def was_read(self) -> bool:
+        """If so, the reader may have changed the samples in place."""
+        return "_samples" in vars(self)
+
+    @cached_property
+    def _samples(self) -> list[Tensor]:
+        network = self.model.network(self._latents.device, self._latents.dtype)
+        inputs = self.inputs(network, condition(network, self.text, self.sizes))
+        timesteps = self._timestep.float().expand(len(self._latents))
+        return list(network.residuals(run_eagerly, patchify(self._latents), timesteps, inputs, self._rotary))
+
+    def pop(self) -> Tensor:
+        """The stock transformer takes them so."""
+        return self._samples.pop()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples[index]
+
+    def __len__(self) -> int:
+        return len(self._samples)

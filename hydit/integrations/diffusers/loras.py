@@ -1,0 +1,107 @@
+"""The LoRAs of an accelerated pipeline, merged in place into the DiT and both text encoders."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from torch import Tensor
+
+from hydit.errors import InputError, first_line, require_choice, require_range
+from hydit.host.files import user_path
+from hydit.integrations.hosted import HostedDiT
+from hydit.model.architecture import Shapes
+from hydit.request.lora import MAX_STRENGTH
+from hydit.weights.layout import first_file
+from hydit.weights.lora import PEFT_WEIGHTS, Update, by_weight, merged, read_lora
+from hydit.weights.lora_targets import BERT, DIT, T5, LayerTable
+
+FILE_NAMES = ("pytorch_lora_weights.safetensors", *PEFT_WEIGHTS)
+
+
+def find_lora(source: str | Path, weight_name: str | None, subfolder: str | None, **hub_options: Any) -> Path:
+    """A file, a folder or a hub id."""
+    path = user_path(source)
+    if path.is_file():
+        return path
+    names = (weight_name,) if weight_name else FILE_NAMES
+    if path.is_dir():
+        file = first_file(path / (subfolder or ""), names)
+        if file is None:
+            raise InputError(f"{path} has no {' or '.join(names)}; give weight_name")
+        return file
+    try:
+        return Path(hf_hub_download(str(source), names[0], subfolder=subfolder, **hub_options))
+    except Exception as error:  # The hub's client has many of its own.
+        raise InputError(
+            f"{source} is no file or folder, and the hub did not give its {names[0]} ({first_line(error)}); "
+            "check the name, or give weight_name"
+        ) from error
+
+
+def _layer_shapes(encoder: Any) -> Shapes:
+    parameters = encoder.encoder.named_parameters(prefix="encoder") if encoder is not None else ()
+    return {name: tuple(tensor.shape) for name, tensor in parameters if "embed_tokens" not in name}
+
+
+class PipelineLoras:
+    def __init__(self, hosted: HostedDiT, bert: Any, t5: Any) -> None:
+        self.loaded: dict[str, list[Update]] = {}
+        self.active: dict[str, float] = {}
+        self._hosted = hosted
+        self._encoders = {BERT: bert, T5: t5}
+        self._originals: dict[tuple[str, str], Tensor] = {}
+        self._is_enabled = True
+
+    def load(self, name: str, source: Path | Mapping[str, Tensor]) -> None:
+        """As in diffusers, it becomes the only active one."""
+        if name in self.loaded:
+            raise InputError(f"there is already an adapter named {name!r}; give another adapter_name")
+        table = LayerTable(self._hosted.arch, {key: _layer_shapes(model) for key, model in self._encoders.items()})
+        updates = read_lora(source, table) if isinstance(source, Path) else read_lora(Path(name), table, source)
+        for update in updates:
+            if update.target.model != DIT:
+                self._require_plain_weight(update.target.model, update.target.weight)
+        self.loaded[name] = updates
+        self.activate({name: 1.0})
+
+    def activate(self, strengths: Mapping[str, float]) -> None:
+        for name, strength in strengths.items():
+            require_choice("the adapter", name, self.loaded)
+            require_range(f"the weight of {name}", strength, -MAX_STRENGTH, MAX_STRENGTH)
+        self.active = dict(strengths)
+        self._merge()
+
+    def move_to(self, hosted: HostedDiT) -> None:
+        """For a pipeline that is accelerated again."""
+        self._hosted = hosted
+        self._merge()
+
+    def enable(self, is_enabled: bool) -> None:
+        self._is_enabled = is_enabled
+        self._merge()
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            require_choice("the adapter", name, self.loaded)
+        self.loaded = {name: updates for name, updates in self.loaded.items() if name not in names}
+        self.activate({name: strength for name, strength in self.active.items() if name not in names})
+
+    def _require_plain_weight(self, model: str, name: str) -> None:
+        weight = self._encoders[model].get_parameter(name)
+        if weight.is_meta or weight.element_size() == 1:
+            raise InputError(f"the LoRA changes a text encoder that is quantized or offloaded ({name}); load it plain")
+
+    @torch.no_grad()
+    def _merge(self) -> None:
+        active = self.active if self._is_enabled else {}
+        updates = by_weight((self.loaded[name], strength) for name, strength in active.items())
+        self._hosted.change({}, updates[DIT])
+        wanted = {(model, name) for model in self._encoders for name in updates[model]}
+        for model, name in wanted - self._originals.keys():
+            self._originals[model, name] = self._encoders[model].get_parameter(name).to("cpu", copy=True)
+        for (model, name), original in self._originals.items():
+            weight = self._encoders[model].get_parameter(name)
+            weight.copy_(merged(original.to(weight.device), updates[model].get(name, ())))
+        self._originals = {key: self._originals[key] for key in wanted}

@@ -1,0 +1,260 @@
+"""The node in a real ComfyUI, through its /prompt API.
+
+HYDIT_TEST_COMFYUI is ComfyUI's folder, and HYDIT_TEST_COMFYUI_PYTHON the Python of its environment.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from adapter_files import ATTENTION_LAYERS, factors, keyed, random_tensors
+from safetensors.torch import load_file, save_file
+from support import ROOT, until
+
+from hydit.backends.probes import relative_error
+from hydit.model.architecture import Architecture
+
+COMFYUI = os.environ.get("HYDIT_TEST_COMFYUI")
+pytestmark = pytest.mark.skipif(not COMFYUI, reason="set HYDIT_TEST_COMFYUI to the folder of an installed ComfyUI")
+
+SMALL = Architecture(depth=4, width=384, head_size=24, mlp_width=1536)
+DEEP = Architecture(depth=40, width=128, head_size=8, mlp_width=512)  # ComfyUI's ControlNet always has 19 blocks.
+HAS_GPU = torch.cuda.is_available()
+LIMIT = 2e-2 if HAS_GPU else 1e-4
+GPU_MODES = [
+    pytest.param("fa", marks=pytest.mark.gpu),
+    pytest.param("trt", marks=[pytest.mark.gpu, pytest.mark.tensorrt]),
+]
+
+
+class Workflow:
+    def __init__(self):
+        self.nodes = {}
+
+    def __call__(self, kind, **inputs):
+        """Adds a node, and returns its first output. Like nodes get like ids, so that ComfyUI's cache works."""
+        key = f"{kind}{hash(json.dumps(inputs))}"
+        self.nodes[key] = {"class_type": kind, "inputs": inputs}
+        return [key, 0]
+
+    def load(self, name="small"):
+        return self("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
+
+    def hydit(self, model, mode="torch", precision="default"):
+        return self("HyditAccelerate", model=model, mode=mode, precision=precision)
+
+    def lora(self, model, name, strength=1.0):
+        return self("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=strength)
+
+    def text(self, seed, bert=77, t5=256):
+        return self("RandomText", seed=seed, bert=bert, t5=t5)
+
+    def sample(self, model, positive=None, latent=None, size=(256, 256), batch=1, seed=0, steps=3, denoise=1.0):
+        latent = latent or self("EmptyLatentImage", height=size[0], width=size[1], batch_size=batch)
+        settings = {"seed": seed, "steps": steps, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple"}
+        texts = {"positive": positive or self.text(1), "negative": self.text(2)}
+        return self("KSampler", model=model, latent_image=latent, denoise=denoise, **settings, **texts)
+
+
+class Server:
+    def __init__(self, url, folder):
+        self.url = url
+        self.folder = folder
+
+    def submit(self, workflow, *latents):
+        saves = [workflow("SaveLatent", samples=samples, filename_prefix="latent")[0] for samples in latents]
+        reply = httpx.post(f"{self.url}/prompt", json={"prompt": workflow.nodes})
+        assert reply.status_code == 200, reply.text
+        return reply.json()["prompt_id"], saves
+
+    def outcome(self, prompt_id):
+        return until(lambda: httpx.get(f"{self.url}/history/{prompt_id}", timeout=60).json(), 600)[prompt_id]
+
+    def run(self, workflow, *latents):
+        prompt_id, saves = self.submit(workflow, *latents)
+        outcome = self.outcome(prompt_id)
+        kind, details = outcome["status"]["messages"][-1]
+        if kind != "execution_success":
+            raise RuntimeError(details["exception_message"] + "".join(details["traceback"]))
+        names = [outcome["outputs"][save]["latents"][0]["filename"] for save in saves]
+        return [load_file(self.folder / "output" / name)["latent_tensor"] for name in names]
+
+
+@pytest.fixture(scope="module")
+def comfyui(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("comfyui")
+    for name in ("custom_nodes", "models/diffusion_models", "models/loras"):
+        (folder / name).mkdir(parents=True)
+    (folder / "custom_nodes/hydit").symlink_to(ROOT)
+    (folder / "custom_nodes/helper_nodes.py").symlink_to(Path(__file__).with_name("helper_nodes.py"))
+    models = {"small": SMALL, "deep": DEEP, "other": SMALL} | ({"full": Architecture()} if HAS_GPU else {})
+    for seed, (name, arch) in enumerate(models.items()):
+        tensors = {key: tensor.half() for key, tensor in random_tensors(arch.shapes(), seed).items()}
+        save_file(tensors, folder / f"models/diffusion_models/{name}.safetensors")
+    for seed, (name, layers) in enumerate({"one": ATTENTION_LAYERS, "two": ("fc1", "Wqkv")}.items()):
+        patterns = ("base_model.model.{}.lora_B.weight", "base_model.model.{}.lora_A.weight")
+        save_file(keyed(factors(SMALL.shapes(), layers, seed), *patterns), folder / f"models/loras/{name}.safetensors")
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [os.environ.get("HYDIT_TEST_COMFYUI_PYTHON", sys.executable), Path(COMFYUI) / "main.py"]
+    command += ["--base-directory", folder, "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command += ["--database-url", "sqlite:///:memory:", *([] if HAS_GPU else ["--cpu", "--force-fp32"])]
+    hidden = ("HYDIT_HOME", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    server = Server(f"http://127.0.0.1:{port}", folder)
+
+    def is_up():
+        assert process.poll() is None
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{server.url}/system_stats")
+
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            until(is_up, 300)
+            yield server
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"size": (264, 312)}, {"batch": 5}, {"lengths": (154, 300)}],
+    ids=["plain", "no multiple of 16", "a large batch", "a long prompt"],
+)
+def test_the_latents_are_the_stock_models(comfyui, mode, options):
+    flow = Workflow()
+    options = dict(options)
+    options["positive"] = flow.text(1, *options.pop("lengths", ()))
+    stock, ours = comfyui.run(
+        flow, flow.sample(flow.load(), **options), flow.sample(flow.hydit(flow.load(), mode), **options)
+    )
+    assert relative_error(ours, stock) < LIMIT
+
+
+@pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
+def test_loras_before_and_after_the_node_and_changing_them(comfyui, mode):
+    results = []
+    plans = None
+    for seed, (checkpoint, loras) in enumerate(
+        [("small", []), ("small", ["one"]), ("small", ["two"]), ("small", []), ("other", ["one"])]
+    ):
+        flow = Workflow()
+        stock = flow.load(checkpoint)
+        after = flow.hydit(stock, mode)
+        for name in loras:
+            stock = flow.lora(stock, name)
+            after = flow.lora(after, name)
+        models = (stock, after, flow.hydit(stock, mode))
+        expected, *ours = comfyui.run(flow, *(flow.sample(model, denoise=1 - seed / 1e6) for model in models))
+        assert max(relative_error(latents, expected) for latents in ours) < LIMIT
+        results.append(expected)
+        plans = plans or set(comfyui.folder.rglob("*.plan"))
+    assert min(relative_error(latents, results[0]) for latents in results[1:3]) > 5 * LIMIT
+    assert relative_error(results[3], results[0]) < LIMIT
+    assert set(comfyui.folder.rglob("*.plan")) == plans
+
+
+@pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
+def test_a_controlnet(comfyui, mode):
+    flow = Workflow()
+    controlled = flow("RandomControl", conditioning=flow.text(1), width=DEEP.width)
+    model = flow.load("deep")
+    samples = (flow.sample(model), flow.sample(model, controlled), flow.sample(flow.hydit(model, mode), controlled))
+    plain, stock, ours = comfyui.run(flow, *samples)
+    assert relative_error(ours, stock) < LIMIT < relative_error(plain, stock) / 5
+
+
+def test_hires_with_another_schedule_and_after_unloading(comfyui):
+    for seed in (0, 1):
+        flow = Workflow()
+        results = []
+        for model in (flow.load(), flow.hydit(flow.load())):
+            model = flow("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=False)
+            first = flow.sample(model, seed=seed)
+            larger = flow("LatentUpscaleBy", samples=first, upscale_method="bilinear", scale_by=1.5)
+            results.append(flow.sample(model, latent=larger, denoise=0.5))
+        stock, ours = comfyui.run(flow, *results)
+        assert relative_error(ours, stock) < LIMIT
+        httpx.post(f"{comfyui.url}/free", json={"unload_models": True})
+
+
+def test_what_cannot_run_is_named(comfyui):
+    flow = Workflow()
+    layers = {"double_layers": "1", "single_layers": "", "start_percent": 0.0, "end_percent": 1.0}
+    skipping = flow("SkipLayerGuidanceDiT", model=flow.hydit(flow.load()), scale=3.0, rescaling_scale=0.0, **layers)
+    with pytest.raises(RuntimeError, match=r"cannot run the dit patch of \('double_block', 1\)"):
+        comfyui.run(flow, flow.sample(skipping))
+
+    flow = Workflow()
+    hook = flow("CreateHookLoraModelOnly", lora_name="one.safetensors", strength_model=1.0)
+    hooked = flow("ConditioningSetProperties", cond_NEW=flow.text(1), hooks=hook, strength=1.0, set_cond_area="default")
+    with pytest.raises(RuntimeError, match="cannot run a LoRA hook"):
+        comfyui.run(flow, flow.sample(flow.hydit(flow.load()), hooked))
+
+    flow = Workflow()
+    with pytest.raises(RuntimeError, match="cannot run TorchCompileModel"):
+        comfyui.run(flow, flow.sample(flow("TorchCompileModel", model=flow.hydit(flow.load()), backend="inductor")))
+
+    flow = Workflow()
+    with pytest.raises(RuntimeError, match="this model is SDXL"):
+        comfyui.run(flow, flow.sample(flow.hydit(flow("OtherArchitecture", model=flow.load()))))
+
+
+def test_cancel_ends_one_time_work_and_the_next_run_is_right(comfyui):
+    """Calibration stands for engine builds, which need a GPU. Both report through the same call."""
+    from websockets.sync.client import connect
+
+    flow = Workflow()
+    with connect(comfyui.url.replace("http", "ws") + "/ws", proxy=None) as events:
+        prompt_id, _ = comfyui.submit(flow, flow.sample(flow.hydit(flow.load(), precision="int8"), steps=7))
+        progress = next(event["data"] for event in map(json.loads, events) if event["type"] == "progress")
+        httpx.post(f"{comfyui.url}/interrupt")
+    assert progress["max"] == 32
+    assert comfyui.outcome(prompt_id)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert not list(comfyui.folder.glob("models/hydit/scales/*"))
+    flow = Workflow()
+    stock, ours = comfyui.run(flow, flow.sample(flow.load(), seed=9), flow.sample(flow.hydit(flow.load()), seed=9))
+    assert relative_error(ours, stock) < LIMIT
+
+
+def test_the_example_workflow_fits_the_nodes(comfyui):
+    known = httpx.get(f"{comfyui.url}/object_info", timeout=60).json()
+    for node in json.loads((ROOT / "example_workflows/text_to_image.json").read_bytes())["nodes"]:
+        inputs = known[node["type"]]["input"]["required"]
+        assert all(inputs[link["name"]][0] == link["type"] for link in node["inputs"])
+        assert [output["type"] for output in node["outputs"]] == known[node["type"]]["output"]
+        assert len(node["widgets_values"]) == len(inputs) - len(node["inputs"]) + ("seed" in inputs)
+
+
+@pytest.mark.parametrize("mode", GPU_MODES)
+def test_a_full_size_step_is_faster_and_the_weights_are_there_once(comfyui, mode):
+    def seconds(accelerated, steps):
+        flow = Workflow()
+        model = flow.hydit(flow.load("full"), mode) if accelerated else flow.load("full")
+        start = time.perf_counter()
+        comfyui.run(flow, flow.sample(model, size=(1024, 1024), steps=steps))
+        return time.perf_counter() - start
+
+    def step_and_memory(accelerated):
+        seconds(accelerated, 2)
+        step = (seconds(accelerated, 23) - seconds(accelerated, 3)) / 20
+        (device,) = httpx.get(f"{comfyui.url}/system_stats").json()["devices"]
+        return step, device["torch_vram_total"] - device["torch_vram_free"]
+
+    stock_step, stock_memory = step_and_memory(False)
+    step, memory = step_and_memory(True)
+    print(
+        f"{mode}: {1000 * step:.1f} ms a step and {memory / 1e9:.1f} GB, against ComfyUI's {1000 * stock_step:.1f} ms"
+    )
+    assert step < stock_step
+    assert memory < stock_memory + 2e9  # A second copy would be 3 GB.
