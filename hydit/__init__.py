@@ -7,6 +7,7 @@ from hydit.components.rewriting import enhance
 from hydit.errors import HyditError, InputError
 from hydit.host.version import __version__
 from hydit.request import Control, Lora, Reference, Request
+from hydit.request.recipe import read_recipe
 
 if TYPE_CHECKING:
     from hydit.integrations.diffusers import accelerate, load_transformer, unaccelerate
@@ -24,6 +25,7 @@ __all__ = [
     "accelerate",
     "enhance",
     "load_transformer",
+    "read_recipe",
     "unaccelerate",
 ]
 

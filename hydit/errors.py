@@ -38,6 +38,10 @@ class NonFiniteError(HyditError):
     """A NaN or an infinity appeared, so there is no picture."""
 
 
+class StoppedError(HyditError):
+    """Whoever asked for the work wants no more of it."""
+
+
 def printable(text: str) -> str:
     """With control characters spelled out, so that a name or a cell cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

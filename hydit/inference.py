@@ -32,8 +32,7 @@ class End2End:
         self.args = args
         options = argparse.Namespace(**vars(get_args([])) | vars(args))
         options.model_root = models_root_path
-        options.lang = None  # It is for the caller's own page.
-        upstream.apply(options)
+        upstream.apply(options, uses_lang=True)
         self.pipeline = shared.load_pipeline(options)
         upstream.check_against(options, self.pipeline.arch)
         self.root = Path(models_root_path) / "t2i"

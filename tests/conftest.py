@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,8 +12,8 @@ from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
-from hydit.server.service import GenerationService
 from hydit.tools.random_model import ModelSizes, save_random_model
+from hydit.weights.locate import DEMO_ROOT
 
 os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the user's.
 if not torch.cuda.is_available():
@@ -76,36 +77,49 @@ def engine_dir(tmp_path_factory):
 @pytest.fixture
 def make_service(tmp_path):
     """Makes a queue in front of the demo model, with the LoRAs `one` and `two`."""
+    from hydit.server.service import GenerationService
+    from hydit.tools.workers.local import LocalWorker
 
-    def make(queue_size=16, **settings):
-        pipeline = Pipeline(demo=True, **(settings or {"device": "cpu"}))
+    def make(queue_size=16, results=tmp_path / "results", warm_up=None, root=None, options=None, **settings):
+        pipeline = Pipeline(root or DEMO_ROOT, **(settings or {"device": "cpu"}))
         for seed, name in enumerate(("one", "two")):
             save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.arch, seed)
-        return GenerationService(pipeline, tmp_path / "results", queue_size)
+        return GenerationService(LocalWorker(pipeline, warm_up), results, queue_size, **(options or {}))
 
     return make
 
 
 @pytest.fixture
 def start_site(make_service, tmp_path, monkeypatch):
+    """Makes a server on loopback. With `language=None` it has no page."""
+    from hydit.server.application import api_application
     from hydit.server.listener import address, listen
-    from hydit.web.application import Server
+    from hydit.server.runner import Server
 
-    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
-    running = []
+    sites = []
 
-    def start(language="en", credentials=None, **settings):
+    def start(language="en", credentials=None, port=0, **settings):
         service = make_service(**settings)
-        listener = listen("127.0.0.1", 0, protected=False)
-        server = Server(service, language, credentials)
+        app = api_application(service)
+        if language:
+            from hydit.web.application import mount_page
+
+            (tmp_path / f"cache{len(sites)}").mkdir()
+            monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / f"cache{len(sites)}"))
+            mount_page(app, service, language)
+        listener = listen("127.0.0.1", port, protected=False)
+        server = Server(app, service, credentials)
         thread = threading.Thread(target=server.run, args=([listener],))
-        running.append((service, server, thread))
+
+        def stop(signal_number=signal.SIGINT):
+            server.handle_exit(signal_number, None)
+            thread.join()
+
+        sites.append(SimpleNamespace(url=address(listener), service=service, results=service.results, stop=stop))
         thread.start()
-        until(lambda: server.started)
-        return SimpleNamespace(url=address(listener), service=service, results=service.results)
+        until(lambda: server.started and (settings.get("warm_up") or not service.queue.open_tickets()))
+        return sites[-1]
 
     yield start
-    for service, server, thread in running:
-        service.queue.stop_all()
-        server.should_exit = True
-        thread.join()
+    for site in sites:
+        site.stop()

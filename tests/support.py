@@ -144,6 +144,7 @@ def hold(service):
     """Occupies the queue's worker until the event that is returned is set."""
     release = threading.Event()
     service.queue.submit(lambda ticket: release.wait(60))
+    until(lambda: service.queue.open_tickets()[-1].started)
     return release
 
 

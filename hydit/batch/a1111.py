@@ -16,7 +16,6 @@ _COLUMNS = {
     "batch_size": "batch_size",
     "sampler_name": "sampler",
 }
-_SAMPLERS = {"euler": "euler", "ddim": "ddim", "ddpm": "ddpm", "dpm++ 2m": "dpmms"}
 
 
 def is_options(line: str) -> bool:
@@ -47,6 +46,13 @@ def option_cells(line: str) -> dict[str, str]:
             raise InputError(f"--{name} has no value; give one, or remove it")
     cells = {_COLUMNS[name]: " ".join(value) for name, value in values.items()}
     if "sampler" in cells:
-        require_choice("--sampler_name", cells["sampler"].lower(), _SAMPLERS)
-        cells["sampler"] = _SAMPLERS[cells["sampler"].lower()]
+        cells["sampler"] = _sampler(cells["sampler"].lower())
     return cells
+
+
+def _sampler(their_name: str) -> str:
+    from hydit.pictures.parameters import SAMPLER_NAMES
+
+    samplers = {theirs.lower(): ours for ours, theirs in SAMPLER_NAMES.items()}
+    require_choice("--sampler_name", their_name, samplers)
+    return samplers[their_name]

@@ -44,7 +44,7 @@ def _near_miss(name: str) -> str | None:
     return next(iter(get_close_matches(name, options, 1, cutoff=0.8) + begun), None)
 
 
-def _parse(column: str, cell: object) -> Any:
+def parse_cell(column: str, cell: object) -> Any:
     kind = _KINDS[column]
     try:
         if isinstance(cell, list):
@@ -64,7 +64,7 @@ def row_values(cells: Mapping[str, Any]) -> dict[str, Any]:
     for column, cell in cells.items():
         is_blank = cell is None or (cell == "" and column != "negative")
         if not is_blank and not column.startswith(NOTE):
-            values[column] = _parse(column, cell)
+            values[column] = parse_cell(column, cell)
     if not values.get("prompt"):
         raise InputError("the prompt is empty; write one, or remove the row")
     return join_sides(values)

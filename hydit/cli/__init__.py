@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, sample, tune, verify
+from hydit.cli import app, batch, bench, build, calibrate, doctor, download, engines, export, info, sample, tune, verify
 from hydit.cli.request_flags import LATER_FLAGS
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.advice import is_checkout
@@ -17,6 +17,7 @@ from hydit.host.version import __version__
 
 COMMANDS = {
     "sample": sample,
+    "info": info,
     "batch": batch,
     "app": app,
     "download": download,
@@ -46,10 +47,12 @@ class _Console(logging.Handler):
 
 
 class _Parser(argparse.ArgumentParser):
+    later_flags: Sequence[str] = LATER_FLAGS
+
     def _get_option_tuples(self, option_string: str) -> Any:
         """The flags that an abbreviation could stand for."""
         matches = super()._get_option_tuples(option_string)
-        earlier = [match for match in matches if match[1] not in LATER_FLAGS]
+        earlier = [match for match in matches if match[1] not in self.later_flags]
         return earlier or matches
 
 
@@ -59,7 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
+        command.later_flags = (*LATER_FLAGS, *(module.add_arguments(command) or ()))
         command.set_defaults(run=module.run)
     return parser
 

@@ -2,18 +2,31 @@
 
 import argparse
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydit.cli import options as shared
-from hydit.errors import require_range
-from hydit.host.extras import require_extra
+from hydit.cli import upstream
+from hydit.components.rewriting import DEFAULT_REWRITER
+from hydit.errors import InputError, require_range
+from hydit.host.extras import SERVER_PACKAGES, require_extra
 from hydit.host.files import require_writable
+from hydit.request.fields import BY_COLUMN
+from hydit.request.lora import Lora
+from hydit.request.request import Request
 from hydit.web.strings import LANGUAGES
+
+if TYPE_CHECKING:
+    from hydit.tools.workers.local import Workers
 
 MAX_QUEUE = 256
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
+    """Returns the flags that came after the first release."""
     group = parser.add_argument_group("serving")
     group.add_argument("--host", "--server_name", "--server-name", default="127.0.0.1", help="default: %(default)s")
     port_help = "0 takes any free one (default: %(default)s)"
@@ -23,24 +36,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--lang", choices=LANGUAGES, default="en", help="the page's language (default: en)")
     group.add_argument("--queue-size", type=int, default=16, metavar="N", help="requests that may wait (default: 16)")
     group.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
-    group.add_argument("--no-enhance", action="store_true", help="upstream's flag; the page never rewrites a prompt")
+    group.add_argument("--no-page", action="store_true", help="serve the API alone, which needs no Gradio")
+    group.add_argument("--no-save", action="store_true", help="keep no picture on disk")
+    warm_help = "sizes to prepare before the server reports ready, as in 1024x1024 768x1280"
+    group.add_argument("--warm-up", nargs="+", default=[], metavar="HEIGHTxWIDTH", help=warm_help)
+    shared.add_workers(group)
+    lora_help = "a LoRA for every picture; repeatable"
+    group.add_argument("--lora-ckpt", action="append", default=[], metavar="PATH[:STRENGTH]", help=lora_help)
+    group.add_argument("--enhance", action="store_true", help="let requests have their prompts rewritten")
+    group.add_argument("--no-enhance", dest="enhance", action="store_false", help="the default")
+    group.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
     shared.add_model(parser)
     shared.add_runtime(parser)
     shared.add_schedule(parser)
+    later = ["--no-page", "--no-save", "--warm-up", "--workers", "--ray-address", "--lora-ckpt", "--enhance"]
+    return [*later, "--enhance-model", *upstream.add_arguments(parser, for_app=True)]
+
+
+def _warm_up_request(text: str) -> Request:
+    try:
+        return Request("", size=BY_COLUMN["image_size"].option.kind.from_cell(text))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"--warm-up has {text[:40]!r}; give HEIGHTxWIDTH, such as 768x1280") from error
+
+
+@contextmanager
+def _workers(options: argparse.Namespace, warm_up_requests: list[Request]) -> Iterator["Workers"]:
+    from hydit.server.work import warm_up
+    from hydit.tools.workers.cluster import cluster
+    from hydit.tools.workers.local import LocalWorker
+
+    warming = partial(warm_up, warm_up_requests) if warm_up_requests else None
+    if options.workers is None:
+        yield LocalWorker(shared.load_pipeline(options), warming)
+        return
+    with cluster(options.ray_address, options.workers):
+        from hydit.tools.workers.pool import RayWorkerPool
+
+        with closing(RayWorkerPool(options.workers, shared.pipeline_arguments(options), warming)) as pool:
+            yield pool
+
+
+def _check_model(options: argparse.Namespace, loras: list[Lora]) -> None:
+    """Before it is loaded. Workers then find it downloaded."""
+    from hydit.backends.choose import require_runnable
+    from hydit.host.devices import resolve_device
+    from hydit.weights.adapter_reader import AdapterReader
+
+    if options.workers is None:
+        require_runnable(options.infer_mode, resolve_device(options.device))
+    files = shared.model_files(options)
+    arch = files.read_checkpoint().arch
+    upstream.check_against(options, arch)
+    AdapterReader(files, arch).check(Request("", loras=loras))
 
 
 def run(options: argparse.Namespace) -> None:
-    require_extra("gradio", "the web page")
+    if not options.no_page:
+        require_extra("gradio", "the web page")
+    for package in SERVER_PACKAGES:
+        require_extra(package, "the server")
     require_range("--queue-size", options.queue_size, 1, MAX_QUEUE)
-    require_writable(options.results_dir, "--results-dir")
+    shared.require_workers(options)
+    upstream.apply(options, uses_lang=True)
+    shared.make_settings(options)
+    loras = list(map(Lora.of, options.lora_ckpt))
+    warm_up_requests = list(map(_warm_up_request, options.warm_up))
+    results = None if options.no_save else options.results_dir
+    if results:
+        require_writable(results, "--results-dir")
 
     from hydit.server.auth import Credentials
     from hydit.server.listener import listen
 
     credentials = None if options.auth is None else Credentials.parse(options.auth)
-    with listen(options.host, options.port, protected=credentials is not None) as listener:
+    with listen(options.host, options.port, protected=credentials is not None) as listener, ExitStack() as stack:
+        from hydit.server.application import api_application
+        from hydit.server.runner import serve
         from hydit.server.service import GenerationService
-        from hydit.web.application import serve
 
-        service = GenerationService(shared.load_pipeline(options), options.results_dir, options.queue_size)
-        serve(service, listener, options.lang, credentials)
+        _check_model(options, loras)
+        workers = stack.enter_context(_workers(options, warm_up_requests))
+        rewriter = options.enhance_model if options.enhance else None
+        service = GenerationService(workers, results, options.queue_size, loras, rewriter)
+        app = api_application(service)
+        if not options.no_page:
+            from hydit.web.application import mount_page, page_cache
+
+            stack.enter_context(page_cache(service))
+            mount_page(app, service, options.lang)
+        serve(app, service, listener, credentials)

@@ -14,8 +14,7 @@ from hydit.batch.plan import Plan
 from hydit.batch.record import require_apart
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_request, request_values
-from hydit.errors import HyditError, InputError, require_range
-from hydit.host.extras import require_extra
+from hydit.errors import HyditError
 from hydit.host.files import require_writable
 from hydit.request.defaults import Defaults
 from hydit.request.presets import PRESETS, find_preset
@@ -25,15 +24,11 @@ if TYPE_CHECKING:
     from hydit.batch.run import Maker
 
 
-MAX_WORKERS = 4096
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=".txt, .csv, .tsv or .jsonl; see docs/batches.md")
     parser.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     parser.add_argument("--check", action="store_true", help="check every row, and make nothing")
-    parser.add_argument("--workers", type=int, metavar="N", help="run on Ray, with one pipeline for each GPU")
-    parser.add_argument("--ray-address", metavar="ADDRESS", help="of a running cluster (default: start one here)")
+    shared.add_workers(parser)
     add_request(parser)
     shared.add_model(parser)
     shared.add_runtime(parser)
@@ -63,24 +58,21 @@ def _plan(options: argparse.Namespace) -> Plan:
 
 @contextmanager
 def _maker(options: argparse.Namespace) -> Iterator["Maker"]:
-    from hydit.batch.cluster import cluster
     from hydit.batch.run import in_this_process
+    from hydit.tools.workers.cluster import cluster
 
     if options.workers is None:
         yield in_this_process(shared.load_pipeline(options))
         return
     with cluster(options.ray_address, options.workers):
-        from hydit.batch.workers import RayWorkerPool
+        from hydit.batch.workers import on_workers
 
-        yield RayWorkerPool(options.workers, shared.pipeline_arguments(options))
+        with on_workers(options.workers, shared.pipeline_arguments(options)) as maker:
+            yield maker
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.workers is not None:
-        require_range("--workers", options.workers, 1, MAX_WORKERS)
-        require_extra("ray", "--workers")
-    elif options.ray_address:
-        raise InputError("--ray-address needs --workers too; give the number of GPUs to use")
+    shared.require_workers(options)
     with _temporary_database():
         return _run(options)
 

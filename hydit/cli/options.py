@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydit.errors import InputError, require_range
+from hydit.host.extras import require_extra
 from hydit.host.home import default_engine_dir, home
 from hydit.request.kinds import height_and_width
 from hydit.request.settings import (
@@ -25,6 +27,27 @@ if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
 
 Parser = argparse.ArgumentParser
+
+MAX_WORKERS = 4096
+SCHEDULE_OPTIONS = {
+    "beta_start": "beta_start",
+    "beta_end": "beta_end",
+    "beta_schedule": "noise_schedule",
+    "prediction_type": "predict_type",
+}
+"""For each field of `Schedule`, its name among the options."""
+
+
+class Unstated(str):
+    """A flag's default, which `--from` and `--server` can tell from the same word typed out."""
+
+
+def is_stated(value: object) -> bool:
+    return value is not None and value is not False and not isinstance(value, Unstated)
+
+
+def names_a_model(options: argparse.Namespace) -> bool:
+    return bool(options.demo or options.dit_weight or options.model_root != home())
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -64,8 +87,7 @@ def model_files(options: argparse.Namespace, fetch: bool = True) -> ModelFiles:
 
 def named_model_files(options: argparse.Namespace) -> ModelFiles | None:
     """Every release shares one set of graphs and engines, so weights are read only if the user names some."""
-    is_named = options.demo or options.dit_weight or options.model_root != home()
-    return model_files(options, fetch=False) if is_named else None
+    return model_files(options, fetch=False) if names_a_model(options) else None
 
 
 def add_device(parser: Parser | argparse._ArgumentGroup) -> None:
@@ -80,10 +102,10 @@ def add_engine_dir(parser: Parser | argparse._ArgumentGroup) -> None:
 def add_runtime(parser: Parser, with_mode: bool = True) -> None:
     group = parser.add_argument_group("running")
     if with_mode:
-        group.add_argument("--infer-mode", choices=MODES, default="auto", help="the backend (default: auto)")
+        group.add_argument("--infer-mode", choices=MODES, default=Unstated("auto"), help="the backend (default: auto)")
     add_device(group)
     preset_help = "exact (the default), or one that changes the picture a little: fast, turbo or one from `hydit tune`"
-    group.add_argument("--preset", default="exact", metavar="NAME", help=preset_help)
+    group.add_argument("--preset", default=Unstated("exact"), metavar="NAME", help=preset_help)
     group.add_argument("--precision", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
     group.add_argument("--scales", type=Path, metavar="FILE", help="from `hydit calibrate --output`, for fp8 and int8")
     group.add_argument(
@@ -105,13 +127,27 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
 
 
 def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
-    names = ("device", "preset", "precision", "scales", "engine_dir", "low_vram")
+    names = ("device", "precision", "scales", "engine_dir", "low_vram")
     fields = {name: getattr(options, name) for name in names}
-    fields["mode"] = getattr(options, "infer_mode", "auto")
+    fields["preset"] = str(options.preset)
+    fields["mode"] = str(getattr(options, "infer_mode", "auto"))
     fields["attention"] = options.trt_attention
     fields["vae"] = options.trt_vae
     fields["profiles"] = options.trt_profiles
     return Settings(**{**fields, **overrides})
+
+
+def add_workers(parser: Parser | argparse._ArgumentGroup) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="run on Ray, with one pipeline for each GPU")
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="of a running cluster (default: start one here)")
+
+
+def require_workers(options: argparse.Namespace) -> None:
+    if options.workers is not None:
+        require_range("--workers", options.workers, 1, MAX_WORKERS)
+        require_extra("ray", "--workers")
+    elif options.ray_address:
+        raise InputError("--ray-address needs --workers too; give the number of GPUs to use")
 
 
 def add_schedule(parser: Parser) -> None:
@@ -123,12 +159,7 @@ def add_schedule(parser: Parser) -> None:
 
 
 def pipeline_arguments(options: argparse.Namespace, **overrides: Any) -> dict[str, Any]:
-    schedule = given(
-        beta_start=options.beta_start,
-        beta_end=options.beta_end,
-        beta_schedule=options.noise_schedule,
-        prediction_type=options.predict_type,
-    )
+    schedule = given(**{field: getattr(options, name) for field, name in SCHEDULE_OPTIONS.items()})
     return {**model_arguments(options), "schedule": schedule, **vars(make_settings(options, **overrides))}
 
 

@@ -23,12 +23,11 @@ class Phases:
         self._seconds: dict[str, float] = {}
         self._current = first
         self._since = time.perf_counter()
-        self.begin(first)
 
     def begin(self, name: str) -> None:
         """This ends the phase before."""
         now = time.perf_counter()
-        if name in _TITLES and name not in self._seconds:
+        if name in _TITLES and name not in (*self._seconds, self._current):
             log.info("%s ...", _TITLES[name])
         self._seconds[self._current] = self._seconds.get(self._current, 0.0) + now - self._since
         self._current = name

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from typing import Any
 
 from hydit.errors import InputError
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
@@ -23,7 +24,8 @@ _SIZES = {
 _MODELS = {"DiT-g/2": (40, 1408), "DiT-XL/2": (28, 1152)}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, for_app: bool = False) -> list[str]:
+    """Returns the flags. The app has a --lang of its own, and a --model that can stand for --model-root."""
     group = parser.add_argument_group("upstream's other flags (see docs/upstream.md)")
     for flag in ("--load-4bit", "--use-style-cond", "--learn-sigma", "--qk-norm", "--use-fp16"):
         group.add_argument(flag, action="store_true", default=None)
@@ -31,22 +33,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, dest=name, action="store_false", default=None)
     group.add_argument("--extra-fp16", action="store_true")
     for flag in _IDLE:
-        if flag != "--load-4bit":
+        if flag != "--load-4bit" and not (for_app and flag == "--lang"):
             group.add_argument(flag, metavar="X")
     for flag in _SIZES:
         group.add_argument(flag, type=int, metavar="N")
-    group.add_argument("--model", choices=_MODELS)
+    if for_app:
+        group.add_argument("--model", action=_ModelOrRoot, metavar="{{{}}}".format(",".join(_MODELS)))
+    else:
+        group.add_argument("--model", choices=_MODELS)
     group.add_argument("--norm", choices=("layer", "rms"))
+    return [flag for action in group._group_actions for flag in action.option_strings]
+
+
+class _ModelOrRoot(argparse.Action):
+    """In the first release of the app, --model was short for --model-root."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        setattr(namespace, "model" if value in _MODELS else "model_root", value)
 
 
 def _value(options: argparse.Namespace, flag: str) -> object:
     return getattr(options, flag.removeprefix("--").replace("-", "_"))
 
 
-def apply(options: argparse.Namespace) -> None:
+def apply(options: argparse.Namespace, uses_lang: bool = False) -> None:
     """All that can be settled before the weights are read."""
     for flag, reason in _IDLE.items():
-        if _value(options, flag):
+        if _value(options, flag) and not (uses_lang and flag == "--lang"):
             log.warning("%s has no effect: %s.", flag, reason)
     if options.norm == "rms":
         raise InputError("--norm rms cannot be honoured: every HunyuanDiT release uses layer norms")

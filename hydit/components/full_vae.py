@@ -10,9 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder, to_bytes
+from hydit.request.sizes import TILE
 from hydit.weights.pretrained import load_pretrained
 
-TILE = 512
 """Pixels a side. Memory follows the tile and not the picture, at the cost of a slightly different result."""
 
 

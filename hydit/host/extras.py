@@ -7,6 +7,8 @@ from hydit.errors import InputError
 from hydit.host.advice import pip_install
 
 _FOLDERS = {"gradio": "web", "ray": "batch"}
+SERVER_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+_FOLDERS |= dict.fromkeys(SERVER_PACKAGES, "server")
 
 
 def require_extra(package: str, purpose: str) -> None:

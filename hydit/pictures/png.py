@@ -1,24 +1,29 @@
-"""Pictures with the settings that made them, as numbered PNG files."""
+"""Pictures with the settings that made them, inside their files."""
 
 import io
 import json
 import os
 import re
+import threading
+import warnings
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo, putchunk
 
 from hydit.errors import InputError
-from hydit.host.files import staged
+from hydit.host.files import staged, write_atomically
+from hydit.pictures.lossy import QUALITY, encode_lossy, xmp_record
+from hydit.pictures.parameters import parameters_text
 
 FORMAT = 1
 KEY = "hydit"
 NOTICE = "Machine generated with HunyuanDiT."
+SUFFIXES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _END = b"IEND\xaeB`\x82"
 HEADER_BYTES = 33  # A PNG's signature and its IHDR chunk, which must come first.
 
@@ -40,9 +45,25 @@ class Picture:
         pixels = encoded[HEADER_BYTES:].data
         return b"".join((header, self._metadata_chunks(), pixels))
 
+    def encode(self, kind: str, quality: int = QUALITY) -> bytes:
+        """`kind` is png, jpeg or webp."""
+        if kind == "png":
+            return self.png()
+        return encode_lossy(self.image, kind, quality, self._record(), parameters_text(self.settings), NOTICE)
+
+    def write(self, path: str | Path) -> None:
+        """In the format that the name's suffix says, in the place of any file there."""
+        write_atomically(Path(path), self.encode(kind_of(Path(path))))
+
+    def _record(self) -> str:
+        return json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False)
+
     def _metadata_chunks(self) -> bytes:
         info = PngInfo()
-        info.add_itxt(KEY, json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False))
+        info.add_itxt(KEY, self._record())
+        parameters = parameters_text(self.settings)
+        if parameters:
+            info.add_text("parameters", parameters)
         info.add_text("Comment", NOTICE)
         profile = self.image.info.get("icc_profile")  # That of an inpainted photo.
         if profile:
@@ -54,12 +75,33 @@ class Picture:
 
     def save(self, folder: str | Path) -> Path:
         """Write `N.png`, counting on from the largest number in `folder`. Safe beside other writers."""
-        folder = Path(folder)
-        with staged(folder, self.png()) as part:
-            number = 1 + max(numbered(folder), default=-1)
-            while not _claim(part, folder / f"{number}.png"):
+        return NumberedFolder(Path(folder)).add(self.png())
+
+
+def kind_of(path: Path) -> str:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path} does not say its format; end the name with {', '.join(SUFFIXES)}")
+    return SUFFIXES[path.suffix.lower()]
+
+
+class NumberedFolder:
+    """Lists the folder once, and again only if its own last picture has gone, so that a full one costs no more."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._last: Path | None = None
+        self._lock = threading.Lock()
+
+    def add(self, png: bytes) -> Path:
+        with staged(self._folder, png) as part, self._lock:
+            if self._last and self._last.exists():
+                number = 1 + int(self._last.stem)
+            else:
+                number = 1 + max(numbered(self._folder), default=-1)
+            while not _claim(part, self._folder / f"{number}.png"):
                 number += 1
-        return folder / f"{number}.png"
+            self._last = self._folder / f"{number}.png"
+            return self._last
 
 
 def numbered(folder: Path) -> dict[int, Path]:
@@ -95,14 +137,19 @@ def is_whole_png(path: Path) -> bool:
     return _END in path.read_bytes()  # Some editors append to it.
 
 
-def read_settings(path: str | Path) -> dict[str, Any]:
-    """The `Picture.settings` of a PNG that hydit wrote."""
+def read_settings(path: str | Path | BinaryIO) -> dict[str, Any]:
+    """The `Picture.settings` of a PNG, JPEG or WebP that hydit wrote."""
     try:
-        with Image.open(path) as image:
-            settings = dict(json.loads(image.info[KEY]))
-    except (OSError, KeyError, ValueError, TypeError) as error:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=("PNG", "JPEG", "WEBP")) as image,
+        ):
+            settings = dict(json.loads(image.info[KEY] if image.format == "PNG" else xmp_record(image)))
+    except FileNotFoundError as error:
+        raise InputError(f"there is no picture at {path}") from error
+    except (OSError, KeyError, ValueError, TypeError, RecursionError, Image.DecompressionBombError) as error:
         raise InputError(
-            f"{path} is not a PNG with hydit's settings; editors and chat apps often remove them"
+            f"{path} is not a picture with hydit's settings; editors and chat apps often remove them"
         ) from error
     found = settings.pop("format", None)
     if found != FORMAT:

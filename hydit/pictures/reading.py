@@ -1,6 +1,7 @@
 """Users' pictures and masks, in whatever form they come, as 8 bits a channel."""
 
 import hashlib
+import io
 import math
 import warnings
 from collections.abc import Iterator
@@ -22,7 +23,8 @@ STRIP_PIXELS = 4_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 _DNG_VERSION = 50706  # A TIFF tag.
 
-PictureSource = str | Path | Image.Image
+PictureSource = str | Path | bytes | Image.Image
+"""A file, its bytes, or a picture."""
 
 
 @cache
@@ -36,7 +38,7 @@ def register_formats() -> None:
 def _faults_of(source: PictureSource, what: str) -> Iterator[None]:
     if not isinstance(source, PictureSource):
         raise InputError(f"{what} is {source!r}; give a file or a PIL image")
-    subject = what if isinstance(source, Image.Image) else f"{what}, {source},"
+    subject = what if isinstance(source, bytes | Image.Image) else f"{what}, {source},"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
@@ -54,18 +56,31 @@ def _faults_of(source: PictureSource, what: str) -> Iterator[None]:
         raise InputError(f"{subject} cannot be read ({first_line(error)}); give a whole file") from error
 
 
-def _decode(source: PictureSource, full_size: bool) -> Image.Image:
-    """Upright, with 8 bits a channel. A caller's image is never changed."""
+def _open(source: PictureSource) -> Image.Image:
+    """Reads only the header."""
     if isinstance(source, Image.Image):
         image = source
     else:
         register_formats()
-        image = Image.open(source, formats=FORMATS)
+        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS)
     if image.format == "TIFF" and _DNG_VERSION in image.getexif():  # Pillow would read its thumbnail.
-        raise InputError(f"{source} is a raw DNG; export it as JPEG or TIFF")
-    pixels = image.width * image.height
-    if not 0 < pixels <= MAX_PIXELS:
+        name = source if isinstance(source, str | Path) else "the picture"
+        raise InputError(f"{name} is a raw DNG; export it as JPEG or TIFF")
+    if not 0 < image.width * image.height <= MAX_PIXELS:
         raise Image.DecompressionBombError
+    return image
+
+
+def require_picture(source: PictureSource, what: str) -> None:
+    """The faults that show in a header, which takes no memory to read."""
+    with _faults_of(source, what):
+        _open(source)
+
+
+def _decode(source: PictureSource, full_size: bool) -> Image.Image:
+    """Upright, with 8 bits a channel. A caller's image is never changed."""
+    image = _open(source)
+    pixels = image.width * image.height
     image.load()
     if pixels > LARGE and not full_size:
         image = _reduced(image, math.ceil(math.sqrt(pixels / SHRUNK)))
@@ -150,6 +165,25 @@ def read_mask(source: PictureSource, image: Image.Image, full_size: bool = True)
             f"the mask is {mask.height}x{mask.width} and the image {image.height}x{image.width}; give both one shape"
         )
     return mask if mask.size == image.size else mask.resize(image.size, Image.Resampling.NEAREST)
+
+
+def transparent_part(source: PictureSource) -> Image.Image:
+    """A mask in OpenAI's sense, where transparency marks what changes, as one in hydit's."""
+    with _faults_of(source, "the mask"):
+        mask = _decode(source, full_size=True)
+        if not mask.has_transparency_data:
+            return mask
+        holes = ImageOps.invert(mask.convert("LA").getchannel("A"))
+        return holes if holes.getbbox() else mask
+
+
+def painted_part(source: PictureSource) -> Image.Image:
+    """A mask from a transparent layer with strokes of any colour."""
+    with _faults_of(source, "the mask"):
+        strokes = _decode(source, full_size=True).convert("LA").getchannel("A")
+    if not strokes.getbbox():
+        raise InputError("nothing is painted; paint over the part that should change")
+    return strokes
 
 
 def _repainted(given: Image.Image) -> Image.Image:

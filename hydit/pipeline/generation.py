@@ -12,7 +12,6 @@ from torch import Tensor
 
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.failures import backend_failures
-from hydit.components.full_vae import TILE
 from hydit.components.vae_decoder import Decoder
 from hydit.host.devices import describe
 from hydit.host.timing import PhaseTimer
@@ -22,6 +21,7 @@ from hydit.pipeline.conditioning import job_noise, latent_shape, make_conditioni
 from hydit.pipeline.image_input import encode_init_image, paste_back
 from hydit.pipeline.loaded_model import LoadedModel
 from hydit.request.job import Job
+from hydit.request.sizes import TILE
 from hydit.sampling.guidance import GuidedDenoiser
 from hydit.sampling.loop import denoise
 from hydit.sampling.monitor import Progress

@@ -1,7 +1,7 @@
 """What to load and how to run it, settled before any memory is taken."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from hydit.model.architecture import Architecture
 from hydit.model.precision import resolve_precision, working_dtype
 from hydit.request.defaults import Defaults
 from hydit.request.presets import Preset, find_preset
+from hydit.request.recipe import Setup
 from hydit.request.settings import Settings
 from hydit.sampling.schedule import Schedule, model_schedule
 from hydit.weights.locate import ModelFiles
@@ -58,6 +59,10 @@ class ModelConfig:
     @property
     def dtype(self) -> torch.dtype:
         return working_dtype(self.precision, self.device)
+
+    def setup(self, backend: str) -> Setup:
+        schedule = asdict(self.schedule)
+        return Setup(self.files.name, backend, self.precision, schedule, self.digests["dit"], self.low_vram)
 
     # Two configs with the same key can share that component.
 

@@ -31,6 +31,7 @@ from hydit.pipeline.loaded_model import LoadedModel, Reusable
 from hydit.pipeline.model_config import ModelConfig
 from hydit.request.defaults import Defaults
 from hydit.request.job import Job
+from hydit.request.recipe import Difference, Recipe
 from hydit.request.request import Request
 from hydit.request.settings import Settings
 from hydit.sampling.guidance import GuidedDenoiser
@@ -60,7 +61,7 @@ class Pipeline:
         resolve_precision(chosen, self.device)  # Like the next check, before any download.
         require_runnable(chosen.mode, self.device)
         self.low_vram = resolve_low_vram(chosen, self.device)
-        self._schedule_overrides = schedule or {}
+        self.schedule_overrides = schedule or {}
         self._lock = threading.RLock()
 
         root = DEMO_ROOT if demo else model_root
@@ -96,6 +97,10 @@ class Pipeline:
             self._warn_about(job)
             with self._on_device(f"{job.images} of {job.size[0]}x{job.size[1]}"):
                 return run_job(self.model, job, progress, preview, on_phase)
+
+    def differences(self, recipe: Recipe) -> list[Difference]:
+        """What this pipeline does otherwise than the run that made a picture."""
+        return recipe.differences(self.config.setup(self.backend.name))
 
     def guide(self, job: Job, denoiser: Denoiser | None = None) -> GuidedDenoiser:
         """Encode and project the job's prompts, and its pictures for the adapters in use."""
@@ -188,7 +193,7 @@ class Pipeline:
         return self.model.denoiser
 
     def _resolve_config(self, files: ModelFiles, settings: Settings) -> ModelConfig:
-        return ModelConfig.resolve(files, settings, self.device, self.low_vram, self._schedule_overrides)
+        return ModelConfig.resolve(files, settings, self.device, self.low_vram, self.schedule_overrides)
 
     def _reconfigure(self, **changes: Any) -> None:
         """For what no component depends on. It lasts until the next switch."""

@@ -34,6 +34,10 @@ class Field:
         return _column_of(self.flags[0])
 
     @property
+    def api_name(self) -> str:
+        return f"{self.group}_{self.name}" if self.group else self.name
+
+    @property
     def other_columns(self) -> list[str]:
         return [*map(_column_of, self.option.other_flags), *self.option.other_columns]
 
@@ -53,7 +57,7 @@ def _fields_of(record: type, group: str | None = None) -> Iterator[Field]:
 FIELDS = tuple(_fields_of(RequestFields))
 BY_COLUMN = {field.column: field for field in FIELDS if field.flags}
 RECORDED_FIELDS = tuple(field for field in FIELDS if not field.is_about_a_picture)
-API_FIELDS = {field.name: field for field in RECORDED_FIELDS if field.option.kind.json_type}
+BY_API_NAME = {field.api_name: field for field in FIELDS}
 
 SIDES = ("height", "width")
 """Flags and columns that give the size in two parts."""

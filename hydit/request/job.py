@@ -48,6 +48,8 @@ class Job(RequestFields):
             used["image"] = {"strength": self.strength, "mask": self.mask is not None, "fit": self.fit}
         if self.control:
             used["control"] = {"type": self.control.type, "weight": self.control.weights, "fit": self.fit}
+            if self.control.edges != "auto":
+                used["control"]["edges"] = self.control.edges
         if self.reference:
             used["reference"] = {"scale": self.reference.scale}
         return {"request": request, "pictures_used": used}

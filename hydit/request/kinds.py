@@ -18,12 +18,16 @@ NOTHING = "none"
 
 class Kind:
     json_type: Any = None
-    """None if the APIs cannot take it."""
+    """What the APIs take."""
     form = "text"
     """What a cell has to hold, for messages."""
 
     def check(self, what: str, value: Any) -> None:
         """Raise an InputError if `value` is out of bounds."""
+
+    def limits(self) -> str:
+        """In words, for the API's description."""
+        return ""
 
     def flag_options(self) -> dict[str, Any]:
         """For argparse's `add_argument`."""
@@ -56,6 +60,9 @@ class String(Kind):
         except UnicodeEncodeError as error:
             raise InputError(f"{what} is not valid text at character {error.start + 1}; pass it as UTF-8") from error
 
+    def limits(self) -> str:
+        return f"Up to {MAX_PROMPT} characters."
+
     def flag_options(self) -> dict[str, Any]:
         return {"metavar": "TEXT"}
 
@@ -70,6 +77,9 @@ class OneOf(Kind):
 
     def check(self, what: str, value: Any) -> None:
         require_choice(what, value, self.choices)
+
+    def limits(self) -> str:
+        return f"One of {', '.join(self.choices)}."
 
     def flag_options(self) -> dict[str, Any]:
         return {"choices": self.choices}
@@ -93,6 +103,9 @@ class Integer(Kind):
     def check(self, what: str, value: Any) -> None:
         require_range(what, value, self.low, self.high)
 
+    def limits(self) -> str:
+        return f"From {self.low} to {self.high}."
+
     def flag_options(self) -> dict[str, Any]:
         return {"type": int, "metavar": "N"}
 
@@ -110,6 +123,9 @@ class Number(Kind):
 
     def check(self, what: str, value: Any) -> None:
         require_range(what, value, self.low, self.high)
+
+    def limits(self) -> str:
+        return f"From {self.low} to {self.high}."
 
     def flag_options(self) -> dict[str, Any]:
         return {"type": float, "metavar": "X"}
@@ -134,6 +150,9 @@ class Pair(Kind):
         self._require_two(what, value)
         for number in value:
             require_range(what, number, self.low, self.high)
+
+    def limits(self) -> str:
+        return f"Two numbers from {self.low} to {self.high}."
 
     def flag_options(self) -> dict[str, Any]:
         return {"type": int, "nargs": "+", "metavar": "N"}
@@ -179,12 +198,17 @@ class Interval(Pair):
 
 @dataclass(frozen=True)
 class File(Kind):
-    """A path, or in Python a PIL image. It is checked when it is opened, and the APIs never take one."""
+    """A path, which is checked when it is opened. The APIs take a name that the server offers, and never a path."""
 
     metavar: str = "FILE"
+    json_type = str
 
     def flag_options(self) -> dict[str, Any]:
         return {"type": Path, "metavar": self.metavar}
+
+
+class PictureFile(File):
+    """In Python, a PIL image too. The APIs take the file's bytes."""
 
 
 class LoraList(Kind):
@@ -208,6 +232,8 @@ class LoraList(Kind):
 
 class BlockWeights(Number):
     """One number for all of a ControlNet's blocks, or one for each."""
+
+    json_type = float | list[float]
 
     def check(self, what: str, value: Any) -> None:
         weights = value if isinstance(value, Sequence) else [value]

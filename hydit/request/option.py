@@ -17,7 +17,7 @@ class Option:
     other_flags: tuple[str, ...] = ()
     other_columns: tuple[str, ...] = ()
     needs_image: bool = False
-    """Whether it is about an input picture. Such a field stays out of the APIs and of a PNG's `request`."""
+    """Whether it is about an input picture. Such a field stays out of a PNG's `request`."""
 
 
 def option(default: Any, kind: Kind, what: str, flag: str | None = None, help: str = "", **more: Any) -> Any:

@@ -8,6 +8,8 @@ PIXELS_PER_TOKEN = 16
 MIN_SIDE = 256
 MAX_SIDE = 2048
 MAX_IMAGES = 4
+TILE = 512
+"""With --low-vram, the VAE takes a picture of more than this side's square in tiles of this side."""
 
 
 def require_size(size: Size) -> None:

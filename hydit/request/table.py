@@ -14,11 +14,11 @@ from hydit.request.kinds import (
     File,
     Integer,
     Interval,
-    Kind,
     LoraList,
     Number,
     OneOf,
     Pair,
+    PictureFile,
     PictureSize,
     String,
 )
@@ -30,10 +30,10 @@ from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size
 if TYPE_CHECKING:
     from PIL import Image
 
-Source: TypeAlias = "str | Path | Image.Image"
-"""A picture, or its file."""
+Source: TypeAlias = "str | Path | bytes | Image.Image"
+"""A picture, its file, or that file's bytes."""
 
-SAMPLERS = ("ddpm", "ddim", "dpmms", "euler")
+SAMPLERS = ("ddpm", "ddim", "dpmms", "euler", "euler_a", "unipc", "dpmms_karras", "euler_karras", "unipc_karras")
 CONTROL_TYPES = ("canny", "depth", "pose")
 EDGES = ("auto", "make", "given")
 FITS = ("resize", "crop", "pad")
@@ -48,7 +48,7 @@ class Control:
     """A picture for a ControlNet to follow."""
 
     image: Source = option(
-        MISSING, File(), "the control image", "--condition-image-path", "a picture for a ControlNet to follow"
+        MISSING, PictureFile(), "the control image", "--condition-image-path", "a picture for a ControlNet to follow"
     )
     type: str = option("canny", OneOf(CONTROL_TYPES), "the control type", "--control-type", "default: canny")
     _: KW_ONLY
@@ -84,7 +84,7 @@ class Reference:
 
     image: Source = option(
         MISSING,
-        File(),
+        PictureFile(),
         "the reference image",
         "--ref-image-path",
         "a picture for the IP-Adapter to take after. Upstream's examples use the module weights (--load-key), "
@@ -184,7 +184,7 @@ class RequestFields:
         "--evaluations",
         "run the DiT at only N of the steps, and forecast the others; changes the picture (default: the preset's)",
     )
-    original_prompt: str | None = option(None, Kind(), "the prompt before `enhance` rewrote it")
+    original_prompt: str | None = option(None, String(), "the prompt before it was rewritten")
     loras: Sequence[Lora | str | Path] = option(
         (),
         LoraList(),
@@ -196,7 +196,9 @@ class RequestFields:
     )
     control: Control | None = None
     reference: Reference | None = None
-    image: "Source | None" = option(None, File(), "the image", "--image", "a picture to start from", needs_image=True)
+    image: "Source | None" = option(
+        None, PictureFile(), "the image", "--image", "a picture to start from", needs_image=True
+    )
     strength: float | None = option(
         None,
         Number(0.01, 1.0),
@@ -206,7 +208,7 @@ class RequestFields:
         needs_image=True,
     )
     mask: "Source | None" = option(
-        None, File(), "the mask", "--mask", "white where --image is repainted", needs_image=True
+        None, PictureFile(), "the mask", "--mask", "white where --image is repainted", needs_image=True
     )
     fit: str = option(
         "resize", OneOf(FITS), "the fit", "--fit", "how pictures meet --image-size (default: resize)", needs_image=True

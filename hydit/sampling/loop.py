@@ -43,8 +43,7 @@ def denoise(
             prediction = sampler.prediction_for(forecaster.forecast(index), latents, index)
         else:
             prediction = guided(sampler.model_input(latents, timestep), float(timestep), kind)
-        step_noise = noise.draw() if sampler.stochastic else None
-        latents, clean = sampler.step(prediction, timestep, latents, step_noise)
+        latents, clean = sampler.step(prediction, timestep, latents, noise)
         if not kind.skipped:
             forecaster.observe(index, clean)
         if init and init.keep is not None:

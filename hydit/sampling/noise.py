@@ -13,7 +13,7 @@ class RunNoise:
         self, seeds: Sequence[int], shape: Sequence[int], device: torch.device, has_hint: bool = False
     ) -> None:
         """Each draw is [len(seeds), *shape], and each row has a CPU generator of its own."""
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         self._shape = (len(seeds), *shape)
         self._device = device
         self.initial = self.draw()
@@ -21,6 +21,6 @@ class RunNoise:
 
     def draw(self) -> Tensor:
         noise = torch.empty(self._shape, pin_memory=self._device.type == "cuda")
-        for row, generator in zip(noise, self._generators, strict=True):
+        for row, generator in zip(noise, self.generators, strict=True):
             row.normal_(generator=generator)
         return noise.to(self._device, non_blocking=True)

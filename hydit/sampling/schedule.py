@@ -13,6 +13,7 @@ from hydit.errors import InputError, require_choice, require_range
 from hydit.host.records import read_json
 from hydit.request.job import running_steps
 from hydit.request.settings import NOISE_SCHEDULES, PREDICTIONS
+from hydit.sampling.noise import RunNoise
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.layout import SCHEDULER
 from hydit.weights.locate import ModelFiles
@@ -45,34 +46,54 @@ def model_schedule(files: ModelFiles, checkpoint: Checkpoint, overrides: Mapping
     return Schedule(**{**said, **overrides})
 
 
+def _scheduler(family: str, schedule: Schedule, is_karras: bool) -> Any:
+    import diffusers
+
+    config = vars(schedule)
+    if family == "dpmms":
+        return diffusers.DPMSolverMultistepScheduler(
+            **config, final_sigmas_type="sigma_min", use_karras_sigmas=is_karras
+        )
+    if family == "unipc":
+        return diffusers.UniPCMultistepScheduler(**config, use_karras_sigmas=is_karras)
+    if family == "euler":
+        return diffusers.EulerDiscreteScheduler(**config, use_karras_sigmas=is_karras)
+    if family == "euler_a" and schedule.prediction_type == "sample":
+        raise InputError("the sampler euler_a cannot take --predict-type sample; use ddpm or euler")
+    if family == "euler_a":
+        return diffusers.EulerAncestralDiscreteScheduler(**config)
+    return diffusers.DDIMScheduler(**config, steps_offset=1, clip_sample=False)
+
+
 class Sampler:
     """One run of a scheduler. Its tables stay on the host, so a step never waits for the GPU."""
 
     def __init__(self, name: str, schedule: Schedule, steps: int, strength: float = 1.0) -> None:
         """Only the last `strength` of the steps run."""
-        from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, EulerDiscreteScheduler
-
         self.name = name
-        self.scheduler: Any
-        if name == "dpmms":
-            self.scheduler = DPMSolverMultistepScheduler(**vars(schedule), final_sigmas_type="sigma_min")
-        elif name == "euler":
-            self.scheduler = EulerDiscreteScheduler(**vars(schedule))
-        else:
-            self.scheduler = DDIMScheduler(**vars(schedule), steps_offset=1, clip_sample=False)
+        self._family = name.removesuffix("_karras")
+        self._is_karras = name != self._family
+        self.scheduler = _scheduler(self._family, schedule, self._is_karras)
         self.scheduler.set_timesteps(steps)
         self.timesteps: Tensor = self.scheduler.timesteps[-running_steps(steps, strength) :]
+        self._first = len(self.scheduler.timesteps) - len(self.timesteps)
+        if self._is_karras:  # Its timesteps can repeat, so the scheduler cannot tell its place from one.
+            self.scheduler.set_begin_index(self._first)
         self.is_whole = strength == 1  # Just under 1 every step runs too, but from the noised picture.
 
     @property
     def stochastic(self) -> bool:
-        return self.name == "ddpm"
+        return self.name in ("ddpm", "euler_a")
 
     def start(self, noise: Tensor) -> Tensor:
         return noise * self.scheduler.init_noise_sigma
 
     @cached_property
     def _levels(self) -> list[tuple[float, float]]:
+        if self._is_karras:
+            sigmas = self.scheduler.sigmas[self._first : -1].tolist()
+            scales = [1.0 if self._family == "euler" else 1 / math.hypot(1, sigma) for sigma in sigmas]
+            return [*((scale, scale * sigma) for scale, sigma in zip(scales, sigmas, strict=True)), (1.0, 0.0)]
         ones = torch.ones(len(self.timesteps))
         zeros = torch.zeros(len(self.timesteps))
         signal = self.scheduler.add_noise(ones, zeros, self.timesteps).tolist()
@@ -98,12 +119,13 @@ class Sampler:
     def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
         return self.scheduler.scale_model_input(latents, timestep)
 
-    def step(
-        self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def step(self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: RunNoise) -> tuple[Tensor, Tensor]:
         """The next latents, and the present guess at the final ones."""
-        # DDIM with eta 1 is DDPM, and unlike DDPMScheduler it takes its noise as an argument.
-        extra = {"eta": 1.0, "variance_noise": noise} if self.stochastic else {}
+        extra: dict[str, Any] = {}
+        if self.name == "ddpm":  # DDIM with eta 1 is DDPM, and unlike DDPMScheduler it takes its noise as an argument.
+            extra = {"eta": 1.0, "variance_noise": noise.draw()}
+        elif self.name == "euler_a":
+            extra = {"generator": noise.generators}
         output = self.scheduler.step(prediction, timestep, latents, **extra)
-        clean = self.scheduler.model_outputs[-1] if self.name == "dpmms" else output.pred_original_sample
-        return output.prev_sample, clean
+        is_multistep = self._family in ("dpmms", "unipc")
+        return output.prev_sample, self.scheduler.model_outputs[-1] if is_multistep else output.pred_original_sample

@@ -3,16 +3,17 @@
 import base64
 import secrets
 from typing import NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote_to_bytes
 
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.errors import InputError
-from hydit.server.replies import HttpError, read_body
+from hydit.server.replies import HttpError
 
 COOKIE = "hydit"
+OPEN_ROUTES = ("/livez", "/readyz")
 
 
 class Credentials(NamedTuple):
@@ -31,6 +32,13 @@ def _same(given: str, expected: str) -> bool:
     return secrets.compare_digest(given.encode(), expected.encode())
 
 
+def _header_says(given: str, expected: str) -> bool:
+    """Starlette reads a header as Latin-1. Clients send other characters as UTF-8, or can only percent-encode them."""
+    sent = given.encode("latin-1")
+    readings = (given.encode(), sent, unquote_to_bytes(sent))
+    return any(secrets.compare_digest(reading, expected.encode()) for reading in readings)
+
+
 class AuthMiddleware:
     """Browsers use Basic authentication, OpenAI's clients a bearer token, and gradio_client `/login` and a cookie."""
 
@@ -43,7 +51,7 @@ class AuthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] != "lifespan":
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_ROUTES:
             try:
                 if (scope.get("method"), scope["path"]) == ("POST", "/login"):
                     app = await self._login(Request(scope, receive))
@@ -56,12 +64,12 @@ class AuthMiddleware:
     def _admits(self, connection: HTTPConnection) -> bool:
         scheme, _, given = connection.headers.get("authorization", "").partition(" ")
         expected = self._secrets.get(scheme.lower())
-        if expected and _same(given, expected):
+        if expected and _header_says(given, expected):
             return True
         return _same(connection.cookies.get(COOKIE, ""), self._token)
 
     async def _login(self, request: Request) -> Response:
-        body = await read_body(request)
+        body = await request.body()
         form = dict(parse_qsl(body.decode(errors="replace")))
         given = f"{form.get('username', '')}:{form.get('password', '')}"
         if not _same(given, ":".join(self._credentials)):

@@ -1,131 +1,127 @@
-"""The HTTP routes: OpenAI's image generation, the pictures that it links to, and a health check."""
+"""OpenAI's routes: generations, edits and models, and the pictures that they link to."""
 
-import base64
 import re
 import time
-from typing import Any, Literal
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
-from fastapi.responses import FileResponse
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from fastapi.responses import FileResponse, Response, StreamingResponse
+from starlette.concurrency import run_in_threadpool
 
-from hydit.errors import HyditError, InputError
-from hydit.host.version import __version__
-from hydit.request.fields import API_FIELDS
+from hydit.errors import InputError
+from hydit.pictures.lossy import require_fits_jpeg
 from hydit.request.request import Request
-from hydit.request.sizes import Size
-from hydit.server.queue import QueueFullError
-from hydit.server.replies import HttpError, read_body
-from hydit.server.service import API_DEFAULTS, GenerationRequest, GenerationService, SavedPicture
+from hydit.server.access_log import TICKET
+from hydit.server.api_fields import PICTURE_FIELDS
+from hydit.server.openai_body import OpenAiBody, read_body
+from hydit.server.openai_replies import EventStream, ImagesResponse, entries, whole_reply
+from hydit.server.queue import Ticket
+from hydit.server.replies import HttpError
+from hydit.server.service import GenerationService
 
-_IN_OPENAIS_WORDS = ("prompt", "size", "images")
-_OUR_FIELDS = [name for name in API_FIELDS if name not in _IN_OPENAIS_WORDS]
-
-
-class _OpenAiBody(BaseModel):
-    """OpenAI's fields, and the choice of what runs. A null is the same as no field."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    prompt: str
-    n: int | None = None
-    size: str | None = None
-    response_format: Literal["b64_json", "url"] | None = None
-    output_format: Literal["png"] | None = None
-    background: Literal["opaque", "auto"] | None = None
-    stream: Literal[False] | None = None
-    # Clients send these unasked, and they mean nothing here.
-    model: str | None = None
-    quality: str | None = None
-    style: str | None = None
-    moderation: str | None = None
-    user: str | None = None
-
-    backend: str | None = None
-    preset: str | None = None
-    checkpoint: str | None = None
-
-    def to_request(self) -> GenerationRequest:
-        ours = self.model_dump(include=set(_OUR_FIELDS), exclude_none=True)
-        images = 1 if self.n is None else self.n
-        request = Request(self.prompt, size=_size(self.size), images=images, **(API_DEFAULTS | ours))
-        return GenerationRequest(request, self.backend, self.preset, self.checkpoint)
+BODY_SCHEMA = "#/components/schemas/ImagesRequest"
+_FILES = {"properties": {name: {"type": "string", "format": "binary"} for name in PICTURE_FIELDS}}
+_DESCRIBED: dict[str, Any] = {
+    "openapi_extra": {
+        "requestBody": {
+            "required": True,
+            "content": {
+                "application/json": {"schema": {"$ref": BODY_SCHEMA}},
+                "multipart/form-data": {"schema": {"allOf": [{"$ref": BODY_SCHEMA}, _FILES]}},
+            },
+        }
+    },
+    "responses": {200: {"model": ImagesResponse, "content": {"text/event-stream": {}}}},
+}
 
 
-_definitions: dict[str, Any] = {name: (API_FIELDS[name].option.kind.json_type | None, None) for name in _OUR_FIELDS}
-GenerationBody = create_model("GenerationBody", __base__=_OpenAiBody, **_definitions)
+def _require_deliverable(service: GenerationService, body: OpenAiBody, request: Request) -> None:
+    if body.output_format == "jpeg":
+        require_fits_jpeg(request.prompt, request.negative, request.original_prompt)
+    if body.response_format != "url":
+        return
+    if service.results is None:
+        raise HttpError(400, "this server saves no pictures to link to; use b64_json", "response_format")
+    if body.stream or body.output_format not in (None, "png"):
+        raise HttpError(400, "a url is for a whole PNG; use b64_json to stream, or for jpeg or webp", "response_format")
 
 
-def _size(text: str | None) -> Size | None:
-    if text is None or text == "auto":
-        return None
-    match = re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", text)
-    if not match:
-        raise InputError(f"size is {text[:40]!r}; give WIDTHxHEIGHT, such as 1280x768, or auto")
-    return int(match[2]), int(match[1])
+async def _wait(ticket: Ticket, http: HttpRequest, until_started: bool) -> None:
+    async for _ in ticket.waiting():
+        if await http.is_disconnected():
+            ticket.stop()
+        elif until_started and ticket.started:
+            return
 
 
-async def _read(http: HttpRequest) -> _OpenAiBody:
-    # Any web site can make a browser post a form to this port, but not JSON.
-    if not http.headers.get("content-type", "").lower().startswith("application/json"):
-        raise HttpError(415, "the body must be JSON; send Content-Type: application/json")
-    try:
-        return GenerationBody.model_validate_json(await read_body(http))
-    except ValidationError as error:
-        faults = []
-        for fault in error.errors()[:9]:
-            place = ".".join(map(str, fault["loc"]))[:80] or "the body"
-            faults.append(f"{place}: {fault['msg']}")
-        raise HttpError(400, "; ".join(faults)) from error
+async def _answer(service: GenerationService, http: HttpRequest, family: str) -> Response:
+    service.queue.require_room()
+    body, files = await read_body(http)
+
+    def submit() -> tuple[Ticket, Request]:
+        orders = body.orders(files, family == "image_edit", service.checkpoints.names())
+        _require_deliverable(service, body, orders[0].request)
+        preview = bool(body.stream and body.partial_images)
+        finish = partial(entries, body, str(http.base_url))
+        return service.submit(*orders, preview=preview, finish=finish), orders[0].request
+
+    ticket, request = await run_in_threadpool(submit)
+    http.scope[TICKET] = ticket
+    await _wait(ticket, http, until_started=bool(body.stream))  # Until then, a refusal can have its own status.
+    if not body.stream:
+        return Response(whole_reply(body, ticket), media_type="application/json")
+    if ticket.future.done():
+        ticket.result()
+    has_own_size = request.image is not None or request.control is not None
+    size = request.size or (None if has_own_size else service.files.defaults.sizes[0])
+    stream = EventStream(family, body, size, ticket, http.scope)
+    return StreamingResponse(stream.events(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
 
 
-def _entry(made: SavedPicture, body: _OpenAiBody, http: HttpRequest) -> dict[str, Any]:
-    entry = {"seed": made.settings["request"]["seed"], "seconds": made.settings["seconds"]}
-    if body.response_format == "url":
-        return {"url": f"{http.base_url}results/{made.path.name}", **entry}
-    return {"b64_json": base64.b64encode(made.path.read_bytes()).decode(), **entry}
-
-
-def _status_of(error: HyditError) -> int:
-    if isinstance(error, InputError):
-        return 400
-    if isinstance(error, QueueFullError):
-        return 429
-    return 500
-
-
-def routes(service: GenerationService) -> APIRouter:
+def openai_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
+    started = int(time.time())
 
-    @router.post("/v1/images/generations")
-    async def generate(http: HttpRequest) -> dict[str, Any]:
-        body = await _read(http)
-        try:
-            ticket = service.submit(body.to_request())
-            async for _ in ticket.waiting():
-                if await http.is_disconnected():
-                    ticket.stop()
-            data = [_entry(made, body, http) for made in ticket.result()]
-        except HyditError as error:
-            raise HttpError(_status_of(error), error) from error
-        return {"created": int(time.time()), "data": data, "output_format": "png", "warnings": ticket.warnings}
+    def describe(name: str) -> dict[str, Any]:
+        files = service.checkpoints.files(name)
+        ours = {"recorded_as": files.name, "example_prompt": files.defaults.prompts[0]}
+        return {"id": name, "object": "model", "created": started, "owned_by": "hydit", **ours}
 
-    @router.get("/results/{name}")
-    async def picture(name: str) -> FileResponse:
-        if not (re.fullmatch(r"[0-9]{1,18}\.png", name) and (service.results / name).is_file()):
+    @router.post("/v1/images/generations", **_DESCRIBED)
+    async def generations(http: HttpRequest) -> Response:
+        """Make pictures. In `mask`, white is repainted."""
+        return await _answer(service, http, "image_generation")
+
+    @router.post("/v1/images/edits", **_DESCRIBED)
+    async def edits(http: HttpRequest) -> Response:
+        """Change a picture: all of it by `strength`, or where `mask` is transparent."""
+        return await _answer(service, http, "image_edit")
+
+    @router.get("/v1/models")
+    def models() -> dict[str, Any]:
+        """The checkpoints. The first is the usual one."""
+        listed = []
+        for name in service.checkpoints.names():
+            with suppress(InputError):  # Half fetched.
+                listed.append(describe(name))
+        return {"object": "list", "data": listed}
+
+    @router.get("/v1/models/{model:path}")
+    def model(model: str) -> dict[str, Any]:
+        if model not in service.checkpoints.names():
+            raise HttpError(404, f"there is no model {model[:80]!r}; /v1/models lists them", "model")
+        return describe(model)
+
+    @router.get("/results/{name}", response_class=FileResponse)
+    def picture(name: str) -> FileResponse:
+        """A saved picture."""
+        if not (
+            service.results and re.fullmatch(r"[0-9]{1,18}\.(?i:png)", name) and (service.results / name).is_file()
+        ):
             raise HttpError(404, "there is no such picture")
         return FileResponse(service.results / name)
-
-    @router.get("/health")
-    async def health() -> dict[str, Any]:
-        queue = {"open": len(service.queue.open_tickets()), "size": service.queue.size}
-        return {
-            "status": "ok",
-            "hydit": __version__,
-            "model": service.files.name,
-            "backend": service.backend,
-            "queue": queue,
-        }
 
     return router

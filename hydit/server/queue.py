@@ -1,16 +1,17 @@
-"""The one bounded queue in front of the GPU. The page and both APIs wait in it, first come, first served."""
+"""The one bounded queue in front of the GPUs. The page and both APIs wait in it, first come, first served."""
 
 import asyncio
 import logging
+import secrets
 import threading
+import time
+import traceback
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
 
-from PIL import Image
-
-from hydit.errors import HyditError, first_line
-from hydit.host.activity import activity
+from hydit.errors import HyditError, StoppedError, first_line
+from hydit.tools.workers.monitor import RunMonitor
 
 log = logging.getLogger(__name__)
 
@@ -22,56 +23,65 @@ class QueueFullError(HyditError):
     """As many requests are waiting as may."""
 
 
-class StoppedError(HyditError):
-    """The visitor asked for no more."""
+class ShuttingDownError(HyditError):
+    def __init__(self) -> None:
+        super().__init__("the server is shutting down; try again shortly")
 
 
-class Ticket(logging.Handler, Generic[Value]):
-    """One piece of work, and how far it has come. It hears what hydit logs while the work runs."""
+def new_id() -> str:
+    return f"req_{secrets.token_hex(8)}"
 
-    def __init__(self, work: "Callable[[Ticket[Value]], Value]", worker: ThreadPoolExecutor) -> None:
+
+class Ticket(RunMonitor, Generic[Value]):
+    """One piece of work, from waiting to its result."""
+
+    def __init__(self, work: "Callable[[Ticket], Any]", finish: Callable[[Any], Value]) -> None:
         super().__init__()
-        self.steps: tuple[int, int] | None = None
-        self.preview: Image.Image | None = None
-        self.activity = ""
-        """The last word on loading, calibrating or building engines."""
-        self.warnings: list[str] = []
-        self._stopped = False
-        self.future = worker.submit(self._run, work)
+        self.future: Future[Value] = Future()
+        self.submitted = time.perf_counter()
+        self.started: float | None = None
+        self.ended: float | None = None
+        self._stages: tuple[Callable[[Ticket], Any], Callable[[Any], Value]] | None = (work, finish)
+        self._reason: HyditError = StoppedError("stopped")
 
-    def _run(self, work: "Callable[[Ticket[Value]], Value]") -> Value:
-        logger = logging.getLogger("hydit")
-        logger.addHandler(self)
+    def run(self, finishers: ThreadPoolExecutor) -> None:
+        stages = self._stages
+        self._stages = None
+        if not self.future.set_running_or_notify_cancel() or stages is None:
+            return
+        work, finish = stages
+        self.started = time.perf_counter()
         try:
-            return work(self)
-        except HyditError:
-            raise
+            made = work(self)
+            self.check()
         except Exception as error:
-            log.exception("A request failed.")
-            raise HyditError(f"the request failed: {first_line(error)}") from None
-        finally:
-            logger.removeHandler(self)
+            self._fail(error)
+        else:
+            finishers.submit(self._finish, finish, made)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING:
-            self.warnings.append(record.getMessage())
-        elif record.name == activity.name:
-            self.activity = record.getMessage()
+    def _finish(self, finish: Callable[[Any], Value], made: Any) -> None:
+        try:
+            value = finish(made)
+        except Exception as error:
+            self._fail(error)
+        else:
+            self.ended = time.perf_counter()
+            self.future.set_result(value)
 
-    def advance(self, done: int, total: int) -> None:
-        self.steps = done, total
-        self.check()
+    def _fail(self, error: Exception) -> None:
+        if not isinstance(error, HyditError):
+            log.error("A request failed.", exc_info=not isinstance(error, OSError))
+            error = HyditError(f"the request failed: {getattr(error, 'strerror', None) or first_line(error)}")
+        traceback.clear_frames(error.__traceback__)  # They hold its pictures.
+        self.ended = time.perf_counter()
+        self.future.set_exception(error)
 
-    def show(self, preview: Image.Image) -> None:
-        self.preview = preview
-
-    def check(self) -> None:
-        if self._stopped:
-            raise StoppedError("stopped")
-
-    def stop(self) -> None:
-        self._stopped = True
-        self.future.cancel()
+    def stop(self, reason: HyditError | None = None) -> None:
+        """`result` raises `reason`, or else a StoppedError."""
+        self._reason = reason or self._reason
+        self.is_stopped = True
+        if self.future.cancel():
+            self._stages = None  # The executor keeps a cancelled ticket until its turn.
 
     async def waiting(self) -> AsyncIterator[None]:
         """Yields every so often until the work ends, holding no thread."""
@@ -83,38 +93,59 @@ class Ticket(logging.Handler, Generic[Value]):
                 return
             yield
 
+    def error(self) -> BaseException | None:
+        """Waits for the end."""
+        try:
+            error = self.future.exception()
+        except CancelledError:
+            return self._reason
+        return self._reason if isinstance(error, StoppedError) else error
+
     def result(self) -> Value:
-        if self.future.cancelled():
-            raise StoppedError("stopped")
+        error = self.error()
+        if error:
+            raise error
         return self.future.result()
 
 
 class Queue:
-    """All work runs on one thread, so engines and CUDA graphs never meet another."""
+    """Each worker's work runs on one thread. Results are encoded and saved on others, while the next work runs."""
 
-    def __init__(self, size: int) -> None:
-        """`size` requests may wait behind the one that runs."""
+    def __init__(self, size: int, workers: int = 1) -> None:
+        """`size` requests may wait behind those that run."""
         self.size = size
-        self._worker = ThreadPoolExecutor(1, "hydit")
+        self.is_closed = False
+        self._workers = workers
+        self._threads = ThreadPoolExecutor(workers, "hydit")
+        self._finishers = ThreadPoolExecutor(workers, "hydit-finish")
         self._lock = threading.Lock()
         self._tickets: list[Ticket] = []
 
     def open_tickets(self) -> list[Ticket]:
         return [ticket for ticket in self._tickets if not ticket.future.done()]
 
-    def submit(self, work: Callable[[Ticket[Value]], Value]) -> Ticket[Value]:
+    def require_room(self) -> None:
+        if self.is_closed:
+            raise ShuttingDownError
+        if len(self.open_tickets()) >= self.size + self._workers:
+            raise QueueFullError(f"the queue is full, with {self.size} waiting; try again shortly")
+
+    def submit(self, work: Callable[[Ticket], Any], finish: Callable[[Any], Any] = lambda made: made) -> Ticket:
         with self._lock:
-            ahead = self.open_tickets()
-            if len(ahead) > self.size:
-                raise QueueFullError(f"the queue is full, with {self.size} waiting; try again shortly")
-            ticket = Ticket(work, self._worker)
-            self._tickets = [*ahead, ticket]
+            self.require_room()
+            ticket = Ticket(work, finish)
+            self._tickets = [*self.open_tickets(), ticket]
+            self._threads.submit(ticket.run, self._finishers)
         return ticket
 
     def ahead_of(self, ticket: Ticket) -> int:
         tickets = self.open_tickets()
-        return tickets.index(ticket) if ticket in tickets else 0
+        return tickets.index(ticket) if ticket in tickets and ticket.started is None else 0
 
-    def stop_all(self) -> None:
+    def close(self, stop_running: bool) -> None:
+        """Refuse new work, and that which waits."""
+        with self._lock:
+            self.is_closed = True
         for ticket in reversed(self.open_tickets()):
-            ticket.stop()
+            if stop_running or not ticket.future.running():
+                ticket.stop(ShuttingDownError())

@@ -1,29 +1,48 @@
-"""What the HTTP routes share: a bounded body, and refusals in the form that OpenAI's clients read."""
+"""Refusals, in the form that OpenAI's clients read."""
 
-from starlette.requests import Request
+from typing import Any
+
 from starlette.responses import JSONResponse
 
-MAX_BODY = 1_000_000
-_HEADERS = {401: {"WWW-Authenticate": 'Basic realm="hydit", charset="UTF-8"'}, 429: {"Retry-After": "5"}}
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+from hydit.errors import InputError, StoppedError
+from hydit.server.queue import QueueFullError, ShuttingDownError
+
+HUNG_UP = 499  # nginx's status for a client that left.
+_RETRY = {"Retry-After": "5"}
+_HEADERS = {
+    401: {"WWW-Authenticate": 'Basic realm="hydit", charset="UTF-8"'},
+    408: {"Connection": "close"},
+    429: _RETRY,
+    503: _RETRY,
+}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_STATUSES = {InputError: 400, QueueFullError: 429, StoppedError: HUNG_UP, ShuttingDownError: 503}
 
 
 class HttpError(Exception):
-    def __init__(self, status: int, message: object) -> None:
+    def __init__(self, status: int, message: object, param: str | None = None) -> None:
+        """`param` is the field at fault."""
         super().__init__(message)
         self.status = status
+        self.param = param
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        return error if isinstance(error, HttpError) else cls(status_of(error), error)
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = str(self).encode(errors="backslashreplace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": None}}
 
     def response(self) -> JSONResponse:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": None, "code": None}
         # The same request would fail in the same way, and OpenAI's clients would send it twice more.
-        return JSONResponse({"error": error}, self.status, _HEADERS.get(self.status, {"X-Should-Retry": "false"}))
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, {"X-Should-Retry": "false"}))
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise HttpError(413, f"the body is past the limit of {MAX_BODY:,} bytes; send less")
-    return bytes(body)
+def status_of(error: BaseException | None) -> int:
+    if error is None:
+        return 200
+    if isinstance(error, HttpError):
+        return error.status
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

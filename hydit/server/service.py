@@ -1,27 +1,31 @@
 """What visitors may ask of the pipeline. They choose by name among what the server offers, and never give a path."""
 
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydit.backends.choose import runnable_modes
+from PIL import Image
+
 from hydit.backends.tensorrt.recipes import summary
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import InputError, require_choice
-from hydit.pictures.png import Picture
-from hydit.pipeline import Pipeline
+from hydit.pictures.png import NumberedFolder, Picture
+from hydit.pictures.reading import require_picture
+from hydit.request.fields import FIELDS
+from hydit.request.kinds import PictureFile
 from hydit.request.lora import Lora
-from hydit.request.presets import PRESETS
+from hydit.request.presets import preset_names
 from hydit.request.request import Request
+from hydit.server import work
+from hydit.server.metrics import Metrics
 from hydit.server.queue import Queue, Ticket
-from hydit.tools.doctor import Finding, examine
+from hydit.tools.doctor import Finding
+from hydit.tools.workers.local import Workers
 from hydit.weights.adapter_index import AdapterIndex
-from hydit.weights.locate import ModelFiles, locate
-
-API_DEFAULTS: dict[str, Any] = {"seed": -1}
-"""Where the APIs differ from `Request`."""
+from hydit.weights.checkpoint_index import CheckpointIndex
+from hydit.weights.lora import PEFT_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -32,100 +36,132 @@ class GenerationRequest:
     backend: str | None = None
     preset: str | None = None
     checkpoint: str | None = None
+    enhance: bool = False
+    read_mask: Callable[[Any], Image.Image] | None = None
+    """For a mask that marks what changes in another way than hydit's."""
 
 
-class SavedPicture(NamedTuple):
-    path: Path
-    settings: dict[str, Any]
+class MadePicture(NamedTuple):
+    picture: Picture
+    png: bytes
+    path: Path | None
+    """None if the server saves nothing."""
 
-
-class _Run(NamedTuple):
-    files: ModelFiles
-    mode: str
-    preset: str
-    request: Request
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.picture.settings
 
 
 class GenerationService:
-    def __init__(self, pipeline: Pipeline, results: Path, queue_size: int) -> None:
-        self.pipeline = pipeline
-        self.results = results.resolve()
-        self.queue = Queue(queue_size)
-        # These stay as they were at the start. The pipeline's own follow the last request.
-        self.files = pipeline.files
-        self.settings = pipeline.settings
-        self.backend = pipeline.backend.name
-        self.description = str(pipeline)
-        self.backends = runnable_modes(pipeline.device)
-        self._index = AdapterIndex(self.files.root)
+    def __init__(
+        self,
+        workers: Workers,
+        results: Path | None,
+        queue_size: int,
+        standing_loras: Sequence[Lora] = (),
+        rewriter: str | None = None,
+    ) -> None:
+        """`standing_loras` go into every picture. With a `rewriter`, requests may have their prompts rewritten."""
+        self.workers = workers
+        self.offer = workers.offer
+        self.files = self.offer.files
+        self.results = results and results.resolve()
+        self.rewriter = rewriter
+        self.queue = Queue(queue_size, workers.count)
+        self.metrics = Metrics(self.queue, lambda: self.is_ready)
+        self.adapters = AdapterIndex(self.files.root)
+        self.checkpoints = CheckpointIndex(self.files)
+        self.standing_loras = [
+            Lora(str(_recorded(self.adapters.lora(name))), weight) for name, weight in standing_loras
+        ]
+        self.backends = ["auto", *self.offer.backends] if self.offer.settings.mode == "auto" else self.offer.backends
+        self._folder = self.results and NumberedFolder(self.results)
 
-    def loras(self) -> list[str]:
-        return list(self._index.loras())
+    @property
+    def is_ready(self) -> bool:
+        return self.workers.is_ready and not self.queue.is_closed
 
-    def checkpoints(self) -> list[str]:
-        """The first is the one that the server was started with."""
-        own = [self.files.dit.resolve()]
-        if self.files.own_dit:
-            own.append(self.files.root.resolve())
-        others = [name for name, path in self._index.checkpoints().items() if path.resolve() not in own]
-        return [self.files.name, *others]
+    def start(self) -> Ticket[None]:
+        """It ends when a worker has warmed up."""
+        return self.queue.submit(partial(self.workers.run, work.nothing))
 
-    def model(self, checkpoint: str | None) -> ModelFiles:
-        if checkpoint in (None, self.files.name):
-            return self.files
-        require_choice("the checkpoint", checkpoint, self.checkpoints())
-        path = self._index.checkpoints()[str(checkpoint)]
-        return locate(path, fetch=False) if path.is_dir() else locate(self.files.root, path, fetch=False)
+    def submit(
+        self,
+        *orders: GenerationRequest,
+        preview: bool = False,
+        finish: Callable[[list[MadePicture]], Any] = lambda made: made,
+    ) -> Ticket:
+        """The orders run back to back. A fault that shows without the model is raised here, before any waiting.
 
-    def checkpoint_of(self, model: str) -> str | None:
-        """The checkpoint whose pictures record this `ModelFiles.name`."""
-        for name in self.checkpoints():
-            with suppress(InputError):
-                if self.model(name).name == model:
-                    return name
-        return None
-
-    def submit(self, *orders: GenerationRequest, preview: bool = False) -> Ticket[list[SavedPicture]]:
-        """The orders run back to back. A fault that shows without the model is raised here, before any waiting."""
+        Input pictures stay encoded until their turn, so that what waits takes little memory.
+        """
+        self.queue.require_room()
         runs = [self._admit(order) for order in orders]
-        return self.queue.submit(partial(self._make, runs, preview))
-
-    def _admit(self, order: GenerationRequest) -> _Run:
-        backend = order.backend or self.backend
-        preset = order.preset or self.settings.preset
-        require_choice("the backend", backend, self.backends)
-        require_choice("the preset", preset, PRESETS)
-        mode = self.settings.mode if backend == self.backend else backend
-        loras = [Lora(str(self._lora(name)), strength) for name, strength in map(Lora.of, order.request.loras)]
-        files = self.model(order.checkpoint)
-        return _Run(files, mode, preset, replace(order.request, loras=loras).opened())
-
-    def _lora(self, name: str) -> Path:
-        """A PEFT LoRA goes by its folder, whose name is the one that a picture records."""
-        known = self._index.loras()
-        if name not in known:
-            raise InputError(f"there is no LoRA named {name[:80]!r}; this server has {', '.join(known) or 'none'}")
-        return known[name] if known[name].stem == name else known[name].parent
-
-    def _make(self, runs: list[_Run], preview: bool, ticket: Ticket) -> list[SavedPicture]:
-        made = []
-        for files, mode, preset, request in runs:
-            ticket.steps = None
-            now = self.pipeline.settings
-            if (files, mode, preset) != (self.pipeline.files, now.mode, now.preset):
-                self.pipeline.switch(files, mode=mode, preset=preset)
-            ticket.check()
-            result = self.pipeline.generate(request, ticket.advance, ticket.show if preview else None)
-            seconds = round((result.seconds["sample"] + result.seconds["decode"]) / request.images, 3)
-            for picture in result.pictures:
-                timed = Picture(picture.image, {**picture.settings, "seconds": seconds})
-                made.append(SavedPicture(timed.save(self.results), timed.settings))
-        return made
+        make = partial(self._make, runs, orders, preview)
+        return self.queue.submit(make, lambda pictures: finish(list(map(self._save, pictures))))
 
     def examine(self) -> Ticket[list[Finding]]:
         """In the queue, because the checks run engines."""
-        return self.queue.submit(lambda _: list(examine(lambda: self.files, Path(self.settings.engine_dir))))
+        return self.queue.submit(partial(self.workers.run, work.examine_machine))
 
     def engines(self) -> list[str]:
-        store = Store(Path(self.settings.engine_dir))
+        store = Store(Path(self.offer.settings.engine_dir))
         return [summary(store, name) for name in store.names()]
+
+    def _admit(self, order: GenerationRequest) -> work.Run:
+        mode = order.backend or self.offer.settings.mode
+        preset = order.preset or self.offer.settings.preset
+        require_choice("the backend", mode, self.backends)
+        require_choice("the preset", preset, preset_names())
+        if order.enhance and not self.rewriter:
+            raise InputError("this server rewrites no prompts; start it with --enhance")
+        for field in FIELDS:
+            record = getattr(order.request, field.group) if field.group else order.request
+            if record and isinstance(field.option.kind, PictureFile) and getattr(record, field.name) is not None:
+                require_picture(getattr(record, field.name), field.option.what)
+        files = self.checkpoints.files(order.checkpoint)
+        return work.Run(files, mode, preset, self._with_paths(order.request), self.rewriter if order.enhance else None)
+
+    def _with_paths(self, request: Request) -> Request:
+        known = self.adapters.loras()
+        asked = [
+            Lora(str(_recorded(_named("LoRA", name, known))), weight) for name, weight in map(Lora.of, request.loras)
+        ]
+        asked_paths = {Path(lora.name).resolve() for lora in asked}
+        standing = [lora for lora in self.standing_loras if Path(lora.name).resolve() not in asked_paths]
+        control = request.control
+        if control and control.model:
+            control = replace(control, model=_named("ControlNet", str(control.model), self.adapters.controlnets()))
+        reference = request.reference
+        if reference and reference.model:
+            model = _named("IP-Adapter", str(reference.model), self.adapters.ip_adapters())
+            reference = replace(reference, model=model)
+        return replace(request, loras=standing + asked, control=control, reference=reference)
+
+    def _make(
+        self, runs: list[work.Run], orders: Sequence[GenerationRequest], preview: bool, ticket: Ticket
+    ) -> list[Picture]:
+        opened = [run._replace(request=_opened(run.request, order)) for run, order in zip(runs, orders, strict=True)]
+        return self.workers.run(partial(work.make_pictures, opened, preview), ticket)
+
+    def _save(self, picture: Picture) -> MadePicture:
+        png = picture.png()
+        self.metrics.pictures.inc()
+        return MadePicture(picture, png, self._folder.add(png) if self._folder else None)
+
+
+def _opened(request: Request, order: GenerationRequest) -> Request:
+    if order.read_mask and request.mask is not None:
+        request = replace(request, mask=order.read_mask(request.mask))
+    return request.opened()
+
+
+def _named(kind: str, name: str, known: dict[str, Path]) -> Path:
+    if name not in known:
+        raise InputError(f"there is no {kind} named {name[:80]!r}; this server has {', '.join(known) or 'none'}")
+    return known[name]
+
+
+def _recorded(lora: Path) -> Path:
+    """A PEFT LoRA goes by its folder, whose name is the one that a picture records."""
+    return lora.parent if lora.name in PEFT_WEIGHTS else lora

@@ -162,4 +162,4 @@ def _engines(store: Store) -> Verdict:
     unusable = [name for name in names if status(store, name) not in (READY, NEWER)]
     if unusable:
         return NOTE, f"{len(unusable)} of {len(names)} are stale or damaged. Run: hydit engines remove --stale"
-    return OK, f"{len(names)} in {store.folder}"
+    return OK, f"{len(names)} engines in {store.folder}"

@@ -1,66 +1,100 @@
 """The Compare tab: two backends or presets on one seed."""
 
 import math
-from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import gradio as gr
-from PIL import Image
 
 from hydit.pictures.metrics import psnr
-from hydit.request.presets import PRESETS
+from hydit.request.presets import preset_names
+from hydit.request.recipe import SHORT_CUTS
 from hydit.request.request import settled_seed
 from hydit.server.queue import Ticket
-from hydit.server.service import GenerationService, SavedPicture
-from hydit.web.form import Form, Values
-from hydit.web.status import QUIETLY, Status, Updates, caption
+from hydit.server.service import GenerationService, MadePicture
+from hydit.web.controls import choice
+from hydit.web.events import QUIETLY, Values
+from hydit.web.files import ShownPicture, as_files
+from hydit.web.form import Form
+from hydit.web.pulse import Part, Pulse
+from hydit.web.runs import Runs
+from hydit.web.status import Status, caption
 from hydit.web.strings import Translator
+
+SIDES = ("left", "right")
+
+
+class _Comparison(NamedTuple):
+    pictures: list[ShownPicture]
+    decibels: float
 
 
 class CompareTab:
-    def __init__(self, service: GenerationService, say: Translator, form: Form) -> None:
+    def __init__(self, service: GenerationService, say: Translator, pulse: Pulse, page: gr.Blocks, form: Form) -> None:
         self._service = service
         self._say = say
+        self._pulse = pulse
+        self._page = page
         self._form = form
+        self._runs = Runs(service, say, "page")
         gr.Markdown(say("compare_hint"))
         self.prompt = gr.Textbox(label=say("prompt"), placeholder=say("prompt_hint"), elem_id="compare-prompt")
-        self.prompt.input(None, self.prompt, form.prompt, js="text => text", **QUIETLY)
+        gr.on([self.prompt.blur, self.prompt.submit], None, self.prompt, form.prompt, js="text => text", **QUIETLY)
         with gr.Row():
-            self._sides = [self._side("left", "exact"), self._side("right", "turbo")]
+            self._sides = [self._side(side, preset) for side, preset in zip(SIDES, ("exact", "turbo"), strict=True)]
         with gr.Row():
             start = gr.Button(say("compare"), variant="primary", scale=3, min_width=120, elem_id="compare")
-            stop = gr.Button(say("stop"), min_width=80)
-        self._status = Status(service.queue, say, "compare-status")
+            stop = gr.Button(say("stop"), min_width=80, elem_id="compare-stop")
+        self._status = Status("compare-status")
         self._slider = gr.ImageSlider(
             show_label=False, interactive=False, format="png", max_height=560, elem_id="slider"
         )
-        inputs = form.controls() | {control for side in self._sides for control in side}
-        start.click(self._compare, inputs, {self._status.html, self._slider}, **QUIETLY)
-        stop.click(self._status.stop, **QUIETLY)
+        self.choices = [control for side in self._sides for control in side]
+        pulse.act([start.click, self.prompt.submit], self._compare, {*form.controls(), *self.choices, self.prompt})
+        pulse.act([stop.click], lambda values: self._runs.stop(values[pulse.visitor]))
+        pulse.watch(self._parts, {self._status.html, self._slider})
 
     def _side(self, side: str, preset: str) -> tuple[gr.Dropdown, gr.Dropdown]:
         say = self._say
         service = self._service
-        look = {"min_width": 140, "filterable": False}
-        backend = gr.Dropdown(service.backends, value=service.backend, label=f"{say(side)} · {say('backend')}", **look)
-        return backend, gr.Dropdown(say.choices(PRESETS), value=preset, label=f"{say(side)} · {say('preset')}", **look)
+        backend = choice(f"{say(side)} · {say('backend')}", service.backends, service.offer.settings.mode)
+        return backend, choice(f"{say(side)} · {say('preset')}", say.presets(preset_names()), preset)
 
-    async def _compare(self, values: Values, visitor: gr.Request) -> AsyncIterator[Updates]:
+    def _compare(self, values: Values) -> None:
         def submit() -> Ticket:
-            order = self._form.to_request(values)
-            request = replace(order.request, seed=settled_seed(order.request.seed), images=1)
+            order = self._form.to_request({**values, self._form.prompt: values[self.prompt]})
+            presets_own: dict = dict.fromkeys(SHORT_CUTS)  # The form's would override both sides' alike.
+            request = replace(order.request, seed=settled_seed(order.request.seed), images=1, **presets_own)
             sides = []
             for backend, preset in self._sides:
                 sides.append(replace(order, request=request, backend=values[backend], preset=values[preset]))
-            return self._service.submit(*sides, preview=True)
+            return self._service.submit(*sides, preview=True, finish=self._measure)
 
-        async for updates in self._status.follow(visitor, submit, self._show):
-            yield updates
+        self._runs.start(values[self._pulse.visitor], submit)
 
-    def _show(self, made: list[SavedPicture]) -> Updates:
-        say = self._say
+    def _measure(self, made: list[MadePicture]) -> _Comparison:
         left, right = made
-        decibels = psnr(Image.open(left.path), Image.open(right.path))
-        lines = [f"{say('left')}: {caption(left.settings, say)}", f"{say('right')}: {caption(right.settings, say)}"]
+        return _Comparison(as_files(made, self._page.upload_file_set), psnr(left.picture.image, right.picture.image))
+
+    def _parts(self, visitor: str) -> list[Part]:
+        run = self._runs.of(visitor)
+        if run is None:
+            return []
+        is_open = run.is_open
+        side = self._say(SIDES[run.ticket.state.part]) if run.ticket else ""
+        line = self._runs.status(run, f"{side} · ", self._verdict)
+        # Only beside the line that says what they are.
+        paths = [one.path for one in run.result.pictures] if run.last_success is run else []
+        files = tuple(map(str, paths)) if paths and all(path.exists() for path in paths) else None
+        return [
+            Part("compare-status", (run.id, line), lambda: {self._status.html: line}, is_open),
+            Part("slider", files, lambda: {self._slider: files}),
+        ]
+
+    def _verdict(self, comparison: _Comparison) -> str:
+        say = self._say
+        pairs = zip(SIDES, comparison.pictures, strict=True)
+        lines = [f"{say(side)}: {caption(picture.settings, say)}" for side, picture in pairs]
+        decibels = comparison.decibels
         lines.append(say("verdict", psnr=decibels) if math.isfinite(decibels) else say("identical"))
-        return self._status.note("\n".join(lines)) | {self._slider: (str(left.path), str(right.path))}
+        return "\n".join(lines)

@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
 import gradio as gr
 
 from hydit.errors import HyditError
-from hydit.request.fields import API_FIELDS, SIDES
+from hydit.request.fields import BY_API_NAME, SIDES
 from hydit.request.request import Request
-from hydit.server.service import API_DEFAULTS, GenerationRequest, GenerationService
+from hydit.server.api_fields import API_DEFAULTS, CHOICES, make_request
+from hydit.server.queue import Ticket
+from hydit.server.service import GenerationRequest, GenerationService
+from hydit.web.files import as_files
 
 _CHOICES = ("backend", "preset", "checkpoint")
 _RELEASED_ORDER = ("prompt", "negative", *SIDES, "steps", "guidance", "sampler", "seed", "images", "loras", *_CHOICES)
@@ -21,8 +25,8 @@ Reply = tuple[list[gr.FileData], list[dict[str, Any]]]
 
 def _parameters() -> list[Parameter]:
     defaults = {field.name: field.default for field in dataclasses.fields(Request)} | API_DEFAULTS
-    types = {name: field.option.kind.json_type for name, field in API_FIELDS.items() if name != "size"}
-    types |= dict.fromkeys(SIDES, int) | dict.fromkeys(_CHOICES, str)
+    types = {name: field.option.kind.json_type for name, field in BY_API_NAME.items() if name != "size"}
+    types |= dict.fromkeys(SIDES, int) | CHOICES
     parameters = []
     for name in dict.fromkeys([*_RELEASED_ORDER, *types]):
         parameter = Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=types[name])
@@ -36,21 +40,29 @@ def _parameters() -> list[Parameter]:
 
 def _to_request(service: GenerationService, arguments: Mapping[str, Any]) -> GenerationRequest:
     given = {name: value for name, value in arguments.items() if value is not None or name == "prompt"}
-    choices = {name: given.pop(name, None) for name in _CHOICES}
-    usual_height, usual_width = service.model(choices["checkpoint"]).defaults.sizes[0]
-    size = (given.pop("height", usual_height), given.pop("width", usual_width))
-    return GenerationRequest(Request(size=size, **(API_DEFAULTS | given)), **choices)
+    choices = {name: given.pop(name) for name in CHOICES if name in given}
+    if any(side in given for side in SIDES):
+        usual_height, usual_width = service.checkpoints.files(choices.get("checkpoint")).defaults.sizes[0]
+        given["size"] = (given.pop("height", usual_height), given.pop("width", usual_width))
+    return GenerationRequest(make_request(given), **choices)
 
 
-def add_endpoint(service: GenerationService) -> None:
+def add_endpoint(service: GenerationService, page: gr.Blocks) -> None:
     signature = Signature(_parameters(), return_annotation=Reply)
 
+    def submit(values: tuple[Any, ...]) -> Ticket:
+        order = _to_request(service, signature.bind(*values).arguments)
+        return service.submit(order, finish=partial(as_files, tracked=page.upload_file_set))
+
     async def generate(*values: Any) -> Reply:
-        """Make pictures. Returns their files and their settings. A LoRA is given as NAME or NAME:STRENGTH."""
+        """Make pictures. Returns their files and their settings. A LoRA is NAME[:STRENGTH], and a picture base64."""
         try:
-            ticket = service.submit(_to_request(service, signature.bind(*values).arguments))
-            async for _ in ticket.waiting():
-                pass
+            ticket = service.metrics.follow("gradio_client", partial(submit, values))
+            try:
+                async for _ in ticket.waiting():
+                    pass
+            finally:
+                ticket.stop()  # The client may have cancelled.
             pictures = ticket.result()
         except HyditError as error:
             raise gr.Error(str(error), print_exception=False) from error

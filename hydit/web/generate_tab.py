@@ -1,21 +1,37 @@
 """The Generate tab: the form, and the pictures that come of it."""
 
-from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
 
 import gradio as gr
 
+from hydit.errors import InputError
 from hydit.server.queue import Ticket
-from hydit.server.service import GenerationService, SavedPicture
-from hydit.web.form import Form, Values
+from hydit.server.service import GenerationService
+from hydit.web.events import QUIETLY, Updates, Values, hidden_text, on_values
+from hydit.web.files import as_files
+from hydit.web.form import Form
+from hydit.web.picture_inputs import uploaded
+from hydit.web.pulse import Part, Pulse
 from hydit.web.restore import Restorer
-from hydit.web.status import QUIETLY, Status, Updates, caption
+from hydit.web.runs import Run, Runs
+from hydit.web.status import Status, caption
 from hydit.web.strings import Translator
+
+# Read at the press, from the picture that is shown then. Events of choosing one could still be on their way.
+_SHOWN_FILE = """(visitor) => {
+    const shown = document.querySelector('#gallery .media-button img') ?? document.querySelector('#gallery img')
+    return [visitor, shown ? shown.src.split('/').pop() : '']
+}"""
 
 
 class GenerateTab:
-    def __init__(self, service: GenerationService, say: Translator) -> None:
+    def __init__(self, service: GenerationService, say: Translator, pulse: Pulse, page: gr.Blocks) -> None:
         self._service = service
         self._say = say
+        self._pulse = pulse
+        self._runs = Runs(service, say, "page")
+        self._as_files = partial(as_files, tracked=page.upload_file_set)
         # Three parts, which the style sheet puts in two columns, or on a phone with the pictures in the middle.
         with gr.Column(elem_id="desk"):
             with gr.Column(elem_id="asking"):
@@ -23,8 +39,9 @@ class GenerateTab:
                 with gr.Row():
                     start = gr.Button(say("generate"), variant="primary", scale=3, min_width=120, elem_id="generate")
                     stop = gr.Button(say("stop"), min_width=80, elem_id="stop")
+                self._lay_out_examples(form)
             with gr.Column(elem_id="answer"):
-                self._status = Status(service.queue, say, "status")
+                self._status = Status("status")
                 self._gallery = gr.Gallery(
                     label=say("results"),
                     preview=True,
@@ -36,46 +53,63 @@ class GenerateTab:
                 )
                 dropped = gr.File(label=say("restore"), height=170, elem_id="restore")
             with gr.Column(elem_id="settings"):
-                examples = [[prompt] for prompt in service.files.defaults.prompts[:6]]
-                gr.Examples(examples, form.prompt, label=say("examples"), api_visibility="private")
                 form.lay_out_settings()
 
         self.form = form
-        self._seeds = gr.State([])
-        self._chosen = gr.State(0)
         self.restore = Restorer(service, form, self._status, say)
-        outputs = {self._status.html, self._gallery, self._seeds, self._chosen}
-        gr.on([start.click, form.prompt.submit], self._generate, form.controls(), outputs, **QUIETLY)
-        stop.click(self._status.stop, **QUIETLY)
-        self._gallery.select(self._choose, outputs=self._chosen, **QUIETLY)
-        form.reuse.click(self._reuse, [self._seeds, self._chosen], form.seed, **QUIETLY)
-        dropped.upload(
-            lambda path: {**self.restore(path), dropped: None}, dropped, {*self.restore.outputs, dropped}, **QUIETLY
-        )
+        pulse.act([start.click, form.prompt.submit], self._generate, form.controls())
+        pulse.act([stop.click], lambda values: self._runs.stop(values[pulse.visitor]))
+        pulse.watch(self._parts, {self._status.html, self._gallery})
+        pulse.watch(form.choices, {form.checkpoint, form.preset, *(name for name, _ in form.loras)})
+        form.reuse.click(self._reuse, [pulse.visitor, hidden_text()], form.seed, js=_SHOWN_FILE, **QUIETLY)
+        outputs = {*self.restore.outputs, dropped}
+        dropped.upload(lambda file: self.restore(Path(file["path"])) | {dropped: None}, dropped, outputs, **QUIETLY)
+        for upload in form.pictures.uploads:
+            on_values([upload.upload], self._check_upload, [upload], {upload, self._status.html})
 
-    async def _generate(self, values: Values, visitor: gr.Request) -> AsyncIterator[Updates]:
+    def _lay_out_examples(self, form: Form) -> None:
+        with gr.Row(elem_id="examples"):
+            for prompt in self._service.files.defaults.prompts[:6]:
+                example = gr.Button(prompt, size="sm", min_width=0, scale=0)
+                example.click(None, example, form.prompt, js="text => text", **QUIETLY)
+
+    def _generate(self, values: Values) -> None:
         def submit() -> Ticket:
-            return self._service.submit(self.form.to_request(values), preview=True)
+            return self._service.submit(self.form.to_request(values), preview=True, finish=self._as_files)
 
-        async for updates in self._status.follow(visitor, submit, self._show, self._preview):
-            yield updates
+        self._runs.start(values[self._pulse.visitor], submit)
 
-    def _preview(self, ticket: Ticket) -> Updates:
-        image = ticket.preview
-        if image is None:
-            return {}
-        ticket.preview = None  # Each is sent once.
-        return {self._gallery: gr.update(value=[(image, self._say("preview"))], selected_index=0)}
+    def _check_upload(self, values: Values) -> Updates:
+        ((upload, path),) = values.items()
+        try:
+            uploaded(path, self.form.pictures.uploads[upload])
+        except InputError as error:
+            return {upload: None} | self._status.fault(self._say("failed", cause=self._say.message(error)))
+        return gr.skip()
 
-    def _show(self, made: list[SavedPicture]) -> Updates:
-        pictures = [(str(one.path), caption(one.settings, self._say)) for one in made]
-        seeds = [one.settings["request"]["seed"] for one in made]
-        return {self._gallery: gr.update(value=pictures, selected_index=0), self._seeds: seeds, self._chosen: 0}
+    def _parts(self, visitor: str) -> list[Part]:
+        run = self._runs.of(visitor)
+        if run is None:
+            return []
+        is_open = run.is_open  # Read first, so that a run which ends meanwhile is asked about again.
+        line = self._runs.status(run)
+        return [Part("status", (run.id, line), lambda: {self._status.html: line}, is_open), self._pictures(run)]
 
-    @staticmethod
-    def _choose(event: gr.SelectData) -> int:
-        return event.index
+    def _pictures(self, run: Run) -> Part:
+        """A preview stands only while its run goes on. Then the last finished pictures come back."""
+        state = run.ticket.state if run.ticket and run.is_open and not run.ticket.is_stopped else None
+        success = run.last_success
+        shown: list[tuple[object, str]] = []
+        version: object = success and success.id
+        if state and state.preview:
+            shown = [(state.preview, self._say("preview"))]
+            version = (run.id, state.previews)
+        elif success:
+            shown = [(str(one.path), caption(one.settings, self._say)) for one in success.result if one.path.exists()]
+        return Part("gallery", version, lambda: {self._gallery: gr.update(value=shown, selected_index=0)})
 
-    @staticmethod
-    def _reuse(seeds: list[int], chosen: int) -> int:
-        return seeds[chosen % len(seeds)] if seeds else gr.skip()
+    def _reuse(self, visitor: str, file_name: str) -> int:
+        run = self._runs.of(visitor)
+        success = run and run.last_success
+        seeds = {one.path.name: one.settings["request"]["seed"] for one in success.result} if success else {}
+        return seeds.get(file_name, gr.skip())

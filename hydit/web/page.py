@@ -4,46 +4,73 @@ from html import escape
 
 import gradio as gr
 
+from hydit.errors import InputError
 from hydit.pictures.reading import register_formats
 from hydit.server.service import GenerationService
 from hydit.web.compare_tab import CompareTab
 from hydit.web.endpoint import add_endpoint
+from hydit.web.events import QUIETLY, Updates
 from hydit.web.generate_tab import GenerateTab
 from hydit.web.history_tab import HistoryTab
-from hydit.web.status import QUIETLY
+from hydit.web.memory import remember
+from hydit.web.pulse import Pulse
 from hydit.web.strings import Translator
 from hydit.web.system_tab import SystemTab
 
-CACHE_SECONDS = 600, 6 * 3600  # How often Gradio's copies of uploads and pictures are cleared, and at what age.
+# How often Gradio's copies of uploads and pictures are cleared, and at what age, in seconds.
+CACHE_LIFE = 600, 6 * 3600
+CACHE_LIFE_WITHOUT_SAVING = 60, 600
 
 
 def theme() -> gr.Theme:
     """With the system's fonts, so that the page loads nothing from other hosts."""
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
-    return gr.themes.Default(primary_hue="indigo", neutral_hue="slate", **fonts)
+    colours = {"body_text_color_subdued": "*neutral_600", "body_text_color_subdued_dark": "*neutral_300"}
+    return gr.themes.Default(primary_hue="indigo", neutral_hue="slate", **fonts).set(**colours)
+
+
+def _heading(service: GenerationService, say: Translator, checkpoint: str | None) -> str:
+    try:
+        files = service.checkpoints.files(checkpoint)
+    except InputError:
+        return gr.skip()
+    description = files.own_dit and files.card.description
+    model = f"{files.name} ({say.message(description)})" if description else files.name
+    return f"<h1>hydit</h1><p>{escape(model)} · {escape(say.message(service.offer.device))}</p>"
+
+
+def _add_history(service: GenerationService, say: Translator, generate: GenerateTab, tabs: gr.Tabs) -> None:
+    assert service.results
+    with gr.Tab(say("history")) as tab:
+        history = HistoryTab(service.results, say, tab)
+
+    def use(event: gr.EventData) -> Updates:
+        return generate.restore(history.path_of(event.name)) | {tabs: gr.Tabs(selected="generate")}
+
+    history.cards.click(use, outputs={*generate.restore.outputs, tabs}, trigger_mode="always_last", **QUIETLY)
 
 
 def build_page(service: GenerationService, language: str) -> gr.Blocks:
     say = Translator(language)
     register_formats()  # Gradio opens uploads too.
-    with gr.Blocks(title=say("title"), analytics_enabled=False, delete_cache=CACHE_SECONDS) as page:
-        gr.HTML(f"<h1>hydit</h1><p>{escape(service.description)}</p>", elem_id="heading", padding=False)
+    life = CACHE_LIFE if service.results else CACHE_LIFE_WITHOUT_SAVING
+    with gr.Blocks(title=say("title"), analytics_enabled=False, delete_cache=life) as page:
+        heading = gr.HTML(_heading(service, say, None), elem_id="heading", padding=False)
+        pulse = Pulse()
         with gr.Tabs() as tabs:
             with gr.Tab(say("generate"), id="generate"):
-                generate = GenerateTab(service, say)
+                generate = GenerateTab(service, say, pulse, page)
+            form = generate.form
             with gr.Tab(say("compare")) as tab:
-                compare = CompareTab(service, say, generate.form)
-            tab.select(None, generate.form.prompt, compare.prompt, js="text => text", **QUIETLY)
-            with gr.Tab(say("history")) as tab:
-                history = HistoryTab(service.results, say, tab)
+                compare = CompareTab(service, say, pulse, page, form)
+            tab.select(None, form.prompt, compare.prompt, js="text => text", **QUIETLY)
+            if service.results:
+                _add_history(service, say, generate, tabs)
             with gr.Tab(say("system")) as tab:
-                SystemTab(service, say, tab)
-        history.use.click(
-            lambda path: {**generate.restore(path), tabs: gr.Tabs(selected="generate")},
-            history.chosen,
-            {*generate.restore.outputs, tabs},
-            **QUIETLY,
+                SystemTab(service, say, pulse, tab)
+        form.checkpoint.change(
+            lambda name: _heading(service, say, name), form.checkpoint, heading, trigger_mode="always_last", **QUIETLY
         )
-        page.load(generate.form.refreshed_choices, outputs=set(generate.form.refreshed_choices()), **QUIETLY)
-        add_endpoint(service)
+        remember({*form.controls(), *compare.choices} - {form.pictures.canvas}, pulse.connect(page))
+        add_endpoint(service, page)
     return page.queue(default_concurrency_limit=None)  # Requests pass straight through to the service's queue.

@@ -1,117 +1,123 @@
-"""From a PNG's settings back to the form's values."""
+"""From a picture's recipe back to the form's values."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from hydit.errors import InputError, require_choice, require_range
-from hydit.model.precision import resolve_precision
-from hydit.pictures.png import read_settings
+from hydit.errors import InputError
 from hydit.request.lora import Lora
-from hydit.request.presets import PRESETS
+from hydit.request.presets import ALL_TIMESTEPS, find_preset, preset_names
+from hydit.request.recipe import Difference, Recipe, read_recipe
 from hydit.request.request import Request
-from hydit.request.table import FITS, Control, Reference
 from hydit.server.service import GenerationService
+from hydit.web.controls import widened
+from hydit.web.events import Updates
 from hydit.web.form import LORA_ROWS, Form
 from hydit.web.status import Status
 from hydit.web.strings import Translator
 
 
 class Restorer:
+    """Every control that changes the picture is set, and whatever none can hold is named."""
+
     def __init__(self, service: GenerationService, form: Form, status: Status, say: Translator) -> None:
         self._service = service
         self._form = form
         self._status = status
         self._say = say
-        pictures = {form.control, form.image, form.canvas, form.reference}
-        self.outputs = form.controls() - pictures | {status.html}
+        self.outputs = form.controls() | {status.html, form.pictures.canvas_fold}
 
-    def __call__(self, path: str | Path) -> dict[Any, Any]:
+    def __call__(self, path: Path) -> Updates:
+        say = self._say
+        if not path.is_file():
+            return self._status.fault(say("gone"))
         try:
-            settings = read_settings(path)
-            # A record holds no pictures, and one that named a file must not have it opened.
-            request = Request(**settings["request"] | {"image": None, "mask": None})
-            lacking: list[str] = []
-            values = self._request(request, settings["preset"])
-            values |= self._models(settings, request, lacking)
-            values |= self._pictures(settings["pictures_used"], lacking)
-        except (InputError, KeyError, TypeError, AttributeError):  # Anyone can write anything into a PNG.
-            return self._status.fault(self._say("not_ours"))
-        notes = [self._say("not_restored", what=", ".join(lacking))] if lacking else []
-        return values | self._status.note(self._say("restored"), *notes)
+            recipe = read_recipe(path)
+        except InputError:
+            return self._status.fault(say("not_ours"))
+        lacking = recipe.missing_pictures(recipe.request)
+        preset = recipe.preset if recipe.preset in preset_names() else "exact"
+        try:
+            values = self._request(recipe, preset) | self._models(recipe, preset, lacking)
+        except InputError as error:  # A checkpoint or a preset of the server's is damaged.
+            return self._status.fault(say("failed", cause=say.message(error)))
+        values |= self._loras(recipe, lacking) | self._pictures(recipe, lacking)
+        if not lacking:
+            return values | self._status.note(say("restored"))
+        named = "; ".join(say.message(difference) for difference in lacking)
+        return values | self._status.note(say("restored_in_part"), say("not_restored", what=named))
 
-    def _request(self, request: Request, preset_name: str) -> dict[Any, Any]:
+    def _request(self, recipe: Recipe, preset: str) -> Updates:
         form = self._form
-        preset = PRESETS[preset_name]
-        job = request.resolve(self._service.files.defaults, preset)
+        job = recipe.request.resolve(self._service.files.defaults)
+        short_cuts = recipe.short_cuts(find_preset(preset))
+        low, high = short_cuts.get("guidance_interval", ALL_TIMESTEPS)
         same = ("prompt", "negative", "sampler", "seed", "images", "steps")
         return {getattr(form, name): getattr(job, name) for name in same} | {
-            form.guidance: _widened(form.guidance, job.guidance),
+            form.enhance: False,  # The prompt is already the rewritten one.
+            form.guidance: widened(form.guidance, job.guidance),
             form.height: job.size[0],
             form.width: job.size[1],
             form.size: form.size_name(*job.size),
-            form.preset: preset_name,
-            form.cache_interval: 0 if job.cache_interval == preset.cache_interval else job.cache_interval,
-            form.evaluations: job.evaluations or 0,
-            form.own_interval: job.guidance_interval != preset.guidance_interval,
-            form.low: job.guidance_interval[0],
-            form.high: job.guidance_interval[1],
+            form.preset: gr.update(value=preset, choices=self._say.presets(preset_names())),
+            form.cache_interval: short_cuts.get("cache_interval") or 0,
+            form.evaluations: short_cuts.get("evaluations") or 0,
+            form.own_interval: "guidance_interval" in short_cuts,
+            form.low: low,
+            form.high: high,
         }
 
-    def _models(self, settings: dict[str, Any], request: Request, lacking: list[str]) -> dict[Any, Any]:
+    def _models(self, recipe: Recipe, preset: str, lacking: list[Difference]) -> Updates:
         form = self._form
         service = self._service
-        values = {}
-        if settings["backend"] in service.backends:
-            values[form.backend] = settings["backend"]
-        else:
-            lacking.append(str(settings["backend"]))
-        checkpoint = service.checkpoint_of(settings["model"])
-        if checkpoint:
-            values[form.checkpoint] = checkpoint
-        else:
-            lacking.append(str(settings["model"]))
-        here = resolve_precision(replace(service.settings, preset=settings["preset"]), service.pipeline.device)
-        if settings["precision"] != here:
-            lacking.append(str(settings["precision"]))
-        loras: list[tuple[str, float]] = []
-        known = service.loras()
-        for name, strength in map(Lora.of, request.loras):
-            found = name if name in known else Path(name).stem
-            if len(loras) < LORA_ROWS and found in known:
-                loras.append((found, strength))
-            else:
-                lacking.append(name)
-        for (name_box, slider), (name, strength) in zip(form.loras, loras + [("", 1.0)] * LORA_ROWS, strict=False):
-            values |= {name_box: name, slider: _widened(slider, strength)}
+        checkpoint = service.checkpoints.name_of(recipe.setup.model) or service.files.name
+        backend = recipe.setup.backend if recipe.setup.backend in service.backends else service.offer.backend
+        files = service.checkpoints.files(checkpoint)
+        lacking += recipe.differences(service.offer.setup(files, backend, preset))
+        if tuple(recipe.request.size_cond) != Request.size_cond and files.read_checkpoint().arch.style:
+            lacking.append(Difference("size_cond"))
+        return {form.backend: backend, form.checkpoint: checkpoint, form.last_checkpoint: checkpoint}
+
+    def _loras(self, recipe: Recipe, lacking: list[Difference]) -> Updates:
+        standing = {Lora(Path(name).name, strength) for name, strength in self._service.standing_loras}
+        recorded = list(map(Lora.of, recipe.request.loras))
+        rows: list[tuple[str, float]] = []
+        for name, strength in recorded:
+            found = self._service.adapters.lora_named(name)
+            if found and len(rows) < LORA_ROWS:
+                rows.append((found, strength))
+            elif (name, strength) not in standing:
+                lacking.append(Difference("lora", name))
+        extra = {lora.name for lora in standing} - {lora.name for lora in recorded}
+        lacking += [Difference("no_lora", name) for name in sorted(extra)]
+        values: Updates = {}
+        for (box, slider), (name, strength) in zip(self._form.loras, rows + [("", 1.0)] * LORA_ROWS, strict=False):
+            values |= {box: name, slider: widened(slider, strength)}
         return values
 
-    def _pictures(self, used: dict[str, Any], lacking: list[str]) -> dict[Any, Any]:
-        """How each picture was used. The pictures themselves are not in the file."""
-        form = self._form
-        values = {}
-        if used:
-            lacking.append(self._say("input_pictures"))
-        image = used.get("image")
-        control = used.get("control")
-        reference = used.get("reference")
-        if image:
-            require_range("strength", image["strength"], 0.01, 1.0)
-            values[form.canvas_strength if image["mask"] else form.strength] = image["strength"]
-        if control:
-            weight = Control("", control["type"], weight=control["weight"]).weights[0]
-            values |= {form.control_type: control["type"], form.control_weight: _widened(form.control_weight, weight)}
-        if reference:
-            values[form.reference_scale] = _widened(form.reference_scale, Reference("", reference["scale"]).scale)
-        fitted = image or control
-        if fitted:
-            require_choice("the fit", fitted["fit"], FITS)
-            values[form.fit] = fitted["fit"]
-        return values
-
-
-def _widened(slider: gr.Slider, value: float) -> Any:
-    """The command line allows more than a slider usually offers."""
-    return gr.update(value=value, minimum=min(slider.minimum, value), maximum=max(slider.maximum, value))
+    def _pictures(self, recipe: Recipe, lacking: list[Difference]) -> Updates:
+        """Input pictures of a kind that the picture did not use are removed. The others may be its own, and stay."""
+        inputs = self._form.pictures
+        used = recipe.pictures
+        values: dict[Any, Any] = {}
+        if "image" in used:
+            values[inputs.canvas_strength if recipe.had_mask else inputs.strength] = used["image"]["strength"]
+        if "image" not in used or recipe.had_mask:
+            values[inputs.image] = None
+        if not recipe.had_mask:
+            values |= {inputs.canvas: None, inputs.canvas_fold: gr.update(label=self._say("inpainting"))}
+        if "control" in used:
+            control = used["control"]
+            values[inputs.control_type] = control["type"]
+            values[inputs.control_weight] = widened(inputs.control_weight, control["weight"][0])
+            if len(set(control["weight"])) > 1 or control["edges"] != "auto":
+                lacking.append(Difference("control_details"))
+        else:
+            values[inputs.control] = None
+        if "reference" in used:
+            values[inputs.reference_scale] = widened(inputs.reference_scale, used["reference"]["scale"])
+        else:
+            values[inputs.reference] = None
+        fitted = used.get("image") or used.get("control")
+        return values | ({inputs.fit: fitted["fit"]} if fitted else {})

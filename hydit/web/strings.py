@@ -1,6 +1,9 @@
-"""Every word of the page, in each language."""
+"""The page's own words, in each language."""
 
 from collections.abc import Iterable
+
+from hydit.request.presets import PRESETS
+from hydit.web.messages import in_chinese, without_upload_paths
 
 LANGUAGES = ("en", "zh")
 
@@ -13,7 +16,8 @@ STRINGS = {
     "stop": ("Stop", "停止"),
     "prompt": ("Prompt", "提示词"),
     "prompt_hint": ("Describe the picture, in English or Chinese", "用中文或英文描述画面"),
-    "examples": ("Examples", "示例"),
+    "enhance": ("Rewrite the prompt first", "先改写提示词"),
+    "in_use": ("{title} · in use", "{title} · 已启用"),
     "negative": ("Negative prompt", "反向提示词"),
     "size": ("Size (height x width)", "尺寸（高 x 宽）"),
     "free_size": ("Other", "自定义"),
@@ -34,8 +38,11 @@ STRINGS = {
     "backend": ("Backend", "后端"),
     "short_cuts": ("Caching and guidance", "加速选项"),
     "cache_interval": ("Cache interval (0 follows the speed)", "缓存间隔（0 为跟随速度设置）"),
-    "evaluations": ("Run the model at only this many steps (0 is all)", "仅在这么多步运行模型（0 为全部）"),
-    "own_interval": ("GuidedDenoiser only between these timesteps", "仅在以下时间步之间引导"),
+    "evaluations": (
+        "Run the model at only this many steps (0 follows the speed)",
+        "仅在这么多步运行模型（0 为跟随速度设置）",
+    ),
+    "own_interval": ("Guide only between these timesteps", "仅在以下时间步之间引导"),
     "low": ("From", "起"),
     "high": ("To", "止"),
     "checkpoint": ("Checkpoint", "模型"),
@@ -65,13 +72,14 @@ STRINGS = {
     "pad": ("padding", "填充"),
     "results": ("Pictures made", "生成结果"),
     "preview": ("Preview", "预览"),
-    "restore": ("Drop one of hydit's PNGs to restore its settings", "拖入 hydit 生成的 PNG 以恢复参数"),
+    "restore": ("Drop one of hydit's pictures to restore its settings", "拖入 hydit 生成的图片以恢复参数"),
     "restored": ("Settings restored.", "参数已恢复。"),
+    "restored_in_part": ("Some settings restored.", "已恢复部分参数。"),
+    "gone": ("That picture is no longer on the server.", "该图片已不在服务器上。"),
     "not_restored": (
         "Not available here, so the picture will differ: {what}",
         "以下内容在此不可用，结果会有不同：{what}",
     ),
-    "input_pictures": ("the input pictures", "输入图片"),
     "not_ours": (
         "This file holds no settings that hydit can read. Editors and chat apps often remove them.",
         "此文件中没有 hydit 可读取的参数。图片编辑器和聊天软件常会删除它们。",
@@ -80,29 +88,32 @@ STRINGS = {
     "preparing": ("Preparing. {activity}", "准备中。{activity}"),
     "step": ("Step {done} of {total}", "第 {done} 步，共 {total} 步"),
     "done": ("Done.", "完成。"),
+    "stopping": ("Stopping ...", "正在停止……"),
     "stopped": ("Stopped.", "已停止。"),
     "failed": ("That did not work: {cause}", "未能完成：{cause}"),
     "queue_full": ("The queue is full. Try again shortly.", "队列已满，请稍后再试。"),
-    "two_starts": (
-        "Both image to image and inpainting have a picture. Remove one.",
-        "图生图和局部重绘中都有图片，请移除其中一张。",
-    ),
-    "nothing_painted": ("Paint over the part that should change.", "请先涂抹需要重绘的区域。"),
-    "caption": ("seed {seed} · {backend} · {preset} · {seconds}", "种子 {seed} · {backend} · {preset} · {seconds}"),
+    "seed_was": ("seed {seed}", "种子 {seed}"),
+    "ran_cache": ("cache interval {interval}", "缓存间隔 {interval}"),
+    "ran_guidance": ("guided from {low} to {high}", "引导区间 {low} 至 {high}"),
+    "ran_evaluations": ("{count} evaluations", "运行模型 {count} 次"),
     "seconds": ("{seconds:.2f} s", "{seconds:.2f} 秒"),
     "compare_hint": (
-        "One seed, two ways. The other settings are those of the Generate tab.",
-        "同一个种子，两种方式。其余参数取自“生成”页。",
+        "One seed, two ways. The other settings are the Generate tab's, without its caching and guidance.",
+        "同一个种子，两种方式。除加速选项外，其余参数取自“生成”页。",
+    ),
+    "verdict": (
+        "PSNR {psnr:.1f} dB. Higher is closer: above 35, the two are hard to tell apart.",
+        "峰值信噪比 {psnr:.1f} dB。数值越高越接近：超过 35 时，两者难以分辨。",
     ),
     "left": ("Left", "左侧"),
     "right": ("Right", "右侧"),
-    "verdict": ("PSNR {psnr:.1f} dB", "峰值信噪比 {psnr:.1f} dB"),
     "identical": ("The pictures are identical.", "两张图片完全相同。"),
+    "no_history": ("There are no pictures yet.", "还没有图片。"),
     "newer": ("Newer", "较新"),
     "older": ("Older", "较早"),
     "page": ("Page {page} of {pages}", "第 {page} 页，共 {pages} 页"),
     "use_settings": ("Use these settings", "使用这些参数"),
-    "examine": ("Run the checks", "运行检查"),
+    "examine": ("Run the checks again", "重新检查"),
     "doctor": ("Checks (hydit doctor)", "检查结果（hydit doctor）"),
     "engines": ("Engines (hydit engines)", "引擎（hydit engines）"),
     "no_engines": ("None has been built.", "尚未构建任何引擎。"),
@@ -111,6 +122,7 @@ STRINGS = {
 
 class Translator:
     def __init__(self, language: str) -> None:
+        self._language = language
         self._column = LANGUAGES.index(language)
 
     def __call__(self, key: str, **values: object) -> str:
@@ -118,3 +130,15 @@ class Translator:
 
     def choices(self, keys: Iterable[str]) -> list[tuple[str, str]]:
         return [(self(key), key) for key in keys]
+
+    def preset(self, name: str) -> str:
+        """A tuned one has only the name that its maker gave it."""
+        return self(name) if name in PRESETS else name
+
+    def presets(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        return [(self.preset(name), name) for name in names]
+
+    def message(self, message: object) -> str:
+        """One from the rest of hydit, which speaks English."""
+        text = without_upload_paths(str(message))
+        return in_chinese(text) if self._language == "zh" else text

@@ -1,36 +1,58 @@
 """The System tab: what `hydit doctor` and `hydit engines` report."""
 
-from collections.abc import AsyncIterator
 from html import escape
 
 import gradio as gr
 
 from hydit.server.service import GenerationService
 from hydit.tools.doctor import Finding
-from hydit.web.status import QUIETLY, Status, Updates
+from hydit.web.events import QUIETLY, Values
+from hydit.web.pulse import Part, Pulse
+from hydit.web.runs import Runs
+from hydit.web.status import Status
 from hydit.web.strings import Translator
+
+EVERYONE = "everyone"
+"""The checks are of the machine, so visitors share one run of them."""
 
 
 class SystemTab:
-    def __init__(self, service: GenerationService, say: Translator, tab: gr.Tab) -> None:
+    def __init__(self, service: GenerationService, say: Translator, pulse: Pulse, tab: gr.Tab) -> None:
         self._service = service
         self._say = say
+        self._runs = Runs(service, say, "checks")
         gr.Markdown(f"### {say('doctor')}")
-        start = gr.Button(say("examine"), variant="primary", elem_id="examine")
-        self._status = Status(service.queue, say, "system-status")
         self._findings = gr.HTML(elem_id="findings", padding=False)
+        self._status = Status("system-status")
+        again = gr.Button(say("examine"), elem_id="examine")
         gr.Markdown(f"### {say('engines')}")
         engines = gr.HTML(elem_id="engines", padding=False)
         tab.select(self._engines, outputs=engines, **QUIETLY)
-        start.click(self._examine, outputs={self._status.html, self._findings}, **QUIETLY)
+        pulse.act([tab.select], self._examine_once)
+        pulse.act([again.click], self._examine)
+        pulse.watch(self._parts, {self._status.html, self._findings})
 
     def _engines(self) -> str:
-        return "<pre>{}</pre>".format(escape("\n".join(self._service.engines()) or self._say("no_engines")))
+        lines = [self._say.message(line) for line in self._service.engines()]
+        return "<pre>{}</pre>".format(escape("\n".join(lines) or self._say("no_engines")))
 
-    async def _examine(self, visitor: gr.Request) -> AsyncIterator[Updates]:
-        async for updates in self._status.follow(visitor, self._service.examine, self._show):
-            yield updates
+    def _examine_once(self, values: Values) -> None:
+        run = self._runs.of(EVERYONE)
+        if not (run and run.last_success):
+            self._examine(values)
 
-    def _show(self, findings: list[Finding]) -> Updates:
-        rows = ("".join(f"<td>{escape(cell)}</td>" for cell in finding) for finding in findings)
-        return {self._findings: "<table>{}</table>".format("".join(f"<tr>{row}</tr>" for row in rows))}
+    def _examine(self, _: Values) -> None:
+        self._runs.start(EVERYONE, self._service.examine)
+
+    def _parts(self, visitor: str) -> list[Part]:
+        run = self._runs.of(EVERYONE)
+        if run is None:
+            return []
+        is_open = run.is_open
+        line = self._runs.status(run)
+        table = self._table(run.last_success.result) if run.last_success else ""
+        return [Part("system", (line, table), lambda: {self._status.html: line, self._findings: table}, is_open)]
+
+    def _table(self, findings: list[Finding]) -> str:
+        rows = ("".join(f"<td>{escape(self._say.message(cell))}</td>" for cell in finding) for finding in findings)
+        return "<table>{}</table>".format("".join(f"<tr>{row}</tr>" for row in rows))

@@ -35,6 +35,20 @@ class AdapterIndex:
                 found.setdefault(path.stem if path.is_file() else path.name, file)
         return found
 
+    def lora_named(self, recorded: str) -> str | None:
+        """The key in `loras` of the one that a picture records by this name."""
+        known = self.loras()
+        return next((name for name in (recorded, Path(recorded).stem) if name in known), None)
+
+    def controlnets(self) -> dict[str, Path]:
+        paths = (path for path in self._entries(CONTROLNETS) if path.suffix in _SUFFIXES)
+        folders = (path for path in self._entries(CONTROLNETS) if first_file(path, DIFFUSERS_WEIGHTS))
+        return {path.stem: path for path in paths} | {path.name: path for path in folders}
+
+    def ip_adapters(self) -> dict[str, Path]:
+        """Folders within that of the usual one."""
+        return {path.name: path for path in self._entries(IP_ADAPTER) if first_file(path, ADAPTERS["ip-adapter"].files)}
+
     def lora(self, name: str) -> Path:
         known = self.loras()
         file = _file_at(user_path(name), PEFT_WEIGHTS) or known.get(name.removesuffix(".safetensors"))

@@ -198,7 +198,7 @@ def test_joining_a_cluster(flags):
     """One process starts a cluster, and the command joins it by its address: with too many workers, then with one."""
     Path("p.csv").write_text("prompt\na\nb\n")
     script = """import subprocess, sys
-from hydit.batch.cluster import cluster
+from hydit.tools.workers.cluster import cluster
 with cluster(None, 1):
     import ray
     command = [sys.executable, "-m", "hydit", *sys.argv[1:], "--ray-address", ray.get_runtime_context().gcs_address]

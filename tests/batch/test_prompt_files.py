@@ -171,7 +171,7 @@ def test_a_line_of_automatic1111s_options(caplog):
     ("options", "cause"),
     [
         ("--tiling true --n_iter 3", "hydit has no --tiling, --n_iter"),
-        ("--sampler_name 'Euler a'", "'euler a'; choose one of"),
+        ("--sampler_name 'DPM2 a'", "'dpm2 a'; choose one of"),
         ("--steps", "--steps has no value"),
         ("cat's", "No closing quotation"),
     ],

@@ -22,7 +22,9 @@ def test_a_picture_from_each_layout(layout, request, capsys):
     assert hydit("sample", "--model-root", root, *QUICK_FLAGS, *flags) == 0
     out, err = capsys.readouterr()
     assert out.splitlines() == [f"results/{n}.png (seed {n})" for n in range(4)]
-    assert re.search(r"Backend: torch.*2/2.*Seconds: import .* load .* sample .* decode .* save", err, re.DOTALL)
+    assert re.search(
+        r"Backend: torch.*2/2.*Seconds: start .* import .* load .* sample .* decode .* save", err, re.DOTALL
+    )
     assert Image.open("results/3.png").size == (304, 256)
     assert (
         read_settings("results/3.png")["request"].items() >= {"prompt": "一只小猫", "negative": "", "seed": 3}.items()

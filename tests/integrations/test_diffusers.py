@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import diffusers
 import pytest
 import torch
 from diffusers import DDIMScheduler, EulerDiscreteScheduler, HunyuanDiT2DModel, HunyuanDiTPipeline
@@ -43,6 +44,23 @@ def test_whole_pipelines_agree(root, sampler):
     )
     assert relative_error(ours.latents, draw(pipe)) < 1e-5
     assert abs(pixels(ours.pictures[0].image) - pixels(draw(pipe, output_type="pil")[0])).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("sampler", "scheduler", "options"),
+    [
+        ("euler_a", "EulerAncestralDiscreteScheduler", {}),
+        ("unipc", "UniPCMultistepScheduler", {}),
+        ("euler_karras", "EulerDiscreteScheduler", {"use_karras_sigmas": True}),
+        ("unipc_karras", "UniPCMultistepScheduler", {"use_karras_sigmas": True}),
+        ("dpmms_karras", "DPMSolverMultistepScheduler", {"use_karras_sigmas": True, "final_sigmas_type": "sigma_min"}),
+    ],
+)
+def test_the_other_samplers_are_diffusers_own(sampler, scheduler, options, tiny_root, pipeline):
+    pipe = stock(tiny_root)
+    pipe.scheduler = getattr(diffusers, scheduler)(**vars(pipeline.schedule), **options)
+    ours = pipeline("一只小猫 cat", negative="a dog", size=(256, 256), steps=4, seed=3, sampler=sampler)
+    assert relative_error(ours.latents, draw(pipe)) < 1e-4
 
 
 @pytest.mark.parametrize("fused", [False, True])

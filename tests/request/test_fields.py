@@ -14,7 +14,7 @@ from hydit.batch.plan import Plan
 from hydit.cli import make_parser
 from hydit.cli.request_flags import make_request
 from hydit.pictures import read_settings
-from hydit.request.fields import API_FIELDS, BY_COLUMN, FIELDS
+from hydit.request.fields import BY_COLUMN, FIELDS, RECORDED_FIELDS
 
 # For each column: its text as a flag or a cell, and the value that it stands for.
 EXAMPLES = {
@@ -43,7 +43,7 @@ EXAMPLES = {
     "mask": ("m.png", Path("m.png")),
     "fit": ("pad", "pad"),
 }
-PLAIN = {name: EXAMPLES[field.column][1] for name, field in API_FIELDS.items() if name != "prompt"}
+PLAIN = {field.name: EXAMPLES[field.column][1] for field in RECORDED_FIELDS if "prompt" not in field.name}
 EXPECTED = Request(
     "a red star",
     **PLAIN,

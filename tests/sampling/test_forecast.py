@@ -9,13 +9,14 @@ from adapter_files import photo, save_controlnet, save_ip_adapter
 from PIL import Image
 from support import PROMPT
 
-from hydit import Control, Reference, Request
+from hydit import Control, InputError, Reference, Request
 from hydit.backends.probes import relative_error
 from hydit.model.dit import DiT
 from hydit.pictures.metrics import psnr
 from hydit.request import SAMPLERS
 from hydit.request.settings import PREDICTIONS
 from hydit.sampling.forecast import Forecaster, evaluated_steps
+from hydit.sampling.noise import RunNoise
 from hydit.sampling.schedule import Sampler, Schedule
 
 
@@ -39,8 +40,14 @@ def test_holding_and_extrapolating(extrapolate, expected):
 @pytest.mark.parametrize("prediction_type", PREDICTIONS)
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_sampler_reads_the_forecast_back_from_its_prediction(name, prediction_type):
-    sampler = Sampler(name, Schedule(0.018, prediction_type=prediction_type), 10, strength=0.7)
-    clean, latents, noise = torch.randn(3, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    schedule = Schedule(0.018, prediction_type=prediction_type)
+    if (name, prediction_type) == ("euler_a", "sample"):
+        with pytest.raises(InputError, match="use ddpm or euler"):
+            Sampler(name, schedule, 10)
+        return
+    sampler = Sampler(name, schedule, 10, strength=0.7)
+    clean, latents = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    noise = RunNoise([0], (4, 8, 8), torch.device("cpu"))
     sampler.model_input(latents, sampler.timesteps[0])
     for index, timestep in enumerate(sampler.timesteps):
         latents, read = sampler.step(sampler.prediction_for(clean, latents, index), timestep, latents, noise)

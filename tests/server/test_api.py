@@ -17,6 +17,8 @@ from gradio_client.exceptions import AppError
 from PIL import Image
 from support import PROMPT, ROOT, decoded, hold, hydit, pixels, post, until
 
+from hydit import Lora
+from hydit.cli import make_parser
 from hydit.server.auth import Credentials
 from hydit.server.listener import listen
 
@@ -45,7 +47,16 @@ def test_both_clients_get_the_pipelines_picture_behind_a_password(start_site, de
         client.predict(prompt=PROMPT, height=100, api_name="/generate")
     client.close()
 
-    for path in ("", "health", "config", "results/0.png", "gradio_api/info", "v1/images/generations"):
+    for path in (
+        "",
+        "health",
+        "metrics",
+        "openapi.json",
+        "config",
+        "results/0.png",
+        "gradio_api/info",
+        "v1/images/generations",
+    ):
         for wrong in ({}, {"auth": ("me", "guess")}, {"cookies": {"hydit": ""}}):
             assert httpx.get(f"{url}/{path}", **wrong).status_code == 401
     assert httpx.post(f"{url}/login", data={"username": "me", "password": "密码"}).status_code == 401
@@ -58,13 +69,17 @@ def test_bad_requests_get_their_cause_and_files_stay_private(start_site, tmp_pat
     for body, cause in (
         ({"size": "1000x1000"}, "use 992 or 1008"),
         ({"size": "big"}, "WIDTHxHEIGHT"),
-        ({"n": 5}, "from 1 to 4"),
+        ({"n": 11}, "from 1 to 10"),
         ({"steps": "many"}, "steps: Input should be a valid integer"),
         ({"prompt": None}, "prompt: "),
         ({"prompt": "x" * 30_000}, "the limit is 20000"),
-        ({"stream": True}, "stream"),
-        ({"image": "photo.png"}, "image: Extra inputs"),
-        ({"backend": "onnx"}, "choose one of torch"),
+        ({"image": "photo.png"}, "opens no URL or path"),
+        ({"control_image": "http://127.0.0.1:9/a.png"}, "opens no URL or path"),
+        ({"image": "AAAA"}, "not a picture that hydit reads"),
+        ({"control_type": "pose"}, "give control_image too"),
+        ({"colour": "red"}, "colour: Extra inputs"),
+        ({"enhance": True}, "start it with --enhance"),
+        ({"backend": "onnx"}, "choose one of auto, torch"),
         ({"preset": "warp"}, "exact, fast, turbo"),
         ({"loras": [str(tmp_path / "ckpts/t2i/lora/one")]}, "this server has one, two"),
         ({"checkpoint": str(site.service.files.dit)}, "choose one of demo_model"),
@@ -74,7 +89,7 @@ def test_bad_requests_get_their_cause_and_files_stay_private(start_site, tmp_pat
     route = f"{site.url}/v1/images/generations"
     assert httpx.post(route, content="{", headers={"content-type": "application/json"}).status_code == 400
     assert httpx.post(route, content='{"prompt": "x"}').status_code == 415
-    assert post(site.url, prompt="x" * 1_100_000).status_code == 413
+    assert post(site.url, loras=[[]] * 200_000).status_code == 413
     assert not list(site.results.glob("*.png"))
 
     assert post(site.url).status_code == 200
@@ -156,6 +171,47 @@ def test_bad_flags_are_refused_before_any_model_loads(capsys):
             (("--port", 70000), "0 to 65535"),
             (("--auth", "me"), "USER:PASSWORD"),
             (("--queue-size", 0), "1 to 256"),
+            (("--warm-up", "big"), "HEIGHTxWIDTH"),
+            (("--warm-up", "1000x1024"), "use 992 or 1008"),
+            (("--ray-address", "auto"), "needs --workers"),
+            (("--norm", "rms"), "cannot be honoured"),
         ):
             assert hydit("app", "--model-root", "nowhere", *flags) == 2
             assert cause in capsys.readouterr().err
+
+
+def test_a_cancel_from_gradio_client_makes_no_picture(start_site):
+    site = start_site()
+    client = gradio(site.url)
+    job = client.submit(prompt=PROMPT, steps=500, api_name="/generate")
+    until(lambda: [ticket for ticket in site.service.queue.open_tickets() if ticket.state.steps])
+    assert job.cancel()
+    until(lambda: not site.service.queue.open_tickets(), 10)
+    assert not list(site.results.glob("*.png"))
+    client.close()
+
+
+def test_a_chinese_password_in_each_form_that_clients_can_send(start_site):
+    url = start_site(None, Credentials("me", "密码")).url
+    for header in ("Bearer 密码".encode(), b"Bearer %E5%AF%86%E7%A0%81"):
+        assert httpx.get(f"{url}/v1/models", headers={"Authorization": header}).status_code == 200
+    assert httpx.get(f"{url}/v1/models", auth=("me", "密码")).status_code == 200
+    assert httpx.get(f"{url}/v1/models", headers={"Authorization": "Bearer 密马".encode()}).status_code == 401
+
+
+def test_asking_for_the_backend_that_auto_chose_pins_it(start_site):
+    site = start_site(None)
+    for backend, mode in (("torch", "torch"), (None, "auto")):
+        assert post(site.url, backend=backend).status_code == 200
+        assert site.service.workers.pipeline.settings.mode == mode
+
+
+def test_upstreams_lora_and_rewriting_flags(start_site, demo, monkeypatch):
+    monkeypatch.setattr("hydit.components.rewriting._answer", lambda prompt, *_: f"{prompt} on a black background")
+    site = start_site(None, options={"standing_loras": [Lora("one", 0.5)], "rewriter": "any"})
+    (entry,) = post(site.url, prompt="a star", enhance=True, loras=["two"], seed=1).json()["data"]
+    assert entry["revised_prompt"] == "a star on a black background"
+    expected = demo(entry["revised_prompt"], steps=1, seed=1, loras=["one:0.5", "two"]).pictures[0]
+    assert (decoded(entry["b64_json"]) == pixels(expected.image)).all()
+    options = make_parser().parse_args(["app", "--model", "folder", "--lora-ckpt", "x", "--enhance", "--load-4bit"])
+    assert (options.model_root, options.model, options.enhance) == ("folder", None, True)

@@ -1,15 +1,19 @@
 """Eight clients at once get the pictures that each would get alone."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import save_file
-from support import PROMPT, decoded, pixels, post
+from support import PROMPT, decoded, pixels, post, until
 
 from hydit import Pipeline, Request
+from hydit.errors import StoppedError
 from hydit.pictures import read_settings
+from hydit.pictures.metrics import psnr
 from hydit.server.service import GenerationRequest
 from hydit.weights.checkpoint import read_checkpoint
 
@@ -52,3 +56,64 @@ def test_from_threads_on_the_gpu(mode, make_service, engine_dir):
         return pixels(Image.open(made.path))
 
     require_independent(service, ask, settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.tensorrt
+def test_compare_runs_trt_beside_fa(make_service, engine_dir):
+    service = make_service(mode="auto", engine_dir=engine_dir)
+    sides = [GenerationRequest(Request(PROMPT, seed=1), backend=backend) for backend in ("trt", "fa")]
+    for _ in range(2):
+        left, right = service.submit(*sides, preview=True).result()
+        assert (left.settings["backend"], right.settings["backend"]) == ("trt", "fa")
+        assert psnr(left.picture.image, right.picture.image) > 40
+
+
+@pytest.mark.gpu
+@pytest.mark.tensorrt
+def test_stop_during_an_engine_build_ends_within_one_engine(make_service, tmp_path):
+    service = make_service(mode="trt", engine_dir=tmp_path / "engines")
+    order = GenerationRequest(Request(PROMPT, steps=2))
+    ticket = service.submit(order)
+    until(lambda: ticket.started)
+    time.sleep(0.5)
+    built = len(list(tmp_path.glob("engines/*.plan")))
+    ticket.stop()
+    assert isinstance(ticket.error(), StoppedError)
+    assert ticket.state.steps is None
+    assert len(list(tmp_path.glob("engines/*.plan"))) <= built + 1
+    assert service.submit(order).result()[0].settings["backend"] == "trt"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
+def test_at_full_size_http_keeps_up_with_the_pipeline_in_flat_memory(mode, start_site, full_root, engine_dir):
+    site = start_site(None, root=full_root, mode=mode, engine_dir=engine_dir)
+    pipeline = site.service.workers.pipeline
+    for text in ("warm", "up"):
+        pipeline(text, steps=25)
+    start = time.perf_counter()
+    alone = [pipeline(f"picture {seed}", steps=25, seed=seed).pictures[0].image for seed in range(8)]
+    seconds_alone = time.perf_counter() - start
+    pipeline.encoders._cached.cache_clear()
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(8) as clients:
+        replies = list(
+            clients.map(lambda seed: post(site.url, 600, prompt=f"picture {seed}", steps=25, seed=seed), range(8))
+        )
+    share = seconds_alone / (time.perf_counter() - start)
+    print(f"{mode}: HTTP makes {share:.3f} of the pipeline's pictures a second")
+    assert share >= 0.95
+    for image, reply in zip(alone, replies, strict=True):
+        assert (decoded(reply.json()["data"][0]["b64_json"]) == pixels(image)).all()
+
+    def used_after(numbers):
+        for number in numbers:
+            size = ("1024x1024", "1280x768", "768x1024")[number // 8 % 3]
+            assert post(site.url, 600, prompt=str(number), size=size, loras=LORAS[number // 2 % 4]).is_success
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    warm = used_after(range(48))
+    assert used_after(range(48, 264)) - warm < 200e6

@@ -11,7 +11,7 @@ from hydit.web.form import Form
 from hydit.web.strings import Translator
 
 NOT_ON_THE_PAGE = {
-    "original_prompt": "the page never rewrites a prompt",
+    "original_prompt": "rewriting sets it",
     "size_cond": "v1.2 ignores it",
     "control.edges": "it is told from the picture",
     "control.model": "visitors never give a path",
@@ -41,15 +41,15 @@ def controls_by_field(form):
         "guidance_interval": [form.low, form.high],
         "evaluations": [form.evaluations],
         "loras": [form.loras[0][0]],
-        "control.image": [form.control],
-        "control.type": [form.control_type],
-        "control.weight": [form.control_weight],
-        "reference.image": [form.reference],
-        "reference.scale": [form.reference_scale],
-        "image": [form.image],
-        "strength": [form.strength],
-        "mask": [form.canvas],
-        "fit": [form.fit],
+        "control.image": [form.pictures.control],
+        "control.type": [form.pictures.control_type],
+        "control.weight": [form.pictures.control_weight],
+        "reference.image": [form.pictures.reference],
+        "reference.scale": [form.pictures.reference_scale],
+        "image": [form.pictures.image],
+        "strength": [form.pictures.strength],
+        "mask": [form.pictures.canvas],
+        "fit": [form.pictures.fit],
     }
 
 
@@ -80,9 +80,15 @@ def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
                 assert kind.low <= lowest < control.maximum <= kind.high, field
 
 
-def test_each_control_changes_its_own_field(form):
+def test_each_control_changes_its_own_field(form, monkeypatch):
+    monkeypatch.setattr("hydit.web.picture_inputs.uploaded", lambda path, what: path)
     usual = {control: control.value for control in form.controls()}
-    usual |= {form.control: "c.png", form.reference: "r.png", form.image: "i.png", form.own_interval: True}
+    usual |= {
+        form.pictures.control: "c.png",
+        form.pictures.reference: "r.png",
+        form.pictures.image: "i.png",
+        form.own_interval: True,
+    }
 
     def fields_of(values):
         request = form.to_request(values).request
@@ -90,6 +96,6 @@ def test_each_control_changes_its_own_field(form):
 
     before = fields_of(usual)
     for name, controls in controls_by_field(form).items():
-        for control in set(controls) - {form.canvas}:  # The browser tests paint on it.
+        for control in set(controls) - {form.pictures.canvas}:  # The browser tests paint on it.
             after = fields_of(usual | {control: other_value(control)})
             assert [key for key in before if after[key] != before[key]] == [name]

@@ -45,10 +45,12 @@ class StockMethods:
     set_use_npu_flash_attention = _refused("set_use_npu_flash_attention", _OWN_KERNELS)
     set_use_xla_flash_attention = _refused("set_use_xla_flash_attention", _OWN_KERNELS)
     dequantize = _refused("dequantize", "accelerate the pipeline again, with another precision")
-    save_pretrained = _refused("save_pretrained", _BY_STOCK)
     push_to_hub = _refused("push_to_hub", _BY_STOCK)
     from_pretrained = staticmethod(_refused("from_pretrained", "use hydit.load_transformer"))
     from_config = staticmethod(_refused("from_config", "use hydit.load_transformer"))
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        _refused("save_pretrained", _BY_STOCK)()
 
     def set_use_memory_efficient_attention_xformers(self, valid: bool, attention_op: Any = None) -> None:
         if valid:

@@ -17,7 +17,8 @@ from hydit.backends.tensorrt.decoder import decoder_signature
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Use, record_use
 from hydit.backends.tensorrt.signature import signatures
 from hydit.components.vae_decoder import VaeDecoder
-from hydit.errors import BuildError, EngineError
+from hydit.errors import BuildError, EngineError, StoppedError
+from hydit.host.activity import watching
 from hydit.model.dit import DiT
 from hydit.request.settings import Settings
 from hydit.weights.checkpoint import read_checkpoint
@@ -149,3 +150,16 @@ assert "nothing could not be exported" in outcome.result(120).error
     Path("used/graphs").mkdir(parents=True)
     reply = run(sys.executable, "-c", script)
     assert reply.returncode == 0, reply.stderr
+
+
+@pytest.mark.tensorrt
+def test_a_watcher_stops_the_wait_and_the_build_is_taken_up_later(tmp_path):
+    def stop(done, total):
+        raise StoppedError(f"{done} of {total}")
+
+    builder = Builder(tmp_path, None)
+    wanted = [(signatures(DiT.meta(TINY.arch, torch.float16))[-1], Ranges.exactly((1, 256)))]
+    with pytest.raises(StoppedError, match="0 of 1"), watching(stop):
+        builder.ensure(wanted)
+    assert not builder.is_built(*wanted[0])
+    assert builder.ensure(wanted) == 1

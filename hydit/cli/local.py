@@ -1,0 +1,75 @@
+"""Loading the model for `hydit sample`, and showing its progress."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hydit.cli import options as shared
+from hydit.cli import upstream
+from hydit.request.request import Request
+from hydit.weights.locate import ModelFiles, locate
+
+if TYPE_CHECKING:
+    from hydit.pictures.png import Picture
+    from hydit.pipeline import Pipeline
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """The bar appears at the first step, after any messages about building."""
+    from tqdm import tqdm
+
+    bars: list[tqdm] = []
+
+    def advance(done: int, total: int) -> None:
+        if not bars:
+            bars.append(tqdm(total=total, initial=done, desc="Sampling", unit="step"))
+        bars[0].update(done - bars[0].n)
+        if done == total:
+            bars[0].close()
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def find_model(options: argparse.Namespace, first: Request) -> ModelFiles:
+    """Engines for the `first` request are built while the model downloads."""
+    from hydit.backends.choose import require_runnable, start_building
+    from hydit.host.devices import resolve_device
+    from hydit.model.precision import resolve_precision
+
+    settings = shared.make_settings(options)
+    device = resolve_device(options.device)
+    require_runnable(settings.mode, device)
+    resolve_precision(settings, device)
+    start = partial(start_building, settings, device, request=first)
+    return locate(**shared.model_arguments(options), before_download=start)
+
+
+def check_and_start(options: argparse.Namespace, files: ModelFiles, requests: Sequence[Request]) -> None:
+    """All that can go wrong quickly does so before the model is loaded."""
+    from hydit.backends.choose import start_building
+    from hydit.host.devices import resolve_device
+    from hydit.weights.adapter_reader import AdapterReader
+
+    checkpoint = files.read_checkpoint()
+    upstream.check_against(options, checkpoint.arch)
+    reader = AdapterReader(files, checkpoint.arch)
+    for request in requests:
+        reader.check(request.resolve(files.defaults))
+    start_building(shared.make_settings(options), resolve_device(options.device), files, checkpoint, requests[0])
+
+
+def import_model_libraries() -> None:
+    from diffusers import AutoencoderKL  # noqa: F401
+    from transformers import BertModel, T5EncoderModel  # noqa: F401
+
+
+def generate(pipeline: "Pipeline", on_phase: Callable[[str], None], request: Request) -> list["Picture"]:
+    with progress_bar() as progress:
+        return pipeline.generate(request, progress, on_phase=on_phase).pictures

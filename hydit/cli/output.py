@@ -1,0 +1,77 @@
+"""Where `hydit sample` puts its pictures, and a sweep's sheet."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydit.cli.sweep import Sweep
+from hydit.errors import InputError
+from hydit.host.files import require_writable, user_path
+from hydit.request.request import Request
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from hydit.pictures.png import Picture
+
+
+class Output:
+    """Making one checks that it can be written. Leaving it waits for the last file."""
+
+    def __init__(self, options: argparse.Namespace, sweep: Sweep | None, requests: Sequence[Request]) -> None:
+        from hydit.pictures.saver import NamedSaver, Saver
+
+        self._sweep = sweep
+        self._file = options.output and _checked_file(options.output, () if sweep else requests)
+        self._first: Path | None = None
+        self._tiles: list[Image.Image] = []
+        self._saver: Saver
+        if self._file and not sweep:
+            self._saver = NamedSaver(self._file, self._on_saved)
+        else:
+            require_writable(options.results_dir, "--results-dir")
+            self._saver = Saver(options.results_dir, self._on_saved)
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._saver.__exit__()
+        if self._sweep and not failure:
+            self._write_sheet(self._sweep)
+
+    def add(self, pictures: Sequence["Picture"]) -> None:
+        """A request's. The sheet shows the first."""
+        from hydit.pictures.grid import tile, tile_side
+
+        if self._sweep:
+            self._tiles.append(tile(pictures[0].image, tile_side(self._sweep.rows, self._sweep.columns)))
+        self._saver.submit(pictures)
+
+    def _on_saved(self, path: Path, seed: int) -> None:
+        self._first = self._first or path
+        print(f"{path} (seed {seed})", flush=True)
+
+    def _write_sheet(self, sweep: Sweep) -> None:
+        from hydit.pictures.grid import labelled_grid
+        from hydit.pictures.png import Picture
+
+        assert self._first
+        path = self._file or self._first.with_stem(f"sweep-{self._first.stem}")
+        Picture(labelled_grid(self._tiles, *sweep.labels()), {"machine_generated": True}).write(path)
+        print(f"{path} (the sheet)")
+
+
+def _checked_file(name: Path, requests: Sequence[Request]) -> Path:
+    from hydit.pictures.lossy import require_fits_jpeg
+    from hydit.pictures.png import kind_of
+
+    file = user_path(name)
+    if kind_of(file) == "jpeg":
+        for request in requests:
+            require_fits_jpeg(request.prompt, request.negative, request.original_prompt)
+    if file.is_dir():
+        raise InputError(f"--output {file} is a folder; name a file, or use --results-dir")
+    require_writable(file.parent, "--output")
+    return file

@@ -1,0 +1,168 @@
+"""How a picture was made, read back from its file. The command line, Python and the page all restore through this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hydit.errors import InputError, require_choice, require_range
+from hydit.request.fields import RECORDED_FIELDS
+from hydit.request.lora import Lora
+from hydit.request.presets import Preset
+from hydit.request.request import Request
+from hydit.request.settings import MODES, NOISE_SCHEDULES, PRECISIONS, PREDICTIONS
+from hydit.request.sizes import TILE
+from hydit.request.table import FITS, Control, Reference
+
+SHORT_CUTS = ("cache_interval", "guidance_interval", "evaluations")
+"""The request's fields that a preset fills in."""
+
+
+class Difference(NamedTuple):
+    what: str
+    """A key of WORDS."""
+    recorded: str = ""
+
+    def __str__(self) -> str:
+        return WORDS[self.what].format(self.recorded)
+
+
+WORDS = {
+    "model": "the model {}",
+    "weights": "the weights that {} held then",
+    "lora": "the LoRA {}",
+    "no_lora": "the absence of the LoRA {}",
+    "size_cond": "the size condition",
+    "control_details": "the ControlNet's weight for each block, or its choice of edges",
+    "backend": "the backend {}",
+    "precision": "the precision {}",
+    "schedule": "the noise schedule {}",
+    "tiling": "the VAE's tiling (--low-vram)",
+    "image": "the picture to start from",
+    "mask": "the mask",
+    "control": "the control picture",
+    "reference": "the reference picture",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that decides a picture beside its request."""
+
+    model: str
+    backend: str
+    precision: str
+    schedule: Mapping[str, Any]
+    dit_digest: str | None
+    low_vram: bool | None
+    """None in a picture too small for it to matter."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    request: Request
+    """Without its input pictures, which a file does not hold. Its LoRAs go by name."""
+    preset: str
+    setup: Setup
+    made_on_gpu: bool
+    pictures: Mapping[str, Mapping[str, Any]]
+    """For `image`, `control` and `reference`, where it had one: the arguments that went with it."""
+    had_mask: bool
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Recipe":
+        """Anyone can write anything into a picture, so nothing in it is taken for a path."""
+        recorded = settings["request"]
+        request = Request(**{field.name: recorded[field.name] for field in RECORDED_FIELDS if field.name in recorded})
+        loras = [Lora(Path(name).name, strength) for name, strength in map(Lora.of, request.loras)]
+        height, width = recorded["size"]
+        require_choice("the backend", settings["backend"], MODES)
+        require_choice("the precision", settings["precision"], PRECISIONS)
+        setup = Setup(
+            model=str(settings["model"]),
+            backend=settings["backend"],
+            precision=settings["precision"],
+            schedule=_checked_schedule(settings["schedule"]),
+            dit_digest=settings.get("contents", {}).get("dit"),
+            low_vram=bool(settings.get("tiled_vae")) if height * width > TILE**2 else None,
+        )
+        used = settings["pictures_used"]
+        had_mask = bool(used.get("image", {}).get("mask"))
+        on_gpu = settings.get("device") != "the CPU"
+        return cls(replace(request, loras=loras), str(settings["preset"]), setup, on_gpu, _picture_use(used), had_mask)
+
+    def short_cuts(self, preset: Preset) -> dict[str, Any]:
+        """The fields that must be stated beside `preset`, to skip exactly what this picture skipped."""
+        request = self.request
+        stated: dict[str, Any] = {}
+        if request.cache_interval != preset.cache_interval:
+            stated["cache_interval"] = request.cache_interval
+        if request.guidance_interval and tuple(request.guidance_interval) != preset.guidance_interval:
+            stated["guidance_interval"] = tuple(request.guidance_interval)
+        if request.evaluations or preset.evaluation_share < 1:
+            stated["evaluations"] = request.evaluations or request.steps
+        return stated
+
+    def missing_pictures(self, request: Request) -> list[Difference]:
+        wanted = [*self.pictures, *(["mask"] if self.had_mask else [])]
+        return [Difference(name) for name in wanted if getattr(request, name) is None]
+
+    def differences(self, here: Setup) -> list[Difference]:
+        """What `here` does otherwise than this picture's run did."""
+        then = self.setup
+        found = []
+        if then.dit_digest and here.dit_digest:
+            if then.dit_digest != here.dit_digest:
+                found.append(Difference("weights" if then.model == here.model else "model", then.model))
+        elif then.model != here.model:
+            found.append(Difference("model", then.model))
+        if then.backend != here.backend:
+            found.append(Difference("backend", then.backend))
+        if then.precision != here.precision:
+            found.append(Difference("precision", then.precision))
+        changed = [f"{name} {value}" for name, value in then.schedule.items() if here.schedule[name] != value]
+        if changed:
+            found.append(Difference("schedule", ", ".join(changed)))
+        if None not in (then.low_vram, here.low_vram) and then.low_vram != here.low_vram:
+            found.append(Difference("tiling"))
+        return found
+
+
+def _checked_schedule(schedule: Mapping[str, Any]) -> dict[str, Any]:
+    for name in ("beta_start", "beta_end"):
+        require_range(name, schedule[name], 0.0, 1.0)
+    require_choice("beta_schedule", schedule["beta_schedule"], NOISE_SCHEDULES)
+    require_choice("prediction_type", schedule["prediction_type"], PREDICTIONS)
+    return {name: schedule[name] for name in ("beta_start", "beta_end", "beta_schedule", "prediction_type")}
+
+
+def _picture_use(used: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    pictures: dict[str, dict[str, Any]] = {}
+    if "image" in used:
+        require_range("strength", used["image"]["strength"], 0.01, 1.0)
+        pictures["image"] = {"strength": used["image"]["strength"], "fit": used["image"]["fit"]}
+    if "control" in used:
+        given = used["control"]
+        control = Control("", given["type"], weight=given["weight"], edges=given.get("edges", "auto"))
+        pictures["control"] = {
+            "type": control.type,
+            "weight": control.weights,
+            "edges": control.edges,
+            "fit": given["fit"],
+        }
+    if "reference" in used:
+        pictures["reference"] = {"scale": Reference("", used["reference"]["scale"]).scale}
+    for arguments in pictures.values():
+        require_choice("the fit", arguments.get("fit", FITS[0]), FITS)
+    return pictures
+
+
+def read_recipe(path: str | Path) -> Recipe:
+    """From a PNG, JPEG or WebP that hydit wrote."""
+    from hydit.pictures.png import read_settings
+
+    settings = read_settings(path)
+    try:
+        return Recipe.from_settings(settings)
+    except (InputError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"the settings in {path} are damaged ({error}); give the picture as hydit wrote it") from error

@@ -1,0 +1,47 @@
+"""The request's fields as both APIs take them, from the one table."""
+
+import base64
+import binascii
+from collections.abc import Mapping
+from typing import Any
+
+from hydit.errors import InputError
+from hydit.request.fields import BY_API_NAME
+from hydit.request.kinds import PictureFile
+from hydit.request.request import Request
+from hydit.request.table import GROUPS
+
+API_DEFAULTS: dict[str, Any] = {"seed": -1}
+"""Where the APIs differ from `Request`."""
+PICTURE_FIELDS = [name for name, field in BY_API_NAME.items() if isinstance(field.option.kind, PictureFile)]
+CHOICES: dict[str, type] = {"backend": str, "preset": str, "checkpoint": str, "enhance": bool}
+"""The fields of `GenerationRequest` that choose what runs."""
+
+
+def picture_bytes(name: str, text: str) -> bytes:
+    """From base64, bare or in a data URL."""
+    encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
+    try:
+        return base64.b64decode(encoded.replace("\n", "").replace("\r", ""), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise InputError(
+            f"{name} is {text[:40]!r}; send the file in base64 or as a data URL. The server opens no URL or path"
+        ) from error
+
+
+def make_request(values: Mapping[str, Any]) -> Request:
+    """`values` go by `Field.api_name`, and None is the same as no value."""
+    records: dict[str | None, dict[str, Any]] = {None: dict(API_DEFAULTS), **{group: {} for group in GROUPS}}
+    for name, value in values.items():
+        if name in PICTURE_FIELDS and value is not None and not isinstance(value, bytes):
+            value = picture_bytes(name, str(value))
+        if value is not None or name == "prompt":
+            field = BY_API_NAME[name]
+            records[field.group][field.name] = value
+    arguments = records[None]
+    for group, record in GROUPS.items():
+        if records[group] and "image" not in records[group]:
+            raise InputError(f"{group}_{next(iter(records[group]))} needs a picture; give {group}_image too")
+        if records[group]:
+            arguments[group] = record(**records[group])
+    return Request(**arguments)

@@ -1,0 +1,111 @@
+"""Limits on every request's body: its size, the time that it takes to come, and the memory of all bodies together."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hydit.server.replies import HUNG_UP, HttpError
+
+MB = 1_000_000
+MAX_UPLOAD = 200 * MB
+IN_MEMORY = 300 * MB
+"""For the bodies of all requests that are being read, or that wait for their answer."""
+STALL_SECONDS = 30.0
+BODY_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class _Limit:
+    size: int
+    goes_to_disk: bool = False
+
+
+_LIMITS = {
+    "/v1/images/": _Limit(100 * MB),
+    "/gradio_api/upload": _Limit(MAX_UPLOAD + MB, goes_to_disk=True),
+    "/gradio_api/component_server": _Limit(50 * MB),  # The inpainting canvas.
+    "/gradio_api/": _Limit(10 * MB),
+    "/": _Limit(MB),
+}
+"""By the start of the path. The first that fits applies."""
+
+
+class BodyLimitMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        exchange = _Exchange(self, scope, receive, send)
+        try:
+            exchange.require_room(int(Headers(scope=scope).get("content-length", 0)))
+            await self._app(scope, exchange.receive, exchange.send)
+        except HttpError as error:
+            exchange.refusal = error
+        except Exception:
+            if not (exchange.refusal or exchange.was_cut):  # Each framework has its own error for a body that ends.
+                raise
+        finally:
+            self.held -= exchange.held
+        if exchange.was_cut:
+            exchange.refusal = HttpError(HUNG_UP, "the client left")
+        if exchange.refusal and not exchange.has_answered:
+            await exchange.refusal.response()(scope, receive, send)
+
+
+class _Exchange:
+    """To the application, a body that is refused looks like a client that left. Its answer to that is dropped."""
+
+    def __init__(self, owner: BodyLimitMiddleware, scope: Scope, receive: Receive, send: Send) -> None:
+        self.refusal: HttpError | None = None
+        self.was_cut = False
+        self.has_answered = False
+        self.held = 0
+        self._owner = owner
+        self._receive = receive
+        self._send = send
+        self._limit = next((limit for start, limit in _LIMITS.items() if scope["path"].startswith(start)), _LIMITS["/"])
+        self._size = 0
+        self._is_whole = False
+        self._deadline = time.monotonic() + BODY_SECONDS
+
+    def require_room(self, more: int) -> None:
+        if self._size + more > self._limit.size:
+            raise HttpError(413, f"the body is past the limit of {self._limit.size:,} bytes; send less")
+        if not self._limit.goes_to_disk and self._size + more > MB and self._owner.held + more > IN_MEMORY:
+            raise HttpError(429, "the server holds as many large requests as it can; try again shortly")
+
+    async def receive(self) -> Message:
+        if self._is_whole:
+            return await self._receive()
+        if self.refusal is None:
+            try:
+                return await self._next_part()
+            except TimeoutError:
+                self.refusal = HttpError(408, "the body stopped coming; send the request again")
+            except HttpError as error:
+                self.refusal = error
+        return {"type": "http.disconnect"}
+
+    async def _next_part(self) -> Message:
+        async with asyncio.timeout(min(STALL_SECONDS, self._deadline - time.monotonic())):
+            message = await self._receive()
+        size = len(message.get("body", b""))
+        self.require_room(size)
+        self._size += size
+        if not self._limit.goes_to_disk:
+            self.held += size
+            self._owner.held += size
+        self.was_cut = message["type"] == "http.disconnect"
+        self._is_whole = not message.get("more_body")
+        return message
+
+    async def send(self, message: Message) -> None:
+        if self.has_answered or not (self.refusal or self.was_cut):
+            self.has_answered = True
+            await self._send(message)

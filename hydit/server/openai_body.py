@@ -1,0 +1,200 @@
+"""The body of a request for pictures: OpenAI's fields and hydit's own, from JSON or from a form."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request as HttpRequest
+
+from hydit.errors import InputError, require_range
+from hydit.pictures.reading import transparent_part
+from hydit.request.fields import BY_API_NAME
+from hydit.request.request import settled_seed
+from hydit.request.sizes import MAX_IMAGES, Size
+from hydit.server.api_fields import CHOICES, PICTURE_FIELDS, make_request, picture_bytes
+from hydit.server.replies import HttpError
+from hydit.server.service import GenerationRequest
+
+MAX_N = 10
+MAX_JSON_MARKS = 100_000  # A body of nothing but empty lists would take 30 times its size once parsed.
+_IN_OPENAIS_WORDS = ("prompt", "size", "images")
+_OUR_FIELDS = [name for name in BY_API_NAME if name not in _IN_OPENAIS_WORDS]
+_NO_STORE = "this server stores no edits; send the picture again"
+REFUSED = {
+    "frame_count": "HunyuanDiT makes still pictures",
+    "frame_duration_ms": "HunyuanDiT makes still pictures",
+    "svg": "HunyuanDiT makes no SVG",
+    "markup": "send a mask instead",
+    "previous_request_id": _NO_STORE,
+    "encrypted_edit_state": _NO_STORE,
+    "store": _NO_STORE,
+}
+"""Fields of OpenAI's that cannot be honoured, unless they are null or false."""
+_IGNORED = Field(None, description="Accepted, and ignored.")
+
+
+class ImageReference(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    image_url: str = Field(description="A data URL. The server fetches nothing, and has no file ids.")
+
+
+class OpenAiBody(BaseModel):
+    """A null is the same as no field."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    prompt: str
+    model: str | None = Field(None, description="An id from /v1/models. Any other name means the usual model.")
+    n: int | None = Field(None, description=f"1 to {MAX_N}.")
+    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 16 from 256 to 2048, or auto.")
+    images: list[ImageReference] | None = Field(None, description="OpenAI's JSON form of `image`. It takes one.")
+    response_format: Literal["b64_json", "url"] | None = None
+    output_format: Literal["png", "jpeg", "webp"] | None = None
+    output_compression: int | None = Field(None, ge=0, le=100, description="The quality of jpeg and webp.")
+    background: Literal["opaque", "auto"] | None = None
+    stream: bool | None = None
+    partial_images: int | None = Field(None, ge=0, le=3, description="Rough pictures to stream before the last.")
+    quality: str | None = _IGNORED
+    style: str | None = _IGNORED
+    complexity: str | None = _IGNORED
+    input_fidelity: str | None = _IGNORED
+    moderation: str | None = _IGNORED
+    safety_identifier: str | None = _IGNORED
+    user: str | None = _IGNORED
+
+    def orders(self, files: Mapping[str, bytes], is_edit: bool, checkpoints: list[str]) -> list[GenerationRequest]:
+        """One for each batch. `files` are a form's."""
+        values = {name: getattr(self, name) for name in _OUR_FIELDS} | dict(files)
+        if self.images:
+            _require_one_image(len(self.images) + (values["image"] is not None))
+            values["image"] = self.images[0].image_url
+        if isinstance(values["mask"], ImageReference):
+            values["mask"] = picture_bytes("mask", values["mask"].image_url)
+        if is_edit and values["image"] is None:
+            raise HttpError(400, "an edit needs a picture; send it as image", "image")
+        if is_edit:
+            values["fit"] = values["fit"] or "crop"  # Clients send a stock size, whatever the picture's shape.
+        count = 1 if self.n is None else self.n
+        require_range("n", count, 1, MAX_N)
+        request = make_request(values | {"prompt": self.prompt, "size": _size(self.size)})
+        request = replace(request, seed=settled_seed(request.seed))
+        choices = {name: getattr(self, name) for name in CHOICES if getattr(self, name) is not None}
+        if self.model in checkpoints:
+            choices.setdefault("checkpoint", self.model)
+        orders = []
+        for start in range(0, count, MAX_IMAGES):
+            batch = replace(request.after(start), images=min(count - start, MAX_IMAGES))
+            orders.append(GenerationRequest(batch, read_mask=transparent_part if is_edit else None, **choices))
+        return orders
+
+
+def _our_field(name: str) -> tuple[Any, Any]:
+    option = BY_API_NAME[name].option
+    kind = option.kind.json_type | ImageReference if name == "mask" else option.kind.json_type
+    note = "The file, in base64 or a data URL. " if name in PICTURE_FIELDS else ""
+    return kind | None, Field(None, description=f"{option.what}. {note}{option.kind.limits()}".strip())
+
+
+_definitions: dict[str, Any] = {name: _our_field(name) for name in _OUR_FIELDS}
+_definitions |= {name: (kind | None, None) for name, kind in CHOICES.items()}
+ImagesRequest = create_model("ImagesRequest", __base__=OpenAiBody, **_definitions)
+
+
+def _size(text: str | None) -> Size | None:
+    if text is None or text == "auto":
+        return None
+    match = re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", text)
+    if not match:
+        raise InputError(f"size is {text[:40]!r}; give WIDTHxHEIGHT, such as 1280x768, or auto")
+    return int(match[2]), int(match[1])
+
+
+def _require_one_image(count: int) -> None:
+    if count > 1:
+        message = f"there are {count} images, and hydit edits one; send another as reference_image or control_image"
+        raise HttpError(400, message, "image")
+
+
+async def read_body(http: HttpRequest) -> tuple[OpenAiBody, dict[str, bytes]]:
+    """With the files of a form."""
+    kind = http.headers.get("content-type", "").lower()
+    files: dict[str, bytes] = {}
+    if kind.startswith("multipart/form-data"):
+        # Any web site can make a browser post a form to this port, but not JSON.
+        origin = http.headers.get("origin")
+        if origin and origin.partition("://")[2] != http.headers.get("host"):
+            raise HttpError(403, "a form from another site is refused; send JSON")
+        fields, files = await _read_form(http)
+    elif kind.startswith("application/json"):
+        fields = await _read_json(http)
+    else:
+        raise HttpError(415, "the body must be JSON or a form; send application/json or multipart/form-data")
+    for name, reason in REFUSED.items():
+        if fields.pop(name, None):
+            raise HttpError(400, f"{name} cannot be honoured: {reason}", name)
+    try:
+        return ImagesRequest.model_validate(fields), files
+    except ValidationError as error:
+        faults = [(".".join(map(str, fault["loc"]))[:80], fault["msg"]) for fault in error.errors()[:9]]
+        param = faults[0][0].partition(".")[0]
+        raise HttpError(400, "; ".join(f"{place}: {cause}" for place, cause in faults), param) from error
+
+
+async def _read_json(http: HttpRequest) -> dict[str, Any]:
+    data = bytearray()
+    async for chunk in http.stream():  # `body` would keep a copy for as long as the request waits.
+        data += chunk
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_MARKS:
+        raise HttpError(413, f"the body has more than {MAX_JSON_MARKS:,} commas and brackets; send less")
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise HttpError(400, f"the body is not JSON ({error})") from error
+    if not isinstance(fields, dict):
+        raise HttpError(400, "the body must be a JSON object")
+    return fields
+
+
+async def _read_form(http: HttpRequest) -> tuple[dict[str, Any], dict[str, bytes]]:
+    parser = MultiPartParser(http.headers, http.stream(), max_files=20, max_fields=100)
+    parser.spool_max_size = 2**31  # Never on disk. The body's own limit is far lower.
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise HttpError(400, f"the form cannot be read ({error})") from error
+    _require_one_image(len(form.getlist("image") + form.getlist("image[]")))
+    fields: dict[str, Any] = {}
+    files = {}
+    for key, value in form.multi_items():
+        name = key.partition("[")[0]
+        if isinstance(value, UploadFile) and name in PICTURE_FIELDS:
+            files[name] = await value.read()
+        elif isinstance(value, UploadFile):
+            fields[name] = {"file": value.filename}  # It is refused by name.
+        elif key.endswith("[]"):
+            fields[name] = [*_listed(fields.get(name)), _typed(name, value)]
+        else:
+            fields[name] = _typed(name, value)
+    await form.close()
+    return fields, files
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _typed(name: str, text: str) -> Any:
+    """A form holds only text, in which numbers, truth values and lists are written as in JSON."""
+    field = ImagesRequest.model_fields.get(name)
+    if field and field.annotation in (str, str | None):
+        return text
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text

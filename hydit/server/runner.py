@@ -1,0 +1,106 @@
+"""The loop that serves an application: its guards, its readiness, and how it ends."""
+
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from hydit.server import limits
+from hydit.server.access_log import AccessLogMiddleware
+from hydit.server.auth import AuthMiddleware, Credentials
+from hydit.server.listener import address
+from hydit.server.queue import ShuttingDownError
+from hydit.server.service import GenerationService
+
+log = logging.getLogger(__name__)
+
+LAST_ANSWER_SECONDS = 30  # For a client to take its picture, once the server has nothing else to do but exit.
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: GenerationService,
+        credentials: Credentials | None,
+        on_ready: Callable[[], object] = lambda: None,
+    ) -> None:
+        if credentials:
+            app = AuthMiddleware(app, credentials)
+        app = AccessLogMiddleware(limits.BodyLimitMiddleware(app), service.metrics, self._count_open)
+        # An open page holds a connection for as long as it lives, so a shutdown cannot wait for it.
+        super().__init__(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
+        self.failure: BaseException | None = None
+        self._queue = service.queue
+        self._starting = service.start()
+        self._on_ready: Callable[[], object] | None = on_ready
+        self._signals: list[int] = []
+        self._open_requests = 0
+        self._idle_since: float | None = None
+        self._silent_since: dict[Any, tuple[object, float]] = {}
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own would cut requests short, and raise the signal again afterwards."""
+        self._signals.append(sig)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._close_silent_connections()
+        if self._on_ready and self._starting.future.done():
+            self._report_start(self._on_ready)
+        if (self._signals or self.failure) and self._has_drained():
+            logging.getLogger("uvicorn.error").disabled = True  # It would report each connection that is cut.
+            self.should_exit = True
+        return await super().on_tick(counter)
+
+    def _count_open(self, change: int) -> None:
+        self._open_requests += change
+
+    def _report_start(self, on_ready: Callable[[], object]) -> None:
+        self._on_ready = None
+        error = self._starting.error()
+        if error is None:
+            on_ready()
+        elif not isinstance(error, ShuttingDownError):
+            self.failure = error
+
+    def _has_drained(self) -> bool:
+        """One SIGTERM lets running requests finish. Ctrl-C, or a second signal, stops them."""
+        is_urgent = self._signals != [signal.SIGTERM]
+        if not self._queue.is_closed and not is_urgent:
+            log.info("Finishing what runs, and refusing the rest.")
+        self._queue.close(stop_running=is_urgent or not self._starting.future.done())
+        if self._queue.open_tickets():
+            return False
+        self._idle_since = self._idle_since or time.monotonic()
+        idle = time.monotonic() - self._idle_since
+        return not self._open_requests or idle > (1 if is_urgent else LAST_ANSWER_SECONDS)
+
+    def _close_silent_connections(self) -> None:
+        """Uvicorn waits for ever for the rest of a request's headers, or of a body that has been refused."""
+        now = time.monotonic()
+        silent = {}
+        for connection in list(self.server_state.connections):
+            cycle = getattr(connection, "cycle", None)
+            if cycle is None or cycle.response_complete:
+                last_cycle, since = self._silent_since.get(connection, (cycle, now))
+                silent[connection] = (cycle, since if last_cycle is cycle else now)
+                if now - silent[connection][1] > limits.STALL_SECONDS:
+                    connection.transport.close()
+        self._silent_since = silent
+
+
+def serve(app: ASGIApp, service: GenerationService, listener: socket.socket, credentials: Credentials | None) -> None:
+    log.info("%s", service.offer.description)
+    server = Server(app, service, credentials, lambda: print(f"Serving on {address(listener)}", flush=True))
+    try:
+        server.run([listener])
+    finally:
+        service.queue.close(stop_running=True)
+    if server.failure:
+        raise server.failure

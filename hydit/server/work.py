@@ -1,0 +1,67 @@
+"""What a worker does for the server."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hydit.components.rewriting import enhance
+from hydit.host.activity import activity
+from hydit.pictures.png import Picture
+from hydit.pipeline import Pipeline
+from hydit.request.request import Request
+from hydit.tools.doctor import Finding, examine
+from hydit.tools.workers.monitor import RunMonitor
+from hydit.weights.locate import ModelFiles
+
+
+class Run(NamedTuple):
+    files: ModelFiles
+    mode: str
+    preset: str
+    request: Request
+    rewriter: str | None
+    """The chat model that rewrites the prompt first."""
+
+
+def make_pictures(runs: Sequence[Run], preview: bool, pipeline: Pipeline, monitor: RunMonitor) -> list[Picture]:
+    pictures = []
+    for part, (files, mode, preset, request, rewriter) in enumerate(runs):
+        monitor.state.steps = None
+        monitor.state.preview = None
+        monitor.state.part = part
+        if (files, mode, preset) != (pipeline.files, pipeline.settings.mode, pipeline.settings.preset):
+            pipeline.switch(files, mode=mode, preset=preset)
+        if rewriter:
+            activity.info("Rewriting the prompt ...")
+            request = enhance(request, rewriter, str(pipeline.device))
+        monitor.check()
+        result = pipeline.generate(request, monitor.advance, monitor.show if preview else None)
+        seconds = round((result.seconds["sample"] + result.seconds["decode"]) / request.images, 3)
+        pictures += [Picture(picture.image, picture.settings | {"seconds": seconds}) for picture in result.pictures]
+    return pictures
+
+
+class _Prepared(Exception):
+    pass
+
+
+def warm_up(requests: Sequence[Request], pipeline: Pipeline, monitor: RunMonitor) -> None:
+    """Each request is begun, which does all its one-time work. The first is last, so that it stays loaded."""
+
+    def stop_at_first_step(done: int, total: int) -> None:
+        raise _Prepared
+
+    for request in reversed(requests):
+        activity.info("Warming up %dx%d ...", *pipeline.resolve(request).size)
+        monitor.check()
+        with suppress(_Prepared):
+            pipeline.generate(request, stop_at_first_step)
+
+
+def examine_machine(pipeline: Pipeline, monitor: RunMonitor) -> list[Finding]:
+    return list(examine(lambda: pipeline.files, Path(pipeline.settings.engine_dir)))
+
+
+def nothing(pipeline: Pipeline, monitor: RunMonitor) -> None:
+    """It ends once a worker is ready."""

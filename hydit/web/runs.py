@@ -1,0 +1,112 @@
+"""Each visitor's latest run of one kind. The server keeps it, so that it outlives a reload or a lost connection."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydit.errors import HyditError, StoppedError
+from hydit.server.queue import QueueFullError, Ticket, new_id
+from hydit.server.service import GenerationService
+from hydit.web.status import paragraphs
+from hydit.web.strings import Translator
+
+MAX_VISITORS = 256
+
+
+@dataclass
+class Run:
+    ticket: Ticket | None = None
+    refusal: HyditError | None = None
+    earlier: "Run | None" = None
+    """The last one before it that has a result."""
+    id: str = field(default_factory=new_id)
+
+    @property
+    def is_open(self) -> bool:
+        return self.ticket is not None and not self.ticket.future.done()
+
+    @property
+    def last_success(self) -> "Run | None":
+        has_result = self.ticket and self.ticket.future.done() and not self.ticket.error()
+        return self if has_result else self.earlier
+
+    @property
+    def result(self) -> Any:
+        assert self.ticket
+        return self.ticket.result()
+
+
+class Runs:
+    def __init__(self, service: GenerationService, say: Translator, route: str) -> None:
+        """`route` is what the log calls them."""
+        self._service = service
+        self._say = say
+        self._route = route
+        self._runs: dict[str, Run] = {}
+        self._lock = threading.Lock()
+
+    def of(self, visitor: object) -> Run | None:
+        return self._runs.get(_key(visitor))
+
+    def start(self, visitor: object, submit: Callable[[], Ticket]) -> None:
+        """A second press does nothing while the first one's run goes on, unless that is being stopped."""
+        with self._lock:
+            last = self.of(visitor) or Run()
+            if last.is_open and last.ticket and not last.ticket.is_stopped:
+                return
+            run = Run(earlier=last.last_success)
+            if run.earlier:
+                run.earlier.earlier = None
+            try:
+                run.ticket = self._service.metrics.follow(self._route, submit)
+            except HyditError as error:
+                run.refusal = error.with_traceback(None)
+            self._runs.pop(_key(visitor), None)
+            self._runs[_key(visitor)] = run
+            self._forget_the_oldest()
+
+    def stop(self, visitor: object) -> None:
+        run = self.of(visitor)
+        if run and run.ticket:
+            run.ticket.stop()
+
+    def status(self, run: Run, lead: str = "", outcome: Callable[[Any], str] | None = None) -> str:
+        """As HTML. `lead` goes before the progress, and `outcome` words a result."""
+        say = self._say
+        if run.ticket and run.is_open:
+            return self._progress(run.ticket, lead)
+        error = run.ticket.error() if run.ticket else run.refusal
+        if isinstance(error, StoppedError):
+            return paragraphs(say("stopped"))
+        if isinstance(error, QueueFullError):
+            return paragraphs(say("queue_full"), kind="fault")
+        if error or not run.ticket:
+            return paragraphs(say("failed", cause=say.message(error)), kind="fault")
+        warnings = map(say.message, run.ticket.state.warnings)
+        return paragraphs(outcome(run.result) if outcome else say("done")) + paragraphs(*warnings, kind="warning")
+
+    def _progress(self, ticket: Ticket, lead: str) -> str:
+        say = self._say
+        state = ticket.state
+        ahead = self._service.queue.ahead_of(ticket)
+        bar = "<progress></progress>"
+        if ticket.is_stopped:
+            line = say("stopping")
+        elif ahead:
+            line = say("queued", ahead=ahead)
+        elif state.steps:
+            line = lead + say("step", done=state.steps[0], total=state.steps[1])
+            bar = '<progress value="{}" max="{}"></progress>'.format(*state.steps)
+        else:
+            line = lead + say("preparing", activity=say.message(state.activity))
+        return paragraphs(line) + bar
+
+    def _forget_the_oldest(self) -> None:
+        ended = [visitor for visitor, run in self._runs.items() if not run.is_open]
+        for visitor in ended[:-MAX_VISITORS]:
+            del self._runs[visitor]
+
+
+def _key(visitor: object) -> str:
+    return str(visitor)[:64]

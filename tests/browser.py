@@ -1,0 +1,86 @@
+"""Driving the page in headless Chromium."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import until
+
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+    "--enable-unsafe-swiftshader",  # The inpainting canvas needs WebGL.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium")
+    if not program:
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, and at the end checks that it asked no other host for anything."""
+    pages = []
+    asked = []
+
+    def open_page(site, steps=2, **options):
+        page = browser.new_page(**options)
+        pages.append(page)
+        page.set_default_timeout(60_000)
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(site.url)
+        wait_until_loaded(page)
+        page.locator("#settings input[type=number]").nth(3).fill(str(steps))
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert not [url for url in asked if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
+
+
+def wait_until_loaded(page):
+    page.wait_for_function("window.hyditRecalled")
+    page.wait_for_timeout(200)
+
+
+def number(page, label):
+    return page.get_by_label(f"number input for {label}", exact=True)
+
+
+def choose(page, label, option):
+    page.get_by_label(label, exact=True).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def unfold(page, title):
+    page.locator("button.label-wrap", has_text=title).click()
+
+
+def upload(page, box, file):
+    with page.expect_response(re.compile("/upload")):
+        page.set_input_files(f"#{box} input[type=file]", file)
+
+
+def generate(page, site):
+    """The first file that was made."""
+    before = set(site.results.glob("*.png"))
+    page.click("#generate")
+
+    def made():
+        page.wait_for_timeout(20)
+        return set(site.results.glob("*.png")) - before
+
+    path = min(until(made))
+    expect(page.locator(f"#gallery img[src$='/{path.name}']").first).to_be_visible()
+    return path
