@@ -59,7 +59,7 @@ def is_out_of_memory(error: BaseException | str) -> bool:
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{what} is {value!r}; choose one of {', '.join(choices)}")
+        raise InputError(f"{what} is {value!r:.200}; choose one of {', '.join(choices)}")
 
 
 def require_range(what: str, value: object, low: float, high: float) -> None:
@@ -68,4 +68,4 @@ def require_range(what: str, value: object, low: float, high: float) -> None:
     types = int if is_whole else (int, float)
     if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:
         wanted = "a whole number" if is_whole else "a number"
-        raise InputError(f"{what} is {value!r}; give {wanted} from {low} to {high}")
+        raise InputError(f"{what} is {value!r:.200}; give {wanted} from {low} to {high}")

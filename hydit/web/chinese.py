@@ -36,6 +36,11 @@ _NAMES = {
     "the model in {}": "{} 精度的模型",
     "a LoRA for another model": "其他模型的 LoRA",
     "not a LoRA": "非 LoRA 文件",
+    "shapes": "图形",
+    "colours": "颜色",
+    "places": "位置",
+    "sizes": "大小",
+    "other words": "其他词",
     "a miniature HunyuanDiT v1.2 that only draws shapes": "只会画图形的微型 HunyuanDiT v1.2",
 }
 
@@ -122,6 +127,7 @@ _RUNS = {
     ),
     "{} reads only {} of the {} tokens of {}...": "{0} 只读取了 {3}… 的 {2} 个词元中的前 {1} 个",
     "This is {}. It does not know {}. Its vocabulary:{}": "这是{}。它不认识：{}。它的词汇：{}",
+    "{}\n  {}: {}": "{}\n  {}：{}",
     "a text encoder gave a NaN or an infinity; try --precision bf16": "文本编码器输出了 NaN 或无穷大，请尝试 --precision bf16",
     "the VAE gave a NaN or an infinity, so no picture was written; try --precision bf16": (
         "VAE 输出了 NaN 或无穷大，没有生成图片。请尝试 --precision bf16"

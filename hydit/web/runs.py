@@ -8,6 +8,7 @@ from typing import Any
 from hydit.errors import HyditError, StoppedError
 from hydit.server.queue import QueueFullError, Ticket, new_id
 from hydit.server.service import GenerationService
+from hydit.web.messages import MAX_LENGTH
 from hydit.web.status import paragraphs
 from hydit.web.strings import Translator
 
@@ -61,7 +62,8 @@ class Runs:
             try:
                 run.ticket = self._service.metrics.follow(self._route, submit)
             except HyditError as error:
-                run.refusal = error.with_traceback(None)
+                kind = QueueFullError if isinstance(error, QueueFullError) else HyditError
+                run.refusal = kind(str(error)[:MAX_LENGTH])  # The error itself holds on to the request.
             self._runs.pop(_key(visitor), None)
             self._runs[_key(visitor)] = run
             self._forget_the_oldest()

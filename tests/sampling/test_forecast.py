@@ -87,3 +87,14 @@ def test_with_every_adapter_and_the_step_cache(demo):
     whole, skipping = (demo(PROMPT, evaluations=count, **options).latents for count in (None, 8))
     assert torch.equal(skipping[..., :16, :], whole[..., :16, :])
     assert 0 < relative_error(skipping, whole) < 0.3
+
+
+@pytest.mark.parametrize("name", ["dpmms_karras", "euler_karras", "unipc_karras"])
+def test_karras_timesteps_that_repeat_still_lead_to_the_clean_latents(name):
+    sampler = Sampler(name, Schedule(0.018), 500, strength=0.1)
+    clean, start = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    latents = sampler.noised(clean, start, 0)
+    for index, timestep in enumerate(sampler.timesteps):
+        sampler.model_input(latents, timestep)
+        latents, _ = sampler.step(sampler.prediction_for(clean, latents, index), timestep, latents, None)
+    assert (latents - clean).abs().max() < 0.15

@@ -17,6 +17,8 @@ from hydit.request.recipe import WORDS
 from hydit.web.chinese import CHINESE
 from hydit.web.messages import in_chinese
 from hydit.web.strings import LANGUAGES, STRINGS
+from hydit.weights.card import Card
+from hydit.weights.locate import DEMO_ROOT
 
 HAN = "[\u4e00-\u9fff]"
 VISITORS_REACH = [
@@ -73,10 +75,9 @@ def test_every_message_that_a_visitor_can_cause_has_its_chinese():
 
 def test_every_translation_is_of_a_message_that_the_source_has_and_is_found_again():
     paths = [path for path in (ROOT / "hydit").rglob("*.py") if path.name != "chinese.py"]
-    written = {template(node) for node in nodes_of(*paths)}
-    joined_from_parts = [
-        key for key in CHINESE.keys() - written if not re.search("a CPU build|tiny engine|miniature", key)
-    ]
+    card = Card.read(DEMO_ROOT)
+    written = {template(node) for node in nodes_of(*paths)} | {card.description, *card.vocabulary}
+    joined_from_parts = [key for key in CHINESE.keys() - written if not re.search("a CPU build|tiny engine|\n", key)]
     assert joined_from_parts == []
     for key, chinese in CHINESE.items():
         values = [f"<{index}>" for index in range(key.count("{}"))]
@@ -106,8 +107,11 @@ def test_in_chinese_on_a_dark_phone(start_site, visit, tmp_path):
     assert pixels(Image.open(generate(page, site)))[3, 3].max() < 80
     expect(status).to_contain_text("完成。")
     expect(status).to_contain_text("它不认识：猫")
+    expect(status).to_contain_text("颜色：red")
     assert contrast(page, "#status .warning") > 7
     assert page.locator("#gallery .caption").evaluate("caption => caption.scrollWidth <= caption.clientWidth")
+    caption = page.locator("#gallery .caption").bounding_box()
+    assert caption["y"] + caption["height"] <= page.locator("#gallery .thumbnails").bounding_box()["y"] + 1
     expect(page.locator("#restore")).not_to_contain_text("Drop")
     assert page.evaluate("document.body.classList.contains('dark') && document.documentElement.scrollWidth <= 360")
     done_colour = page.locator("#status p").first.evaluate("element => getComputedStyle(element).color")
