@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hydit.cli import local, upstream
 from hydit.cli import options as shared
-from hydit.cli import upstream
 from hydit.components.rewriting import DEFAULT_REWRITER
 from hydit.errors import InputError, require_range
 from hydit.host.extras import SERVER_PACKAGES, require_extra
@@ -81,13 +81,9 @@ def _workers(options: argparse.Namespace, warm_up_requests: list[Request]) -> It
 
 def _check_model(options: argparse.Namespace, loras: list[Lora]) -> None:
     """Before it is loaded. Workers then find it downloaded."""
-    from hydit.backends.choose import require_runnable
-    from hydit.host.devices import resolve_device
     from hydit.weights.adapter_reader import AdapterReader
 
-    if options.workers is None:
-        require_runnable(options.infer_mode, resolve_device(options.device))
-    files = shared.model_files(options)
+    files = shared.model_files(options) if options.workers else local.find_model(options)
     arch = files.read_checkpoint().arch
     upstream.check_against(options, arch)
     AdapterReader(files, arch).check(Request("", loras=loras))

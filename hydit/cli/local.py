@@ -1,4 +1,4 @@
-"""Loading the model for `hydit sample`, and showing its progress."""
+"""Finding and checking the model for a run in this process, and showing its progress."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +37,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
             bar.close()
 
 
-def find_model(options: argparse.Namespace, first: Request) -> ModelFiles:
+def find_model(options: argparse.Namespace, first: Request | None = None) -> ModelFiles:
     """Engines for the `first` request are built while the model downloads."""
     from hydit.backends.choose import require_runnable, start_building
     from hydit.host.devices import resolve_device

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hydit.server.replies import HUNG_UP, HttpError
+from hydit.server.replies import HttpError
+from hydit.server.statuses import HUNG_UP
 
 MB = 1_000_000
 MAX_UPLOAD = 200 * MB

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from hydit.server.queue import Queue, Ticket, new_id
-from hydit.server.replies import status_of
+from hydit.server.statuses import status_of
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from hydit.errors import InputError, StoppedError
-from hydit.server.queue import QueueFullError, ShuttingDownError
+from hydit.server.statuses import status_of
 
-HUNG_UP = 499  # nginx's status for a client that left.
 _RETRY = {"Retry-After": "5"}
 _HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="hydit", charset="UTF-8"'},
@@ -16,7 +14,6 @@ _HEADERS = {
     503: _RETRY,
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_STATUSES = {InputError: 400, QueueFullError: 429, StoppedError: HUNG_UP, ShuttingDownError: 503}
 
 
 class HttpError(Exception):
@@ -38,11 +35,3 @@ class HttpError(Exception):
     def response(self) -> JSONResponse:
         # The same request would fail in the same way, and OpenAI's clients would send it twice more.
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, {"X-Should-Retry": "false"}))
-
-
-def status_of(error: BaseException | None) -> int:
-    if error is None:
-        return 200
-    if isinstance(error, HttpError):
-        return error.status
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

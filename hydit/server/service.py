@@ -124,9 +124,10 @@ class GenerationService:
 
     def _with_paths(self, request: Request) -> Request:
         known = self.adapters.loras()
-        asked = [
-            Lora(str(_recorded(_named("LoRA", name, known))), weight) for name, weight in map(Lora.of, request.loras)
-        ]
+        asked = []
+        for name, strength in map(Lora.of, request.loras):
+            file = _named("LoRA", name.removesuffix(".safetensors"), known)  # A picture records it with that ending.
+            asked.append(Lora(str(_recorded(file)), strength))
         asked_paths = {Path(lora.name).resolve() for lora in asked}
         standing = [lora for lora in self.standing_loras if Path(lora.name).resolve() not in asked_paths]
         control = request.control

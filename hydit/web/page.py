@@ -20,6 +20,7 @@ from hydit.web.system_tab import SystemTab
 # How often Gradio's copies of uploads and pictures are cleared, and at what age, in seconds.
 CACHE_LIFE = 600, 6 * 3600
 CACHE_LIFE_WITHOUT_SAVING = 60, 600
+KEPT_SESSIONS = 16  # Gradio keeps the last inputs of each, and nothing here needs them.
 
 
 def theme() -> gr.Theme:
@@ -73,4 +74,5 @@ def build_page(service: GenerationService, language: str) -> gr.Blocks:
         )
         remember({*form.controls(), *compare.choices} - {form.pictures.canvas}, pulse.connect(page))
         add_endpoint(service, page)
+    page.state_session_capacity = KEPT_SESSIONS
     return page.queue(default_concurrency_limit=None)  # Requests pass straight through to the service's queue.
