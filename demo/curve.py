@@ -6,6 +6,7 @@ GPU busy. Plotting needs matplotlib.
 
 import argparse
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def speeds(model: Path, settings: dict[str, Any]) -> list[float]:
 
 
 def _label(point: Preset) -> str:
-    names = "".join(f"{name}: " for name, preset in PRESETS.items() if preset == point)
+    names = "".join(f"{name}: " for name, preset in PRESETS.items() if replace(preset, skipping=None) == point)
     return "{}{}, {}-{}".format(names, point.cache_interval, *point.guidance_interval)
 
 
@@ -58,7 +59,7 @@ def plot(speed_ups: list[float], decibels: list[float], path: Path) -> None:
         own = [place for point, place in places.items() if point.eight_bit == eight_bit]
         axes.scatter(*zip(*own, strict=True), label=precision, marker="os"[eight_bit])
     for point, place in places.items():
-        weight = "bold" if point in PRESETS.values() else None
+        weight = "bold" if ":" in _label(point) else None
         offset = (4, 5 if point.eight_bit else -12)
         axes.annotate(_label(point), place, offset, textcoords="offset points", weight=weight, size=8)
     axes.legend(title="Labels: cache interval, guidance interval")

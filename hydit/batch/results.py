@@ -26,6 +26,7 @@ from hydit.errors import HyditError, InputError
 from hydit.host.files import naming_folder, staged
 from hydit.pictures.png import Picture, is_whole_png, read_settings
 from hydit.request.job import offset_seed
+from hydit.request.presets import PRESETS, Preset
 from hydit.request.request import Request
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ class ResultsFolder:
         self._index = index
         self._lock = threading.Lock()
         self._taken_on_trust = 0
+        self._first_preset: Preset | None = None
+        """Set if the batch was begun by a hydit whose presets skipped no steps."""
         # `found` is the folder as this run began, and `current` is the record that this run will leave.
         index.execute("CREATE TABLE found (name PRIMARY KEY, key, image, line, is_current)")
         index.execute("CREATE INDEX keys ON found (key)")
@@ -80,6 +83,8 @@ class ResultsFolder:
             settings = None if image in claimed else self._settings_if_current(name, row, recorded)
             if settings is not None:
                 claimed.add(image)
+                if "evaluations" not in settings.get("request", {}):
+                    self._first_preset = PRESETS.get(str(settings.get("preset")))
                 self._query("UPDATE found SET is_current = 1 WHERE name = ?", name)
                 self._record(row, status="done", file=name, settings=settings, unless=line)
         return len(claimed) == row.request.images
@@ -89,12 +94,15 @@ class ResultsFolder:
 
     def remaining(self, row: Row) -> Request:
         """A row with a random seed that was stopped half way goes on with the seed that it drew."""
+        request = row.request
+        if self._first_preset and not request.cache_interval:  # The batch goes on as it began.
+            request = replace(request, cache_interval=self._first_preset.cache_interval)
         claimed = self._claimed(row)
-        if row.request.seed != -1 or not claimed:
-            return row.request
+        if request.seed != -1 or not claimed:
+            return request
         image, name = claimed.popitem()
         seed = read_settings(self._folder / name)["request"]["seed"]
-        return replace(row.request, seed=offset_seed(seed, -image))
+        return replace(request, seed=offset_seed(seed, -image))
 
     def save(self, row: Row, pictures: Sequence[Picture]) -> None:
         claimed = self._claimed(row)

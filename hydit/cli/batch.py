@@ -5,6 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,7 +52,9 @@ def _plan(options: argparse.Namespace) -> Plan:
 
     reader = AdapterReader(files, files.read_checkpoint().arch)
     inspector = RowInspector(model_digests(files, shared.make_settings(options)), files.defaults, reader)
-    preset = options.preset if options.preset in PRESETS else vars(find_preset(options.preset))  # It can be saved anew.
+    preset = (
+        options.preset if options.preset in PRESETS else asdict(find_preset(options.preset))
+    )  # It can be saved anew.
     setting = (files.name, preset, options.precision, shared.pipeline_arguments(options)["schedule"])
     return Plan(options.file, defaults, inspector, setting)
 

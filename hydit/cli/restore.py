@@ -10,8 +10,8 @@ from hydit.errors import InputError
 from hydit.host.home import home
 from hydit.request.fields import BY_COLUMN
 from hydit.request.lora import Lora
-from hydit.request.presets import find_preset, preset_names
-from hydit.request.recipe import SHORT_CUTS, Difference, Recipe
+from hydit.request.presets import ShortCuts, find_preset, preset_names
+from hydit.request.recipe import Difference, Recipe
 from hydit.weights.locate import DEMO_ROOT, ModelFiles, locate
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _PICTURE_OPTIONS = {"image": "image", "control": "condition_image_path", "refere
 
 
 def fill_request(options: argparse.Namespace, recipe: Recipe) -> None:
-    values = {name: value for name, value in vars(recipe.request).items() if name not in SHORT_CUTS}
+    values = {name: value for name, value in vars(recipe.request).items() if name not in ShortCuts._fields}
     if not shared.is_stated(options.preset):
         if recipe.preset in preset_names():
             options.preset = shared.Unstated(recipe.preset)

@@ -4,9 +4,9 @@ docs/performance.md has the errors of the built-in ones.
 """
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydit.errors import InputError, require_choice, require_range
 from hydit.host.home import home
@@ -14,7 +14,29 @@ from hydit.host.records import read_record, write_record
 
 FORMAT = 1
 ALL_TIMESTEPS = (0, 1000)
+NOISY_SAMPLERS = ("ddpm", "euler_a")
+"""They add noise at every step, so their course is hard to forecast."""
 _NAME = re.compile(r"[\w-]{1,40}")
+
+
+class ShortCuts(NamedTuple):
+    """The request's fields that a preset fills in."""
+
+    cache_interval: int
+    guidance_interval: tuple[int, int]
+    evaluations: int | None
+
+
+@dataclass(frozen=True)
+class Skipping:
+    share: float
+    """Of the steps, the share at which the DiT runs."""
+    least: int
+    """A floor on evaluations, since few steps leave little to skip."""
+    guidance_interval: tuple[int, int] = ALL_TIMESTEPS
+    from_steps: int = 1
+    """With fewer, the preset's own intervals save more than the floor would."""
+    with_noisy_samplers: bool = True
 
 
 @dataclass(frozen=True)
@@ -25,25 +47,40 @@ class Preset:
     """FP8 where the GPU has it, INT8 on Ampere, and no change elsewhere."""
     cache_interval: int = 1
     guidance_interval: tuple[int, int] = ALL_TIMESTEPS
-    evaluation_share: float = 1.0
-    """Of the steps, the share at which the DiT runs."""
-    least_evaluations: int = 1
-    """Few steps leave little to skip."""
+    skipping: Skipping | None = None
+    """Where it applies, it takes the place of the two intervals."""
     precision: str | None = None
     """One that was measured, and so is not left to the GPU."""
     dit_digest: str | None = None
     """Of the weights that it was tuned on."""
 
-    def evaluations(self, steps: int) -> int | None:
-        """None if no step is skipped."""
-        evaluations = max(round(steps * self.evaluation_share), self.least_evaluations)
-        return evaluations if evaluations < steps else None
+    @property
+    def without_skipping(self) -> ShortCuts:
+        return ShortCuts(self.cache_interval, self.guidance_interval, None)
+
+    def short_cuts(self, sampler: str, steps: int) -> ShortCuts:
+        """`steps` are those that run."""
+        skipping = self.skipping
+        if skipping is None or steps < skipping.from_steps:
+            return self.without_skipping
+        evaluations = max(round(steps * skipping.share), skipping.least)
+        if evaluations >= steps or (sampler in NOISY_SAMPLERS and not skipping.with_noisy_samplers):
+            return self.without_skipping
+        return ShortCuts(1, skipping.guidance_interval, evaluations)
 
 
 PRESETS = {
     "exact": Preset(),
-    "fast": Preset(guidance_interval=(500, 1000)),
-    "turbo": Preset(eight_bit=True, cache_interval=3, guidance_interval=(200, 900)),
+    "fast": Preset(
+        guidance_interval=(500, 1000),
+        skipping=Skipping(share=0.42, least=21, from_steps=30, with_noisy_samplers=False),
+    ),
+    "turbo": Preset(
+        eight_bit=True,
+        cache_interval=3,
+        guidance_interval=(200, 900),
+        skipping=Skipping(share=0.4, least=20, guidance_interval=(200, 1000), from_steps=40),
+    ),
 }
 
 
@@ -74,14 +111,25 @@ def find_preset(name: str) -> Preset:
     path = saved_preset_path(name)
     record = read_record(path, FORMAT)
     try:
-        fields = dict(record["preset"])
-        low, high = fields.pop("guidance_interval")
-        preset = Preset(guidance_interval=(low, high), **fields)
-        require_range("the guidance interval's low end", low, *ALL_TIMESTEPS)
-        require_range("the guidance interval's high end", high, low, ALL_TIMESTEPS[1])
-        require_range("the cache interval", preset.cache_interval, 1, 1000)
-        require_range("the share of evaluations", preset.evaluation_share, 0.0, 1.0)
-        require_range("the least evaluations", preset.least_evaluations, 1, 1000)
+        return _checked_preset(**record["preset"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a preset ({error}); run `hydit tune` again") from error
-    return preset
+
+
+def _checked_preset(guidance_interval: list[int], skipping: dict[str, Any] | None, **fields: Any) -> Preset:
+    preset = Preset(guidance_interval=_checked_interval(guidance_interval), **fields)
+    require_range("the cache interval", preset.cache_interval, 1, 1000)
+    if skipping is None:
+        return preset
+    rule = replace(Skipping(**skipping), guidance_interval=_checked_interval(skipping["guidance_interval"]))
+    require_range("the share of evaluations", rule.share, 0.0, 1.0)
+    require_range("the least evaluations", rule.least, 1, 1000)
+    require_range("the least steps", rule.from_steps, 1, 1000)
+    return replace(preset, skipping=rule)
+
+
+def _checked_interval(interval: list[int]) -> tuple[int, int]:
+    low, high = interval
+    require_range("the guidance interval's low end", low, *ALL_TIMESTEPS)
+    require_range("the guidance interval's high end", high, low, ALL_TIMESTEPS[1])
+    return low, high

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from hydit.errors import InputError, require_choice, require_range
 from hydit.request.fields import RECORDED_FIELDS
+from hydit.request.job import running_steps
 from hydit.request.lora import Lora
-from hydit.request.presets import Preset
+from hydit.request.presets import ALL_TIMESTEPS, Preset, ShortCuts
 from hydit.request.request import Request
 from hydit.request.settings import MODES, NOISE_SCHEDULES, PRECISIONS, PREDICTIONS
 from hydit.request.sizes import TILE
 from hydit.request.table import FITS, Control, Reference
-
-SHORT_CUTS = ("cache_interval", "guidance_interval", "evaluations")
-"""The request's fields that a preset fills in."""
 
 
 class Difference(NamedTuple):
@@ -94,13 +92,16 @@ class Recipe:
     def short_cuts(self, preset: Preset) -> dict[str, Any]:
         """The fields that must be stated beside `preset`, to skip exactly what this picture skipped."""
         request = self.request
-        stated: dict[str, Any] = {}
-        if request.cache_interval != preset.cache_interval:
-            stated["cache_interval"] = request.cache_interval
-        if request.guidance_interval and tuple(request.guidance_interval) != preset.guidance_interval:
-            stated["guidance_interval"] = tuple(request.guidance_interval)
-        if request.evaluations or preset.evaluation_share < 1:
-            stated["evaluations"] = request.evaluations or request.steps
+        low, high = request.guidance_interval or ALL_TIMESTEPS
+        ran = ShortCuts(request.cache_interval or 1, (low, high), request.evaluations)
+        steps = running_steps(request.steps or 1, self.pictures.get("image", {}).get("strength", 1.0))
+        usual = preset.short_cuts(str(request.sampler), steps)
+        if ran == usual:
+            return {}
+        plain = preset.without_skipping
+        stated = {name: value for name, value in ran._asdict().items() if value != getattr(plain, name)}
+        if usual.evaluations and not ran.evaluations:
+            stated["cache_interval"] = ran.cache_interval  # That turns the preset's skipping off.
         return stated
 
     def missing_pictures(self, request: Request) -> list[Difference]:

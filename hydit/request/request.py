@@ -61,6 +61,10 @@ class Request(RequestFields):
         is_image_to_image = self.image is not None and self.mask is None
         steps = self.steps or defaults.steps
         strength = self.strength or (USUAL_STRENGTH if is_image_to_image else 1.0)
+        sampler = self.sampler or defaults.sampler
+        usual = preset.short_cuts(sampler, running_steps(steps, strength))
+        if self.cache_interval or self.evaluations:  # Every picture's record states the first, so none gains skipping.
+            usual = preset.without_skipping
         resolved: dict[str, Any] = {
             "prompt": self.prompt.strip(),
             "negative": negative.strip(),
@@ -69,11 +73,11 @@ class Request(RequestFields):
             "fit": self.fit if self.size else "resize",
             "steps": steps,
             "guidance": defaults.guidance if self.guidance is None else self.guidance,
-            "sampler": self.sampler or defaults.sampler,
+            "sampler": sampler,
             "seed": settled_seed(self.seed),
-            "cache_interval": self.cache_interval or preset.cache_interval,
-            "guidance_interval": tuple(self.guidance_interval or preset.guidance_interval),
-            "evaluations": self.evaluations or preset.evaluations(running_steps(steps, strength)),
+            "cache_interval": self.cache_interval or usual.cache_interval,
+            "guidance_interval": tuple(self.guidance_interval or usual.guidance_interval),
+            "evaluations": self.evaluations or usual.evaluations,
             "strength": strength,
         }
         return Job(**(vars(opened) | resolved))

@@ -12,6 +12,7 @@ from torch import Tensor
 from hydit.errors import InputError, require_choice, require_range
 from hydit.host.records import read_json
 from hydit.request.job import running_steps
+from hydit.request.presets import NOISY_SAMPLERS
 from hydit.request.settings import NOISE_SCHEDULES, PREDICTIONS
 from hydit.sampling.noise import RunNoise
 from hydit.weights.checkpoint import Checkpoint
@@ -83,7 +84,7 @@ class Sampler:
 
     @property
     def stochastic(self) -> bool:
-        return self.name in ("ddpm", "euler_a")
+        return self.name in NOISY_SAMPLERS
 
     def start(self, noise: Tensor) -> Tensor:
         return noise * self.scheduler.init_noise_sigma

@@ -15,18 +15,19 @@ from hydit.model.precision import OLDEST_CAPABILITY
 from hydit.pictures.metrics import psnr
 from hydit.pipeline import Pipeline
 from hydit.request.job import Job
-from hydit.request.presets import Preset
+from hydit.request.presets import Preset, Skipping
 from hydit.request.request import Request
 from hydit.request.settings import EIGHT_BIT_PRECISIONS
 
 LEAST_EVALUATIONS = 10
+_GUIDED = (200, 1000)
 LADDER = (
     Preset(),
-    Preset(evaluation_share=0.7, least_evaluations=LEAST_EVALUATIONS),
-    Preset(evaluation_share=0.5, least_evaluations=LEAST_EVALUATIONS),
-    Preset(evaluation_share=0.4, least_evaluations=LEAST_EVALUATIONS),
-    Preset(evaluation_share=0.4, least_evaluations=LEAST_EVALUATIONS, guidance_interval=(200, 900)),
-    Preset(evaluation_share=0.28, least_evaluations=LEAST_EVALUATIONS, guidance_interval=(200, 900)),
+    Preset(skipping=Skipping(0.7, LEAST_EVALUATIONS)),
+    Preset(skipping=Skipping(0.5, LEAST_EVALUATIONS)),
+    Preset(skipping=Skipping(0.4, LEAST_EVALUATIONS)),
+    Preset(guidance_interval=_GUIDED, skipping=Skipping(0.4, LEAST_EVALUATIONS, _GUIDED)),
+    Preset(guidance_interval=_GUIDED, skipping=Skipping(0.28, LEAST_EVALUATIONS, _GUIDED)),
 )
 """Each rung leaves out more than the last, so the first that fails ends a precision's walk."""
 

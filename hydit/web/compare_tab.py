@@ -7,8 +7,7 @@ from typing import NamedTuple
 import gradio as gr
 
 from hydit.pictures.metrics import psnr
-from hydit.request.presets import preset_names
-from hydit.request.recipe import SHORT_CUTS
+from hydit.request.presets import ShortCuts, preset_names
 from hydit.request.request import settled_seed
 from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService, MadePicture
@@ -63,7 +62,7 @@ class CompareTab:
     def _compare(self, values: Values) -> None:
         def submit() -> Ticket:
             order = self._form.to_request({**values, self._form.prompt: values[self.prompt]})
-            presets_own: dict = dict.fromkeys(SHORT_CUTS)  # The form's would override both sides' alike.
+            presets_own: dict = dict.fromkeys(ShortCuts._fields)  # The form's would override both sides' alike.
             request = replace(order.request, seed=settled_seed(order.request.seed), images=1, **presets_own)
             sides = []
             for backend, preset in self._sides:

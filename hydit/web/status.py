@@ -6,7 +6,8 @@ from typing import Any
 
 import gradio as gr
 
-from hydit.request.presets import ALL_TIMESTEPS, PRESETS, Preset
+from hydit.request.presets import PRESETS, Preset
+from hydit.request.recipe import Recipe
 from hydit.request.settings import EIGHT_BIT_PRECISIONS
 from hydit.web.events import Updates
 from hydit.web.strings import Translator
@@ -18,19 +19,19 @@ def paragraphs(*lines: str, kind: str = "") -> str:
 
 def caption(settings: Mapping[str, Any], say: Translator) -> str:
     """It names whatever ran otherwise than the preset's name would suggest."""
-    request = settings["request"]
-    preset = PRESETS.get(settings["preset"], Preset())
-    speed = [say.preset(settings["preset"])]
-    if settings["precision"] in EIGHT_BIT_PRECISIONS:
-        speed.append(settings["precision"])
-    if request["cache_interval"] != preset.cache_interval:
-        speed.append(say("ran_cache", interval=request["cache_interval"]))
-    low, high = request["guidance_interval"] or ALL_TIMESTEPS
-    if (low, high) != preset.guidance_interval:
+    recipe = Recipe.from_settings(settings)
+    stated = recipe.short_cuts(PRESETS.get(recipe.preset, Preset()))
+    speed = [say.preset(recipe.preset)]
+    if recipe.setup.precision in EIGHT_BIT_PRECISIONS:
+        speed.append(recipe.setup.precision)
+    if "cache_interval" in stated:
+        speed.append(say("ran_cache", interval=stated["cache_interval"]))
+    if "guidance_interval" in stated:
+        low, high = stated["guidance_interval"]
         speed.append(say("ran_guidance", low=low, high=high))
-    if (request.get("evaluations") or request["steps"]) < request["steps"]:
-        speed.append(say("ran_evaluations", count=request["evaluations"]))
-    parts = [say("seed_was", seed=request["seed"]), str(settings["backend"]), " + ".join(speed)]
+    if "evaluations" in stated:
+        speed.append(say("ran_evaluations", count=stated["evaluations"]))
+    parts = [say("seed_was", seed=recipe.request.seed), recipe.setup.backend, " + ".join(speed)]
     if "seconds" in settings:
         parts.append(say("seconds", seconds=settings["seconds"]))
     return " · ".join(parts)

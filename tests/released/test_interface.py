@@ -44,7 +44,7 @@ def test_every_public_name_takes_the_arguments_that_it_took(name, parameters):
     if parameters is None:
         return
     # The default preset has gained fields, which leave it the exact one.
-    now = [re.sub(r", evaluation_share=1.0, .*\)", ")", parameter) for parameter in now]
+    now = [re.sub(r", skipping=None, .*\)", ")", parameter) for parameter in now]
     # A parameter that was required may have gained a default.
     now = [parameter.split("=")[0] if parameter.split("=")[0] in parameters else parameter for parameter in now]
     positional = [parameter for parameter in parameters if not parameter.startswith("*")]

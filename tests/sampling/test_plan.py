@@ -1,17 +1,21 @@
 """The step cache, the guidance interval and the presets."""
 
 import random
+from pathlib import Path
 
+import pytest
 import torch
-from support import TINY
+from PIL import Image
+from support import TINY, hydit
 
 from hydit import Pipeline, Request
 from hydit.backends.probes import relative_error
 from hydit.model.stages import BLOCK, run_eagerly
+from hydit.pictures import read_settings
 from hydit.request import Defaults
 from hydit.request.presets import PRESETS
-from hydit.sampling.plan import StepKind, plan_steps
-from hydit.sampling.schedule import Sampler
+from hydit.sampling.plan import StepKind, plan_steps, sampler_and_plan
+from hydit.sampling.schedule import Sampler, Schedule
 from hydit.tools.bench.run import FIRST_STEPS
 
 TIMESTEPS = range(961, 0, -40)
@@ -35,7 +39,7 @@ def test_the_benchmarks_first_run_meets_every_kind_of_step(pipeline):
         return set(plan_steps(job, Sampler(job.sampler, pipeline.schedule, steps).timesteps.tolist()))
 
     for preset in PRESETS.values():
-        assert kinds(preset, FIRST_STEPS) == kinds(preset, 50)
+        assert kinds(preset, FIRST_STEPS) >= kinds(preset, 50)
 
 
 def test_a_cached_step_always_has_its_rows():
@@ -77,11 +81,58 @@ def test_a_single_branch_is_the_prompts(pipeline):
 
 def test_presets_change_nothing_else_and_yield_to_a_request(tiny_root):
     turbo = Pipeline(tiny_root, device="cpu", preset="turbo")
-    job = turbo.resolve(Request(""))
-    exact = Request("").resolve(Defaults())
+    job = turbo.resolve(Request("", steps=25))
+    exact = Request("", steps=25).resolve(Defaults())
     assert {name for name in vars(job) if vars(job)[name] != vars(exact)[name]} == {
         "cache_interval",
         "guidance_interval",
     }
     assert job.cache_interval == PRESETS["turbo"].cache_interval
-    assert turbo.resolve(Request("", cache_interval=1, guidance_interval=(0, 1000))) == exact
+    assert turbo.resolve(Request("", steps=25, cache_interval=1, guidance_interval=(0, 1000))) == exact
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "expected"),
+    [
+        ("turbo", {"steps": 50}, (1, (200, 1000), 20)),
+        ("turbo", {"steps": 100}, (1, (200, 1000), 40)),
+        ("turbo", {"steps": 25}, (3, (200, 900), None)),
+        ("turbo", {"steps": 50, "cache_interval": 2}, (2, (200, 900), None)),
+        ("fast", {"steps": 50, "sampler": "ddim"}, (1, (0, 1000), 21)),
+        ("fast", {"steps": 50, "sampler": "ddpm"}, (1, (500, 1000), None)),
+    ],
+)
+def test_presets_skip_where_that_saves_work(preset, options, expected):
+    job = Request("", **options).resolve(Defaults(), PRESETS[preset])
+    assert (job.cache_interval, job.guidance_interval, job.evaluations) == expected
+
+
+@pytest.mark.parametrize(("preset", "sampler"), [("fast", "ddim"), ("turbo", "ddpm")])
+def test_a_preset_never_does_more_work_by_skipping(preset, sampler):
+    def blocks(steps, **options):
+        job = Request("", steps=steps, sampler=sampler, **options).resolve(Defaults(), PRESETS[preset])
+        _, kinds = sampler_and_plan(job, Schedule(0.018))
+        return sum(kind.branches * (2 if kind.cached else 40) for kind in kinds if not kind.skipped)
+
+    for steps in range(1, 101):
+        assert blocks(steps) <= blocks(steps, cache_interval=PRESETS[preset].cache_interval), steps
+
+
+def test_a_picture_and_a_batch_from_before_skipping_keep_their_pictures(tiny_root):
+    flags = ("--model-root", tiny_root, "--device", "cpu", "--image-size", 256, "--steps", 40, "--preset", "turbo")
+    Path("p.txt").write_text("a\n")
+    assert hydit("batch", "p.txt", *flags) == 0
+    (path,) = Path("results").glob("*.png")
+    assert read_settings(path)["request"]["evaluations"] == 20
+    turbo = Pipeline(tiny_root, device="cpu", preset="turbo")
+    (old,) = turbo("a", size=(256, 256), steps=40, cache_interval=3).pictures
+    del old.settings["request"]["evaluations"]
+    old.write(path)
+
+    assert turbo.generate(Request(**read_settings(path)["request"])).pictures[0].image == old.image
+    assert hydit("sample", "--from", path, "--model-root", tiny_root, "--device", "cpu", "--output", "a.png") == 0
+    assert Image.open("a.png").tobytes() == old.image.tobytes()
+    Path("p.txt").write_text("a\nb\n")
+    assert hydit("batch", "p.txt", *flags) == 0
+    made = [read_settings(path)["request"] for path in Path("results").glob("*.png")]
+    assert [(request["cache_interval"], request.get("evaluations")) for request in made] == [(3, None)] * 2

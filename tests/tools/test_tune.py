@@ -1,7 +1,7 @@
 """hydit tune, and the presets that it saves."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -12,10 +12,10 @@ from hydit import Pipeline, Request
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
 from hydit.request.defaults import Defaults
-from hydit.request.presets import Preset, find_preset, save_preset
+from hydit.request.presets import Preset, Skipping, find_preset, save_preset
 
 PICTURE = ("--demo", "--device", "cpu", "--prompt", PROMPT, "--steps", 20, "--sampler", "ddim")
-HALF = Preset(evaluation_share=0.5, least_evaluations=10)
+HALF = Preset(skipping=Skipping(0.5, 10))
 
 
 def test_the_saved_preset_gives_the_error_that_was_measured(capsys):
@@ -73,11 +73,11 @@ def test_a_preset_from_other_weights_gets_a_warning(caplog):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"evaluation_share": "half"}, "is not a preset"), ({"precision": "fp4"}, "choose one of"), ({"x": 1}, "'x'")],
+    [({"cache_interval": "half"}, "is not a preset"), ({"precision": "fp4"}, "choose one of"), ({"x": 1}, "'x'")],
 )
 def test_a_damaged_preset_is_named(change, message, capsys):
     path = save_preset("mine", HALF, {})
-    path.write_text(json.dumps({"format": 1, "preset": vars(HALF) | change}))
+    path.write_text(json.dumps({"format": 1, "preset": asdict(HALF) | change}))
     assert hydit("sample", "--demo", "--preset", "mine") == 2
     assert message in capsys.readouterr().err
 
@@ -85,6 +85,6 @@ def test_a_damaged_preset_is_named(change, message, capsys):
 def test_a_batch_is_made_again_when_its_preset_is_saved_anew(tiny_root, capsys):
     Path("p.txt").write_text("a\n")
     for share in (1.0, 0.5):
-        save_preset("mine", Preset(evaluation_share=share), {})
+        save_preset("mine", Preset(skipping=Skipping(share, 1)), {})
         assert hydit("batch", "p.txt", "--model-root", tiny_root, *QUICK_FLAGS, "--preset", "mine") == 0
         assert "1 made" in capsys.readouterr().out

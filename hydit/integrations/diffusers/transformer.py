@@ -30,7 +30,7 @@ from hydit.model.conditioning import TextEmbeddings
 from hydit.model.dit import DiT
 from hydit.model.precision import DTYPES, resolve_precision, working_dtype
 from hydit.model.rotary import reorder_heads
-from hydit.request.presets import find_preset
+from hydit.request.presets import PRESETS, find_preset
 from hydit.request.settings import Settings
 from hydit.weights.checkpoint import Checkpoint, read_checkpoint
 from hydit.weights.keys import diffusers_config
@@ -62,7 +62,7 @@ class Transformer(StockMethods, PlacedModule, ModelMixin, AttentionMixin, Config
         self.hosted = HostedDiT(dit, settings, encode)
         preset = find_preset(settings.preset)
         self._run = RunTracker(preset)
-        if preset.evaluation_share < 1:
+        if preset.skipping and settings.preset not in PRESETS:  # Those have intervals to use instead.
             log.warning("The preset %s skips steps, which only hydit.Pipeline can. Here all run.", settings.preset)
 
     def unload(self) -> None:
