@@ -28,6 +28,8 @@ from hydit.weights.locate import DEMO_ROOT
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 CPU = torch.device("cpu")
 TINY = ModelSizes(
     Architecture(depth=6, width=48, head_size=24, mlp_width=208, bert_width=32, t5_width=32, pooled_width=32),

@@ -16,9 +16,12 @@ _KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+ANY_KERNEL = "PyTorch's choice of kernel"
 
 
 def attend_with(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if kernel == ANY_KERNEL:
+        return attend(q, k, v)
     with sdpa_kernel(_KERNELS[kernel]):
         return attend(q, k, v)
 

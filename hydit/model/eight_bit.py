@@ -5,7 +5,9 @@ The steps of both roundings are constants of the format, because only constant s
 engine. Whatever depends on a checkpoint is in its tensors, so engines stay free of weights.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +34,21 @@ FP8 = EightBitFormat("fp8", torch.float8_e4m3fn, 448, input_step=1.0, weight_ste
 INT8 = EightBitFormat("int8", torch.int8, 127, input_step=2**-5, weight_step=2**-10)
 FORMATS = {FP8.dtype: FP8, INT8.dtype: INT8}
 BY_NAME = {FP8.name: FP8, INT8.name: INT8}
+
+
+class OutputQuantization(NamedTuple):
+    """The form in which a kernel leaves its result, for the next linear layer to read."""
+
+    dtype: torch.dtype
+    step: float = 1.0
+    scale: Tensor | None = None
+
+    @classmethod
+    def into(cls, w: Mapping[str, Tensor], layer: str) -> "OutputQuantization":
+        dtype = w[f"{layer}.weight"].dtype
+        if dtype not in FORMATS:
+            return cls(dtype)
+        return cls(dtype, FORMATS[dtype].input_step, w.get(f"{layer}.input_scale"))
 
 
 # These two are operators of their own so that the ONNX export can replace them with Q and DQ nodes.

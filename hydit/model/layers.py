@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -65,3 +66,32 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Returns [batch, tokens, heads * head size]."""
     mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return mixed.transpose(1, 2).flatten(2)
+
+
+class HeadNorm(NamedTuple):
+    """The layer norm and the rotation that each head of a query or key gets."""
+
+    weight: Tensor
+    bias: Tensor
+    cos: Tensor
+    sin: Tensor
+
+    @classmethod
+    def of(cls, w: Weights, name: str, cos: Tensor, sin: Tensor) -> "HeadNorm":
+        return cls(w[f"{name}.weight"], w[f"{name}.bias"], cos, sin)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return rotate(F.layer_norm(x, x.shape[-1:], self.weight, self.bias, EPSILON), self.cos, self.sin)
+
+
+class NormedAttention(Protocol):
+    """What `normed_attention` does, by any means."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, query_norm: HeadNorm, key_norm: HeadNorm | None = None
+    ) -> Tensor: ...
+
+
+def normed_attention(q: Tensor, k: Tensor, v: Tensor, query_norm: HeadNorm, key_norm: HeadNorm | None = None) -> Tensor:
+    """The text's keys have no `key_norm`: they are normalised once for each prompt."""
+    return attend(query_norm.apply(q), key_norm.apply(k) if key_norm else k, v)

@@ -12,7 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import Architecture
-from hydit.model.layers import EPSILON, Weights, attend, linear, mlp, norm, rotate, timestep_embedding
+from hydit.model.layers import (
+    EPSILON,
+    HeadNorm,
+    NormedAttention,
+    Weights,
+    attend,
+    linear,
+    mlp,
+    norm,
+    rotate,
+    timestep_embedding,
+)
 from hydit.model.ports import UNBATCHED, Port, activation_ports
 
 Outputs = tuple[Tensor, ...]
@@ -34,10 +45,29 @@ def merge(w: Weights, x: Tensor, skip: Tensor) -> Outputs:
     return (linear(norm(joined, w, "skip_norm"), w, "skip_linear"),)
 
 
+def qkv_projection(w: Weights, x: Tensor, c: Tensor) -> Outputs:
+    shifted = norm(x, w, "norm1") + linear(c, w, "default_modulation.1")[:, None]
+    return (linear(shifted, w, "attn1.Wqkv"),)
+
+
+def query_projection(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
+    """From self-attention's result to the queries of cross-attention."""
+    x = x + linear(attended, w, "attn1.out_proj")
+    return x, linear(norm(x, w, "norm3"), w, "attn2.q_proj")
+
+
+def feed_forward(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
+    """From cross-attention's result to the end of the block."""
+    x = x + linear(attended, w, "attn2.out_proj")
+    rows = norm(x, w, "norm2").flatten(0, 1)  # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
+    hidden = F.gelu(linear(rows, w, "mlp.fc1"), approximate="tanh")
+    return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
+
+
 def before_attention(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
     head_size = 2 * cos.shape[1]
-    shifted = norm(x, w, "norm1") + linear(c, w, "default_modulation.1")[:, None]
-    q, k, v = linear(shifted, w, "attn1.Wqkv").unflatten(-1, (3, -1, head_size)).unbind(2)
+    (qkv,) = qkv_projection(w, x, c)
+    q, k, v = qkv.unflatten(-1, (3, -1, head_size)).unbind(2)
     q = rotate(norm(q, w, "attn1.q_norm"), cos, sin)
     k = rotate(norm(k, w, "attn1.k_norm"), cos, sin)
     return q, k, v
@@ -47,23 +77,36 @@ def after_attention(
     w: Weights, x: Tensor, attended: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *ip_kv: Tensor
 ) -> Outputs:
     """`ip_kv` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
-    x = x + linear(attended, w, "attn1.out_proj")
-
-    q = linear(norm(x, w, "norm3"), w, "attn2.q_proj").unflatten(-1, text_k.shape[2:])
+    x, query = query_projection(w, x, attended)
+    q = query.unflatten(-1, text_k.shape[2:])
     q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
     attended = attend(q, text_k, text_v)
     if ip_kv:
         attended = attended + attend(q, *ip_kv)
-    x = x + linear(attended, w, "attn2.out_proj")
-
-    rows = norm(x, w, "norm2").flatten(0, 1)  # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
-    hidden = F.gelu(linear(rows, w, "mlp.fc1"), approximate="tanh")
-    return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
+    return feed_forward(w, x, attended)
 
 
 def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, *context: Tensor) -> Outputs:
     q, k, v = before_attention(w, x, c, cos, sin)
     return after_attention(w, x, attend(q, k, v), cos, sin, *context)
+
+
+def block_from_projections(run: "Runner", attention: NormedAttention, w: Weights, *inputs: Tensor) -> Outputs:
+    """`block`, with its products with weights in three stages, and all its attention the caller's."""
+    x, c, cos, sin, text_k, text_v, *ip_kv = inputs
+    heads = text_k.shape[2:]
+    (qkv,) = run(QKV_PROJECTION, w, x, c)
+    q, k, v = qkv.unflatten(-1, (3, *heads)).unbind(2)
+    attended = attention(q, k, v, HeadNorm.of(w, "attn1.q_norm", cos, sin), HeadNorm.of(w, "attn1.k_norm", cos, sin))
+
+    x, query = run(QUERY_PROJECTION, w, x, attended)
+    q = query.unflatten(-1, heads)
+    query_norm = HeadNorm.of(w, "attn2.q_norm", cos, sin)
+    attended = attention(q, text_k, text_v, query_norm)
+    if ip_kv:
+        ip_k, ip_v = ip_kv
+        attended = attended + attention(q, ip_k, ip_v, query_norm)
+    return run(FEED_FORWARD, w, x, attended)
 
 
 def final(w: Weights, x: Tensor, c: Tensor) -> Outputs:
@@ -81,6 +124,7 @@ class Stage:
     layers: tuple[str, ...]
     """Prefixes of the weights that it reads."""
     split: "AttentionSplit | None" = None
+    projections: "Projections | None" = None
     is_light: bool = False
     """Whether it does so little arithmetic that float32 costs no time."""
 
@@ -121,9 +165,23 @@ class AttentionSplit(NamedTuple):
     after: Stage
 
 
+class Projections(NamedTuple):
+    """A stage is the same as `function(run, attention, weights, *inputs)`, which runs `stages`."""
+
+    stages: tuple[Stage, ...]
+    function: Callable[..., Outputs]
+
+
 EMBED = Stage("embed", embed, ("patches", "timestep", "extra"), ("x", "c"), ("x_embedder", "t_embedder"), is_light=True)
 MERGE = Stage("merge", merge, ("x", "skip"), ("y",), ("skip_",))
 FINAL = Stage("final", final, ("x", "c"), ("prediction",), ("final_layer",), is_light=True)
+QKV_PROJECTION = Stage(
+    "qkv_projection", qkv_projection, ("x", "c"), ("qkv",), ("norm1", "default_modulation", "attn1.Wqkv")
+)
+QUERY_PROJECTION = Stage(
+    "query_projection", query_projection, ("x", "attended"), ("y", "query"), ("attn1.out_proj", "norm3", "attn2.q_proj")
+)
+FEED_FORWARD = Stage("feed_forward", feed_forward, ("x", "attended"), ("y",), ("attn2.out_proj", "norm2", "mlp"))
 BEFORE_ATTENTION = Stage(
     "before_attention",
     before_attention,
@@ -145,6 +203,7 @@ BLOCK = Stage(
     ("y",),
     BEFORE_ATTENTION.layers + AFTER_ATTENTION.layers,
     AttentionSplit(BEFORE_ATTENTION, AFTER_ATTENTION),
+    Projections((QKV_PROJECTION, QUERY_PROJECTION, FEED_FORWARD), block_from_projections),
 )
 AFTER_ATTENTION_IP_ADAPTER = replace(
     AFTER_ATTENTION, name="after_attention_ip_adapter", inputs=(*AFTER_ATTENTION.inputs, "ip_k", "ip_v")
@@ -161,6 +220,9 @@ STAGES = {
         EMBED,
         MERGE,
         FINAL,
+        QKV_PROJECTION,
+        QUERY_PROJECTION,
+        FEED_FORWARD,
         BEFORE_ATTENTION,
         AFTER_ATTENTION,
         BLOCK,

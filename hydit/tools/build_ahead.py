@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.tensorrt.build import Builder, buildable_attention
+from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.candidates import buildable, candidates
 from hydit.backends.tensorrt.decoder import decoder_signature, decoder_sizes
 from hydit.backends.tensorrt.decoding import WITHOUT_ENGINE
 from hydit.backends.tensorrt.export import export
@@ -55,14 +56,15 @@ def build_ahead(settings: Settings, profiles: Profiles, files: ModelFiles | None
     settled = profiles.settle(_usual_size(files), dit.dtype == torch.float32)
     shapes = dict.fromkeys(use.shape for use in settled.fixed)
     all_ranges = [Ranges.dynamic(settled), *map(Ranges.exactly, shapes)]
-    stages = [(signature, ranges) for ranges in all_ranges for signature in signatures(dit, settings.attention)]
+    attentions = candidates(settings.attention, dit, gpu)
+    stages = [(signature, ranges) for ranges in all_ranges for signature in signatures(dit, *attentions)]
     sizes = decoder_sizes(profiles.settle(_usual_size(files), float32=False))
     decoders = [(decoder_signature(vae, size), ONE_SHAPE) for size in sizes] if vae else []
 
     builder = Builder(Path(settings.engine_dir), gpu)
     builder.start(stages + decoders)
     for ranges in all_ranges:
-        buildable_attention(builder, dit, ranges, settings.attention)
+        buildable(builder, dit, ranges, attentions)
     for decoder in decoders:
         if settings.vae == "engine":
             builder.ensure([decoder])
@@ -79,7 +81,7 @@ def export_graphs(
     dit, vae = _meta_models(settings, files, gpu=None)
     if ip_adapter:
         dit = DiT(dit.arch, dit.weights, ip_adapter=dit)
-    wanted = signatures(dit, settings.attention)
+    wanted = signatures(dit, *candidates(settings.attention, dit, device=None))
     if vae:
         wanted.append(decoder_signature(vae, size or _usual_size(files)))
     seen: Counter[str] = Counter()

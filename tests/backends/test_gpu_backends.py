@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import TINY, pixels
+from support import TINY, needs_hopper, pixels
 
 from hydit import Pipeline, accelerate
 from hydit.backends.choose import choose_backend
@@ -27,12 +27,15 @@ FULL = Architecture()
 VARIANTS = {
     "trt-engine": {"mode": "trt", "attention": "engine"},
     "trt-split": {"mode": "trt", "attention": "split"},
+    "trt-hopper": {"mode": "trt", "attention": "hopper"},
     "fa": {"mode": "fa"},
 }
 
 
 def param(variant):
-    return pytest.param(variant, marks=[pytest.mark.tensorrt] * variant.startswith("trt"))
+    return pytest.param(
+        variant, marks=[pytest.mark.tensorrt] * variant.startswith("trt") + [needs_hopper] * ("hopper" in variant)
+    )
 
 
 fast_variants = [param(variant) for variant in VARIANTS]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from hard_model import CROSS_ATTENTION_MEAN, hard_dit, random_conditioning
+from support import needs_hopper
 
 from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
@@ -23,6 +24,7 @@ GPU = torch.device("cuda", 0)
 VARIANTS = [
     pytest.param({"mode": "trt", "attention": "engine"}, id="trt-engine", marks=pytest.mark.tensorrt),
     pytest.param({"mode": "trt", "attention": "split"}, id="trt-split", marks=pytest.mark.tensorrt),
+    pytest.param({"mode": "trt", "attention": "hopper"}, id="trt-hopper", marks=[pytest.mark.tensorrt, needs_hopper]),
     pytest.param({"mode": "fa"}, id="fa"),
 ]
 CASES = {

@@ -7,7 +7,7 @@ import torch
 from support import CPU, ROOT, TINY
 
 from hydit.backends.probes import random_arguments
-from hydit.model.layers import attend
+from hydit.model.layers import attend, normed_attention
 from hydit.model.stages import BLOCK, BLOCK_IP_ADAPTER, STAGES, run_eagerly
 from hydit.weights.synthetic import random_dit
 
@@ -34,6 +34,18 @@ def test_the_halves_around_attention_make_the_whole(stage):
     weights, inputs = arguments(stage)
     (whole,) = run_eagerly(stage, weights, *inputs)
     (joined,) = stage.run_split(run_selected, attend, weights, inputs)
+    assert torch.equal(joined, whole)
+
+
+@pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER], ids=lambda stage: stage.name)
+def test_the_projections_and_normed_attention_make_the_whole(stage):
+    def run_selected(part, weights, *inputs):
+        assert part in stage.projections.stages
+        return part.function(part.select(weights), *inputs)
+
+    weights, inputs = arguments(stage)
+    (whole,) = run_eagerly(stage, weights, *inputs)
+    (joined,) = stage.projections.function(run_selected, normed_attention, weights, *inputs)
     assert torch.equal(joined, whole)
 
 

@@ -1,16 +1,21 @@
 """The block and the skip merge with every element-wise operation inside a larger kernel. See `model.stages`."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.backends.fused.attention import attend_to_text, suits
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_and_rotate_, norm_rows
-from hydit.backends.fused.output_quantization import OutputQuantization, quantize_output
+from hydit.backends.fused.output_quantization import quantize_output
 from hydit.host.private_torch import linear_with_gelu
-from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights, attend, linear
+from hydit.model.eight_bit import FORMATS, OutputQuantization
+from hydit.model.layers import HeadNorm, Weights, attend, linear
 from hydit.model.stages import Outputs
+
+if TYPE_CHECKING:
+    from hydit.backends.hopper.attention import HopperAttention
 
 _BY_SPEED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
@@ -78,8 +83,32 @@ def block(
         attended = attend_to_text(q, text_k, text_v, branch.quantization)
     else:
         attended = _attend(q, text_k, text_v)
-    x = branch.close(attended)
+    return _mlp(w, branch.close(attended))
 
+
+def hopper_block(attention: "HopperAttention", w: Weights, *inputs: Tensor) -> Outputs:
+    """`block`, with one kernel for each attention, the query's norm before it, and the rounding after it."""
+    x, c, cos, sin, text_k, text_v, *ip_kv = inputs
+    heads = text_k.shape[2:]
+    shift = linear(c, w, "default_modulation.1")
+    branch = _Branch(x, w, "norm1", "attn1.Wqkv", "attn1.out_proj", shift)
+    q, k, v = branch.open().unflatten(-1, (3, *heads)).unbind(2)
+    query_norm = HeadNorm.of(w, "attn1.q_norm", cos, sin)
+    key_norm = HeadNorm.of(w, "attn1.k_norm", cos, sin)
+    x = branch.close(attention(q, k, v, query_norm, key_norm, branch.quantization))
+
+    branch = _Branch(x, w, "norm3", "attn2.q_proj", "attn2.out_proj")
+    q = branch.open().unflatten(-1, heads)
+    query_norm = HeadNorm.of(w, "attn2.q_norm", cos, sin)
+    if ip_kv:
+        ip_k, ip_v = ip_kv
+        attended = attention(q, text_k, text_v, query_norm) + attention(q, ip_k, ip_v, query_norm)
+    else:
+        attended = attention(q, text_k, text_v, query_norm, quantization=branch.quantization)
+    return _mlp(w, branch.close(attended))
+
+
+def _mlp(w: Weights, x: Tensor) -> Outputs:
     branch = _Branch(x, w, "norm2", "mlp.fc1", "mlp.fc2")
     return (branch.close(branch.open_with_gelu()),)
 

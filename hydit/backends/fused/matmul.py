@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hydit.backends.fused.output_quantization import OutputQuantization, convert
-from hydit.model.eight_bit import FORMATS
+from hydit.backends.fused.output_quantization import convert
+from hydit.model.eight_bit import FORMATS, OutputQuantization
 from hydit.model.layers import Weights
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydit.backends.fused.output_quantization import OutputQuantization, convert
+from hydit.backends.fused.output_quantization import convert
 from hydit.model import layers
+from hydit.model.eight_bit import OutputQuantization
 from hydit.model.layers import Weights
 
 EPSILON = tl.constexpr(layers.EPSILON)

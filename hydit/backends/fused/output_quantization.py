@@ -1,27 +1,11 @@
 """The last thing that each kernel does: put its result in the form that the next linear layer reads."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights
-
-
-class OutputQuantization(NamedTuple):
-    dtype: torch.dtype
-    step: float = 1.0
-    scale: Tensor | None = None
-
-    @classmethod
-    def into(cls, w: Weights, layer: str) -> "OutputQuantization":
-        dtype = w[f"{layer}.weight"].dtype
-        if dtype not in FORMATS:
-            return cls(dtype)
-        return cls(dtype, FORMATS[dtype].input_step, w.get(f"{layer}.input_scale"))
+from hydit.model.eight_bit import OutputQuantization
 
 
 @triton.jit

@@ -8,9 +8,12 @@ from pathlib import Path
 import torch
 
 from hydit.backends.base import Backend, Variant
+from hydit.backends.hopper import choice
+from hydit.backends.hopper.support import kernel_digest
 from hydit.backends.probes import random_arguments
-from hydit.backends.sdpa import time_kernels
-from hydit.backends.tensorrt.build import Builder, buildable_attention
+from hydit.backends.sdpa import ANY_KERNEL, time_kernels
+from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.candidates import TIMING, buildable, contenders, variant_of
 from hydit.backends.tensorrt.decoder import decoder_signature
 from hydit.backends.tensorrt.decoding import choose_decoder, wants_engine
 from hydit.backends.tensorrt.engine import Engine
@@ -19,7 +22,7 @@ from hydit.backends.tensorrt.loader import EngineLoader
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, Use, record_use
 from hydit.backends.tensorrt.recipes import graph_digest
 from hydit.backends.tensorrt.runner import IN_ENGINE, EngineRunner
-from hydit.backends.tensorrt.signature import shared_signatures, signatures, stage_signatures
+from hydit.backends.tensorrt.signature import Signature, shared_signatures, signatures, stage_signatures
 from hydit.backends.tensorrt.sizing import choose_ranges
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.low_vram import needs_low_vram
@@ -63,7 +66,8 @@ class TensorRTBackend(Backend):
         ranges, reason = choose_ranges(self._builder, self.settings, profiles, dit, shape, steps)
         if reason:
             log.info("Batch %d x %d tokens runs on the slower, dynamic profile: %s.", batch, tokens, reason)
-        self._builder.start((signature, ranges) for signature in signatures(dit, self.settings.attention))
+        wanted = signatures(dit, *contenders(self._builder, self.settings.attention, dit, ranges))
+        self._builder.start((signature, ranges) for signature in wanted)
         self._prefetched[shape] = ranges
 
     def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
@@ -80,25 +84,35 @@ class TensorRTBackend(Backend):
         if shape not in self._prefetched:
             self.prefetch(dit, batch, tokens, USUAL_STEPS)
         ranges = self._prefetched.pop(shape)
+        tried = self._contenders(dit, ranges, shape)
         # The small engines are ready first, and compile here while workers finish the others.
         held = self._loader.bind(dit.arch, shared_signatures(dit), ranges, shape).engines
-        times = self._attention_times(dit, ranges, shape, held)
+        attentions = buildable(self._builder, dit, ranges, tried)
+        times = self._attention_times(dit, ranges, shape, attentions, held)
         self._trim(ranges)
 
         def load(attention: str) -> EngineRunner:
             try:
-                wanted = signatures(dit, "engine" if attention == IN_ENGINE else "split")
-                runner = self._loader.bind(dit.arch, wanted, ranges, shape)
+                runner = self._bind(dit, signatures(dit, variant_of(attention)), ranges, shape, attention)
             finally:
                 held.clear()
-            runner.attention = attention
             profile = "fixed" if ranges.is_static else "dynamic"
             measured = "".join(f"; {name} {ms:.2f} ms a block" for name, ms in times.items())
             self.notes[shape] = f"{profile} profile, {_describe(attention)}{measured}"
             return runner
 
-        for attention in sorted(times, key=times.__getitem__) or [IN_ENGINE]:
-            yield Variant(self, f"trt with {_describe(attention)}", graph_digest(), partial(load, attention))
+        def variant(attention: str) -> Variant:
+            code = graph_digest() + (kernel_digest() if attention == "hopper" else "")
+            return Variant(self, f"trt with {_describe(attention)}", code, partial(load, attention))
+
+        yield from map(variant, sorted(times, key=times.__getitem__))
+        if not times:
+            yield variant(attentions[0])
+        if self.settings.attention == "auto":  # These are built only if the others fail.
+            if "engine" not in tried:
+                yield variant(IN_ENGINE)
+            if "split" not in tried:
+                yield variant(ANY_KERNEL)
 
     def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         if not self._has_decoder(vae, size):
@@ -123,35 +137,53 @@ class TensorRTBackend(Backend):
         kept = [in_use, *(Ranges.exactly(use.shape) for use in listed)]
         trim_fixed_plans(self._builder.store, {str(ranges) for ranges in kept})
 
-    def _attention_times(self, dit: DiT, ranges: Ranges, shape: Shape, held: list[Engine]) -> dict[str, float]:
-        """Milliseconds for a whole block in each variant. Empty if the engine's own attention is the only one."""
-        attention = buildable_attention(self._builder, dit, ranges, self.settings.attention)
-        if attention == "engine":
+    def _contenders(self, dit: DiT, ranges: Ranges, shape: Shape) -> tuple[str, ...]:
+        """PyTorch's kernel takes the place of hydit's where that is slower, or does not work."""
+        attentions = contenders(self._builder, self.settings.attention, dit, ranges)
+        if self.settings.attention != "auto" or "hopper" not in attentions:
+            return attentions
+        if choice.is_fastest(self._builder.store.folder, dit.arch, dit.dtype, shape):
+            return attentions
+        return tuple("split" if attention == "hopper" else attention for attention in attentions)
+
+    def _bind(self, dit: DiT, wanted: list[Signature], ranges: Ranges, shape: Shape, attention: str) -> EngineRunner:
+        runner = self._loader.bind(dit.arch, wanted, ranges, shape)
+        if attention == "hopper":
+            runner.normed_attention = choice.load_attention(self._builder.store.folder)
+        runner.attention = attention
+        return runner
+
+    def _attention_times(
+        self, dit: DiT, ranges: Ranges, shape: Shape, attentions: tuple[str, ...], held: list[Engine]
+    ) -> dict[str, float]:
+        """Milliseconds for a whole block in each variant. Empty if there is nothing to choose."""
+        if attentions in (("engine",), ("hopper",)):
             return {}
         stage, weights = dit.typical_call()
-        holder = stage_signatures(stage, dit.arch, weights, attention)[0]
-        choices = ["split", "engine"] if attention == "auto" else [attention]
+        holder = stage_signatures(stage, dit.arch, weights, attentions[0])[0]
 
         def measure() -> dict[str, float]:
             times: dict[str, float] = {}
-            for choice in choices:
+            for attention in attentions:
                 try:
-                    times |= self._time_block(dit, ranges, shape, choice, held)
+                    times |= self._time_block(dit, ranges, shape, attention, held)
                 except (EngineError, InputError) as error:
-                    if is_out_of_memory(error) or (choice == choices[-1] and not times):
+                    if is_out_of_memory(error) or (attention == attentions[-1] and not times):
                         raise
-                    log.warning("--trt-attention %s is ruled out: %s", choice, error)
+                    log.warning("--trt-attention %s is ruled out: %s", attention, error)
             return times
 
-        return self._loader.timings(holder, ranges, f"self-attention at {shape[0]}x{shape[1]}", measure, len(choices))
+        return self._loader.timings(holder, ranges, f"{TIMING} {shape[0]}x{shape[1]}", measure, len(attentions))
 
-    def _time_block(self, dit: DiT, ranges: Ranges, shape: Shape, choice: str, held: list[Engine]) -> dict[str, float]:
+    def _time_block(
+        self, dit: DiT, ranges: Ranges, shape: Shape, attention: str, held: list[Engine]
+    ) -> dict[str, float]:
         """The engines join `held`, so that the faster variant need not load them again."""
         stage, like = dit.typical_call()
-        runner = self._loader.bind(dit.arch, stage_signatures(stage, dit.arch, like, choice), ranges, shape)
+        runner = self._bind(dit, stage_signatures(stage, dit.arch, like, attention), ranges, shape, attention)
         held += runner.engines
         weights, inputs = random_arguments(stage, dit.arch, like, *shape, self.device)
-        if choice == "split":
+        if attention == "split":
             kernels = time_kernels(*stage.queries_keys_values(runner, weights, inputs))
             if not kernels:
                 raise InputError("PyTorch has no fused attention for this model here; use --trt-attention engine")
@@ -160,5 +192,7 @@ class TensorRTBackend(Backend):
 
 
 def _describe(attention: str) -> str:
+    if attention == "hopper":
+        return f"{choice.TITLE} between engines"
     where = "in the engine" if attention == IN_ENGINE else f"by {attention}, between engines"
     return f"self-attention {where}"

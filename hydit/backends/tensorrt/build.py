@@ -16,7 +16,7 @@ from hydit.backends.tensorrt.plans import TURING, TURING_TARGET, ProfileShapes, 
 from hydit.backends.tensorrt.pool import pool_for
 from hydit.backends.tensorrt.profiles import Ranges
 from hydit.backends.tensorrt.recipes import graph_digest
-from hydit.backends.tensorrt.signature import Signature, shared_signatures, signatures
+from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.sources import GraphSource
 from hydit.backends.tensorrt.store import Recipe, Store
 from hydit.backends.tensorrt.worker import Outcome, Task
@@ -25,7 +25,6 @@ from hydit.errors import BuildError, EngineError, InputError
 from hydit.host.activity import activity, report_progress
 from hydit.host.advice import tensorrt_command
 from hydit.host.files import require_writable
-from hydit.model.dit import DiT
 from hydit.model.eight_bit import FORMATS
 from hydit.model.precision import DTYPES
 from hydit.model.stages import STAGES, Stage
@@ -44,8 +43,9 @@ _started_lock = threading.Lock()
 
 def _is_slow_to_compile(stage: Stage) -> bool:
     """A block's kernels and the decoder's take seconds to compile, which is worth a worker's own CUDA context."""
-    halves = [half for one in STAGES.values() for half in one.split or ()]
-    return stage.name == DECODE or stage.split is not None or stage in halves
+    parts = [half for one in STAGES.values() for half in one.split or ()]
+    parts += [part for one in STAGES.values() if one.projections for part in one.projections.stages]
+    return stage.name == DECODE or stage.split is not None or stage in parts
 
 
 def _profile_shapes(signature: Signature, ranges: Ranges) -> list[ProfileShapes]:
@@ -216,19 +216,3 @@ class Builder:
             size = self.store.manifest(recipe.name).size
             log.info("Built %s (%s): %.1f MB in %.1f s", recipe.stage, ranges, size / 1e6, outcome.seconds)
         return outcome.built
-
-
-def buildable_attention(builder: Builder, dit: DiT, ranges: Ranges, wish: str) -> str:
-    """Build the engines for this value of --trt-attention. "auto" narrows to one variant if the other is rejected."""
-    builder.start((signature, ranges) for signature in signatures(dit, wish))
-    builder.ensure((signature, ranges) for signature in shared_signatures(dit))
-    if wish == "auto":
-        built = []
-        for attention in ("engine", "split"):
-            wanted = [(signature, ranges) for signature in signatures(dit, attention)]
-            if builder.ensure_optional(wanted, f"--trt-attention {attention} is dropped"):
-                built.append(attention)
-        if built:
-            return "auto" if len(built) == 2 else built[0]
-    builder.ensure((signature, ranges) for signature in signatures(dit, wish))
-    return wish

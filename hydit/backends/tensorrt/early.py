@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.candidates import candidates, contenders
 from hydit.backends.tensorrt.decoder import decoder_source
 from hydit.backends.tensorrt.decoding import wants_engine
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
@@ -46,22 +47,24 @@ def start_building(
 
         size = job.size if job else defaults.sizes[0]
         decoder = None
+        is_new_decoder = False
         if files and not low_vram and wants_engine(settings.vae, profiles, size):
             decoder = _decoder_graph(builder, files, size, dit.dtype)
+            is_new_decoder = builder.store.read_graph(decoder.name) is None
             builder.start_export(decoder)
 
-        wanted = signatures(dit, settings.attention)
         # `auto` has yet to choose its backend, and plain TensorRT would take memory from the loading model.
         may_build = settings.mode == "trt" and (builder.library.is_rtx or not low_vram)
         if job is None or not may_build:
-            for signature in wanted:
+            for signature in signatures(dit, *candidates(settings.attention, dit, device)):
                 builder.start_export(builder.graph_source(signature))
             return
         shape = (job.images * (2 if job.guided else 1), token_count(job.size))
         if profiles.covers(shape):
             ranges, _ = choose_ranges(builder, settings, profiles, dit, shape, job.steps)
+            wanted = signatures(dit, *contenders(builder, settings.attention, dit, ranges))
             builder.start((signature, ranges) for signature in wanted)
-        if files and decoder:  # Last, since its signature needs diffusers, which is slow to import.
+        if files and decoder and is_new_decoder:  # Last, since its signature needs diffusers, which is slow to import.
             with reading(files.vae):
                 signature = decoder.signature()
             builder.start([(signature, ONE_SHAPE)])

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from hydit.backends import measurements, verdicts
+from hydit.backends.hopper.support import CUBINS
 from hydit.backends.tensorrt import history
 from hydit.backends.tensorrt.profiles import FIXED
 from hydit.backends.tensorrt.store import GRAPHS, Store
@@ -54,6 +55,7 @@ def remove_orphans(store: Store) -> None:
 def remove_caches(store: Store) -> None:
     """All else that runs make again by themselves. Calibrations, chosen shapes and counts of use stay."""
     shutil.rmtree(store.folder / GRAPHS, ignore_errors=True)
+    shutil.rmtree(store.folder / CUBINS, ignore_errors=True)
     shutil.rmtree(store.folder / ".locks", ignore_errors=True)
     records = (history.FILE, measurements.FILE, verdicts.FILE)
     for path in store.folder.glob("*"):

@@ -10,7 +10,7 @@ from hydit.backends.sdpa import attend_with
 from hydit.backends.tensorrt.engine import Context, Engine
 from hydit.backends.tensorrt.signature import Signature
 from hydit.model.architecture import Architecture
-from hydit.model.layers import Weights
+from hydit.model.layers import NormedAttention, Weights
 from hydit.model.stages import Outputs, Stage
 
 IN_ENGINE = "engine"
@@ -22,6 +22,8 @@ class EngineRunner:
         self.contexts = contexts
         self.attention = IN_ENGINE
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
+        self.normed_attention: NormedAttention | None = None
+        """If set, it does all of a block's attention, between three engines."""
         size = max(context.scratch_size for context in contexts.values())
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
 
@@ -30,6 +32,8 @@ class EngineRunner:
         return [context.engine for context in self.contexts.values()]
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
+        if stage.projections and self.normed_attention:
+            return stage.projections.function(self, self.normed_attention, weights, *map(Tensor.contiguous, inputs))
         if stage.split and self.attention != IN_ENGINE:
             return stage.run_split(self, partial(attend_with, self.attention), weights, inputs)
         context = self.contexts[Signature.of(stage, self.arch, weights)]

@@ -1,5 +1,6 @@
 """The inputs and outputs of one engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,9 @@ from hydit.model.dit import DiT
 from hydit.model.layers import Weights, working_dtype_of
 from hydit.model.ports import Port, weight_ports
 from hydit.model.stages import Stage
+
+PORTABLE_ATTENTIONS = ("engine", "split")
+"""The values of --trt-attention that run on every GPU."""
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,25 @@ class Signature:
         return {port.name: torch.empty(port.at({}), dtype=port.dtype, device="meta") for port in self.weights}
 
 
+def _stages_for(stage: Stage, attention: str) -> Sequence[Stage]:
+    if attention == "split" and stage.split:
+        return stage.split
+    if attention == "hopper" and stage.projections:
+        return stage.projections.stages
+    return [stage]
+
+
 def stage_signatures(stage: Stage, arch: Architecture, weights: Weights, attention: str) -> list[Signature]:
-    """`attention` is the value of --trt-attention."""
-    stages = []
-    if stage.split is None or attention != "split":
-        stages.append(stage)
-    if stage.split is not None and attention != "engine":
-        stages += stage.split
-    return [Signature.of(one, arch, weights) for one in stages]
+    """`attention` is a value of --trt-attention other than "auto"."""
+    return [Signature.of(one, arch, weights) for one in _stages_for(stage, attention)]
 
 
-def signatures(dit: DiT, attention: str = "auto") -> list[Signature]:
-    """One for each engine that a step of `dit` may call."""
+def signatures(dit: DiT, *attentions: str) -> list[Signature]:
+    """One for each engine that a step of `dit` may call with these attentions, or else with the portable ones."""
     found = []
     for stage, weights in dit.calls():
-        found += stage_signatures(stage, dit.arch, weights, attention)
+        for attention in attentions or PORTABLE_ATTENTIONS:
+            found += stage_signatures(stage, dit.arch, weights, attention)
     return list(dict.fromkeys(found))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.candidates import contenders
 from hydit.backends.tensorrt.pool import worker_count
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Shape, use_counts
 from hydit.backends.tensorrt.signature import Signature, signatures
@@ -46,7 +47,7 @@ def choose_ranges(
         return fixed, None
     if settings.profiles == "dynamic":
         return dynamic, "--trt-profiles is dynamic"
-    wanted = signatures(dit, settings.attention)
+    wanted = signatures(dit, *contenders(builder, settings.attention, dit, fixed))
     lacking = [signature for signature in wanted if builder.is_pending(signature, fixed)]
     if not lacking:
         return fixed, None

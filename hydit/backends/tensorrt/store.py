@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, get_origin
@@ -44,6 +44,9 @@ class Recipe:
     @property
     def name(self) -> str:
         return f"{self.stage}-{self.precision}-{digest(json.dumps(asdict(self)))[:12]}"
+
+    def differs_only_in_shape(self, other: "Recipe") -> bool:
+        return replace(self, profiles=other.profiles) == other
 
     def differences(self, wanted: "Recipe") -> list[str]:
         old = asdict(self)

@@ -22,7 +22,8 @@ from hydit.backends.fused.backend import run_fused
 from hydit.backends.fused.decoder import GroupNorm, fused_decoder
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_and_rotate_, norm_rows
-from hydit.backends.fused.output_quantization import OutputQuantization, quantize_output
+from hydit.backends.fused.output_quantization import quantize_output
+from hydit.model.eight_bit import OutputQuantization
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = OutputQuantization(torch.float16)

@@ -12,7 +12,8 @@ from support import CPU, TINY, run, until
 
 from hydit import Request
 from hydit.backends.tensorrt import early, sizing
-from hydit.backends.tensorrt.build import Builder, buildable_attention
+from hydit.backends.tensorrt.build import Builder
+from hydit.backends.tensorrt.candidates import buildable, contenders
 from hydit.backends.tensorrt.decoder import decoder_signature
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Use, record_use
 from hydit.backends.tensorrt.signature import signatures
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.tensorrt
 GPU = torch.device("cuda", 0) if torch.cuda.is_available() else None
 DIT = DiT.meta(TINY.arch, torch.float16)
 BLOCK = signatures(DIT, "engine")[1]
+BOTH = ("engine", "split")
 FIRST = Ranges.exactly((2, 256))
 SECOND = Ranges.exactly((2, 384))
 
@@ -35,7 +37,7 @@ SECOND = Ranges.exactly((2, 384))
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     builder = Builder(tmp_path_factory.mktemp("engines"), GPU)
-    assert buildable_attention(builder, DIT, FIRST, "auto") == "auto"
+    assert buildable(builder, DIT, FIRST, BOTH) == BOTH
     assert builder.built == 6
     return builder.store.folder
 
@@ -63,14 +65,33 @@ def test_a_variant_that_tensorrt_rejects_is_dropped_once(builder, caplog):
     next(node for node in model.graph.node if node.op_type == "Softmax").op_type = "FromALaterOpset"
     builder.store.write_graph(name, model.SerializeToString())
 
-    assert buildable_attention(builder, DIT, SECOND, "auto") == "split"
+    assert buildable(builder, DIT, SECOND, BOTH) == ("split",)
     assert re.search(r"(?s)--trt-attention engine is dropped, because .*FromALaterOpset", caplog.text)
     caplog.clear()
     with caplog.at_level("INFO", "hydit"):
-        assert buildable_attention(Builder(builder.store.folder, GPU), DIT, SECOND, "auto") == "split"
+        assert buildable(Builder(builder.store.folder, GPU), DIT, SECOND, BOTH) == ("split",)
     assert caplog.text == ""
     with pytest.raises(BuildError, match="could not build the block engine"):
-        buildable_attention(builder, DIT, SECOND, "engine")
+        buildable(builder, DIT, SECOND, ("engine",))
+
+
+@pytest.mark.parametrize(
+    ("timing", "times", "expected"),
+    [
+        ("2x4096 on a card", {"engine": 2.3, "cuDNN": 1.5}, ("split",)),
+        ("2x4096 on a card", {"engine": 1.0, "flash": 1.3}, ("engine",)),
+        ("2x4096 on a card", {"engine": 1.0, "flash": 1.2}, BOTH),
+        ("2x256 on a card", {"engine": 1.0, "flash": 2.0}, BOTH),
+        ("2x4096 on another card", {"engine": 1.0, "flash": 2.0}, BOTH),
+    ],
+)
+def test_a_variant_that_lost_clearly_is_not_built_for_other_shapes(timing, times, expected, builder, monkeypatch):
+    monkeypatch.setattr("hydit.backends.tensorrt.candidates.describe", lambda device: "a card")
+    builder.device = torch.device("cuda", 0)
+    builder.store.record_choice(builder.recipe(BLOCK, FIRST).name, f"self-attention at {timing}", {"ms": times})
+    assert contenders(builder, "auto", DIT, SECOND) == expected
+    assert contenders(builder, "auto", DIT, FIRST) == BOTH
+    assert contenders(builder, "engine", DIT, SECOND) == ("engine",)
 
 
 def test_an_accident_is_not_taken_for_a_rejection(builder):

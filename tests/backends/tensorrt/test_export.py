@@ -41,7 +41,9 @@ def session(signature):
 
 
 @pytest.mark.parametrize(
-    "signature", [*signatures(OUTLINE), EIGHT_BIT, WITH_PICTURE], ids=lambda signature: signature.stage.name
+    "signature",
+    [*signatures(OUTLINE, "engine", "split", "hopper"), EIGHT_BIT, WITH_PICTURE],
+    ids=lambda signature: signature.stage.name,
 )
 def test_each_stage_at_several_shapes(signature):
     run = session(signature)

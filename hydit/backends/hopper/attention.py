@@ -1,0 +1,189 @@
+"""Launching `attention.cu`. Tensors are [batch, tokens, heads, 88], and may be slices of a fused projection."""
+
+import ctypes
+import hashlib
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from hydit.backends.hopper.nvrtc import Kernel, cached_cubin, checked, driver_context
+from hydit.backends.hopper.support import CUBINS, HEAD_SIZE, kernel_digest
+from hydit.errors import EngineError
+from hydit.model.eight_bit import FP8, INT8, OutputQuantization
+from hydit.model.layers import EPSILON, HeadNorm
+
+PADDED_HEAD_SIZE = 96
+STRIP_QUERIES = 128
+TILE_KEYS = 128
+CHUNK_CHANNELS = 32  # The width of the 64-byte swizzle.
+STAGES = 4
+CLUSTER_BLOCKS = 2
+THREADS = 384
+SHARED_BYTES = 2 * STAGES * TILE_KEYS * PADDED_HEAD_SIZE * 2 + 2048  # With room for alignment and the barriers.
+KEY_NORM_WARPS = 4
+TMA_ALIGNMENT = 16  # Bytes.
+
+_TensorMap = ctypes.c_uint64 * 16
+
+
+class _HeadNorm(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in HeadNorm._fields)
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        ("queries", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("output_scale", ctypes.c_void_p),
+        ("output_factor", ctypes.c_float),
+        ("rate", ctypes.c_float),
+        ("query_stride", ctypes.c_int),
+        ("batch", ctypes.c_int),
+        ("heads", ctypes.c_int),
+        ("tokens", ctypes.c_int),
+        ("keys", ctypes.c_int),
+    )
+
+
+class _Kernels(NamedTuple):
+    attention: Kernel
+    normalize_keys: Kernel
+
+
+_loaded: dict[tuple[torch.device, torch.dtype, torch.dtype], _Kernels] = {}
+"""For good, since CUDA graphs hold their addresses."""
+
+
+def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
+    return {
+        "BFLOAT16": int(dtype == torch.bfloat16),
+        "OUTPUT_FP8": int(output_dtype == FP8.dtype),
+        "OUTPUT_INT8": int(output_dtype == INT8.dtype),
+        "EPSILON": f"{EPSILON}f",
+        "STRIP_QUERIES": STRIP_QUERIES,
+        "TILE_KEYS": TILE_KEYS,
+        "CHUNK_CHANNELS": CHUNK_CHANNELS,
+        "STAGES": STAGES,
+        "CLUSTER_BLOCKS": CLUSTER_BLOCKS,
+        "THREADS": THREADS,
+    }
+
+
+class HopperAttention:
+    """A `NormedAttention`. The engine folder keeps what it compiles."""
+
+    def __init__(self, engine_dir: Path) -> None:
+        self._folder = engine_dir / CUBINS
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        query_norm: HeadNorm,
+        key_norm: HeadNorm | None = None,
+        quantization: OutputQuantization | None = None,
+    ) -> Tensor:
+        quantization = quantization or OutputQuantization(q.dtype)
+        batch, tokens, heads, _ = q.shape
+        _require_layout(q, q.shape, q.dtype)
+        for tensor in (k, v):
+            _require_layout(tensor, (batch, k.shape[1], heads, HEAD_SIZE), q.dtype)
+        scale = None if quantization.scale is None else quantization.scale.to(q.dtype)
+        out = torch.empty(batch, tokens, heads * HEAD_SIZE, dtype=quantization.dtype, device=q.device)
+        problem = _Problem(
+            queries=q.data_ptr(),
+            out=out.data_ptr(),
+            output_scale=None if scale is None else scale.data_ptr(),
+            output_factor=1 / quantization.step,
+            rate=math.log2(math.e) / math.sqrt(HEAD_SIZE),
+            query_stride=_token_stride(q),
+            batch=batch,
+            heads=heads,
+            tokens=tokens,
+            keys=k.shape[1],
+        )
+        jobs = math.ceil(tokens / (STRIP_QUERIES * CLUSTER_BLOCKS)) * heads * batch
+        room = torch.cuda.get_device_properties(q.device).multi_processor_count // CLUSTER_BLOCKS
+        blocks = min(jobs, room) * CLUSTER_BLOCKS
+        stream = torch.cuda.current_stream(q.device)
+        with driver_context(q.device):
+            kernels = self._kernels(q.device, q.dtype, out.dtype)
+            if key_norm:
+                k = _normalized_keys(kernels.normalize_keys, k, key_norm)
+            kernels.attention.launch(blocks, stream, _tensor_map(k), _tensor_map(v), problem, _addresses(query_norm, q))
+        return out
+
+    def _kernels(self, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
+        key = (device, dtype, output_dtype)
+        if key not in _loaded:
+            recipe = f"{kernel_digest()} {torch.version.cuda} {dtype} {output_dtype}"
+            path = self._folder / f"attention-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+            module = checked(driver.cuModuleLoadData(cached_cubin(path, "attention.cu", macros(dtype, output_dtype))))
+            attention = Kernel(module, "attention", THREADS, SHARED_BYTES)
+            _loaded[key] = _Kernels(attention, Kernel(module, "normalize_keys", 32 * KEY_NORM_WARPS))
+        return _loaded[key]
+
+
+def _token_stride(tensor: Tensor) -> int:
+    """PyTorch reports any stride for an axis of one."""
+    return tensor.stride(1) if tensor.shape[1] > 1 else tensor.stride(0)
+
+
+def _require_layout(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """The kernel sees only addresses, and would read a wrong tensor as a right one."""
+    stride = _token_stride(tensor)
+    wanted = (shape[1] * stride, stride, HEAD_SIZE, 1)
+    strides = zip(tensor.shape, tensor.stride(), wanted, strict=True)
+    is_laid_out = all(size == 1 or actual == expected for size, actual, expected in strides)
+    is_aligned = tensor.data_ptr() % TMA_ALIGNMENT == 0 and stride * tensor.element_size() % TMA_ALIGNMENT == 0
+    is_right_type = tensor.dtype == dtype and dtype in (torch.float16, torch.bfloat16)
+    if not (tensor.shape == shape and shape[3] == HEAD_SIZE and is_right_type and is_laid_out and is_aligned):
+        given = f"{tensor.dtype}{list(tensor.shape)} with strides {list(tensor.stride())}"
+        raise EngineError(f"hydit's attention kernel cannot take {given}")
+
+
+def _addresses(norm: HeadNorm, x: Tensor) -> _HeadNorm:
+    affine = (x.dtype, (HEAD_SIZE,))
+    table = (torch.float32, (x.shape[1], HEAD_SIZE // 2))
+    for tensor, (dtype, shape) in zip(norm, (affine, affine, table, table), strict=True):
+        if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, x.device) or not tensor.is_contiguous():
+            raise EngineError(f"hydit's attention kernel needs a contiguous {dtype}{list(shape)} for a norm")
+    return _HeadNorm(*(tensor.data_ptr() for tensor in norm))
+
+
+def _normalized_keys(kernel: Kernel, k: Tensor, norm: HeadNorm) -> Tensor:
+    batch, tokens, heads, _ = k.shape
+    padded = k.new_empty(batch, tokens, heads, PADDED_HEAD_SIZE)
+    pointers = map(ctypes.c_void_p, (k.data_ptr(), padded.data_ptr()))
+    sizes = map(ctypes.c_int, (_token_stride(k), batch, tokens, heads))
+    blocks = math.ceil(batch * tokens / KEY_NORM_WARPS)
+    kernel.launch(blocks, torch.cuda.current_stream(k.device), *pointers, _addresses(norm, k), *sizes)
+    return padded[..., :HEAD_SIZE]
+
+
+def _tensor_map(tensor: Tensor) -> Any:
+    """TMA counts axes from the innermost."""
+    batch, keys, heads, _ = tensor.shape
+    head_stride = tensor.stride(2) if heads > 1 else HEAD_SIZE
+    strides = (head_stride, _token_stride(tensor), keys * _token_stride(tensor))
+    box = (CHUNK_CHANNELS, 1, TILE_KEYS // CLUSTER_BLOCKS, 1)
+    reply = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4,
+        tensor.data_ptr(),
+        [driver.cuuint64_t(size) for size in (HEAD_SIZE, heads, keys, batch)],
+        [driver.cuuint64_t(stride * tensor.element_size()) for stride in strides],
+        [driver.cuuint32_t(size) for size in box],
+        [driver.cuuint32_t(1) for _ in box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    encoded = checked(reply)
+    return _TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(_TensorMap)))

@@ -1,0 +1,156 @@
+"""The Hopper kernel: compiling it anywhere, and on such a GPU its results against float32."""
+
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support import needs_hopper, run
+
+from hydit.backends.hopper import choice
+from hydit.backends.probes import relative_error
+from hydit.errors import EngineError
+from hydit.model.architecture import Architecture
+from hydit.model.eight_bit import FP8, INT8, OutputQuantization
+from hydit.model.layers import HeadNorm, attend, normed_attention
+
+pytest.importorskip("cuda.bindings")
+from hydit.backends.hopper import nvrtc
+from hydit.backends.hopper.attention import HopperAttention, macros
+
+GPU = torch.device("cuda", 0)
+HALF = macros(torch.float16, torch.float16)
+SIZES = [(1, 1, 1, 1), (3, 323, 3, 323), (2, 1000, 16, 333), (1, 129, 17, 8), (2, 257, 5, 128), (2, 4096, 16, 4096)]
+"""Batch, tokens, heads and keys."""
+
+
+def on_hopper(test):
+    return pytest.mark.gpu(needs_hopper(test))
+
+
+def arguments(batch, tokens, heads, keys, dtype=torch.float16, gain=1):
+    """With as many keys as tokens, it is self-attention over slices of one projection."""
+    generator = torch.Generator(GPU).manual_seed(0)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, device=GPU).to(dtype)
+
+    angles = draw(tokens, 44).float()
+    query_norm = HeadNorm(gain * draw(88), draw(88), angles.cos(), angles.sin())
+    q, k, v = (3 * draw(batch, tokens, 3, heads, 88) + 1).unbind(2)
+    if keys == tokens:
+        return q, k, v, query_norm, query_norm._replace(weight=draw(88), bias=draw(88))
+    return q.contiguous(), *draw(2, batch, keys, heads, 88), query_norm, None
+
+
+def in_float32(q, k, v, *norms):
+    exact_norms = [norm and HeadNorm(*(tensor.float() for tensor in norm)) for norm in norms]
+    return normed_attention(q.float(), k.float(), v.float(), *exact_norms)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "output"),
+    [
+        (torch.float16, torch.float16),
+        (torch.bfloat16, torch.bfloat16),
+        (torch.float16, FP8.dtype),
+        (torch.float16, INT8.dtype),
+    ],
+)
+def test_it_compiles_with_no_spill_and_no_serialised_products(dtype, output):
+    cubin, report = nvrtc.compile_cubin("attention.cu", macros(dtype, output))
+    assert cubin.startswith(b"\x7fELF")
+    assert report.count(" 0 bytes spill stores") == 2
+    assert "warning" not in report.lower()
+    assert "Performance Loss" not in report
+
+
+def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again():
+    path = Path("cubins/attention")
+    cubin = nvrtc.cached_cubin(path, "attention.cu", HALF)
+    assert nvrtc.cached_cubin(path, "no such file", HALF) == cubin
+    path.write_bytes(path.read_bytes()[:-1])
+    assert nvrtc.cached_cubin(path, "attention.cu", HALF) == cubin
+
+
+def test_a_failed_compilation_quotes_the_compiler():
+    with pytest.raises(EngineError, match='"STAGES" is undefined'):
+        nvrtc.compile_cubin("attention.cu", {name: value for name, value in HALF.items() if name != "STAGES"})
+
+
+@pytest.mark.parametrize(
+    "q",
+    [torch.zeros(1, 3, 4, 88).half().transpose(1, 2), torch.zeros(1, 4, 3, 88), torch.zeros(1, 4, 3, 64).half()],
+    ids=["by head", "float32", "another head size"],
+)
+def test_tensors_that_it_would_misread_are_refused(q, tmp_path):
+    with pytest.raises(EngineError, match="cannot take"):
+        HopperAttention(tmp_path)(q, q, q, None)
+
+
+@on_hopper
+@pytest.mark.parametrize("size", SIZES, ids=str)
+@pytest.mark.parametrize(("dtype", "gain"), [(torch.float16, 1), (torch.float16, 300), (torch.bfloat16, 1)])
+def test_it_is_as_near_float32_as_pytorch_is(size, dtype, gain, engine_dir):
+    given = arguments(*size, dtype, gain)
+    before = [tensor.clone() for tensor in given[:3]]
+    expected = in_float32(*given)
+    error = relative_error(HopperAttention(engine_dir)(*given), expected)
+    assert error <= 1.5 * relative_error(normed_attention(*given), expected) + 1e-4
+    assert all(map(torch.equal, before, given))
+
+
+@on_hopper
+@pytest.mark.parametrize("form", [FP8, INT8], ids=lambda form: form.name)
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_its_eight_bit_output_is_rounded_and_saturates(form, is_scaled, engine_dir):
+    q, k, v, query_norm, _ = arguments(2, 131, 3, 333)
+    v[..., 0] += 1000
+    scale = torch.linspace(1, 3, 3 * 88, device=GPU).half() if is_scaled else None
+    quantization = OutputQuantization(form.dtype, form.input_step, scale)
+    rounded = HopperAttention(engine_dir)(q, k, v, query_norm, quantization=quantization).float()
+    exact = in_float32(q, k, v, query_norm, None) * (scale if is_scaled else 1)
+    assert (rounded == form.encode(exact, form.input_step).float()).float().mean() > 0.9
+    assert rounded.max() == form.limit
+
+
+@on_hopper
+def test_a_new_thread_gets_the_same_bits(engine_dir):
+    given = arguments(2, 1000, 16, 1000)
+    first = HopperAttention(engine_dir)(*given)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(HopperAttention(engine_dir), *given).result(), first)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [(lambda q, k, v, *_: attend(q, k, v), "from PyTorch, and the limit"), (None, "TypeError")],
+    ids=["wrong", "broken"],
+)
+def test_a_kernel_that_fails_is_ruled_out_with_a_warning(kernel, message, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(choice, "load_attention", lambda folder: kernel)
+    assert not choice.is_fastest(tmp_path, Architecture(), torch.float16, (2, 256))
+    assert message in caplog.text
+
+
+@on_hopper
+def test_a_slower_kernel_is_not_chosen(tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "load_attention", lambda folder: normed_attention)
+    assert not choice.is_fastest(tmp_path, Architecture(), torch.float16, (2, 4096))
+
+
+@on_hopper
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
+def test_compute_sanitizer_finds_no_stray_access_at_odd_sizes(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Or a stray access would land in PyTorch's pool.
+    tests = ("-q", __file__, "-k", "(as_near and not 4096) or eight_bit_output")
+    kernels = ("--kernel-name", "kne=attention", "--kernel-name", "kne=normalize_keys")
+    reply = run("compute-sanitizer", *kernels, "--report-api-errors", "no", sys.executable, "-m", "pytest", *tests)
+    if "Device not supported" in reply.stdout:
+        pytest.skip("compute-sanitizer does not support this device")
+    assert reply.returncode == 0, reply.stdout[-3000:]
+    assert "19 passed" in reply.stdout
+    assert "ERROR SUMMARY: 0 errors" in reply.stdout
