@@ -13,6 +13,7 @@ from hydit.cli import app, batch, bench, build, calibrate, doctor, download, eng
 from hydit.cli.request_flags import LATER_FLAGS
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.advice import is_checkout
+from hydit.host.imports import hide_unused_packages
 from hydit.host.version import __version__
 
 COMMANDS = {
@@ -102,6 +103,9 @@ def run_program(arguments: Sequence[str] | None = None) -> NoReturn:
             sys.stderr.flush()
             os._exit(statuses[0])
 
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    if words[:1] == ["sample"]:
+        hide_unused_packages()
     atexit.register(leave)  # Before any library's handler, so that it runs after them all.
     statuses.append(main(arguments))
     sys.exit(statuses[0])

@@ -65,11 +65,6 @@ def check_and_start(options: argparse.Namespace, files: ModelFiles, requests: Se
     start_building(shared.make_settings(options), resolve_device(options.device), files, checkpoint, requests[0])
 
 
-def import_model_libraries() -> None:
-    from diffusers import AutoencoderKL  # noqa: F401
-    from transformers import BertModel, T5EncoderModel  # noqa: F401
-
-
 def generate(pipeline: "Pipeline", on_phase: Callable[[str], None], request: Request) -> list["Picture"]:
     with progress_bar() as progress:
         return pipeline.generate(request, progress, on_phase=on_phase).pictures

@@ -1,17 +1,14 @@
 """A command's phases: each is shown as it begins, and their times add up to the whole."""
 
-import gc
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
 
 _TITLES = {
-    "import": "Importing the libraries and finding the model",
+    "import": "Importing PyTorch and finding the model",
     "enhance": "Rewriting the prompt",
-    "load": "Loading the model",
+    "load": "Loading the model and its libraries",
     "prepare": "Preparing",
     "text": "Encoding the prompt",
     "decode": "Decoding",
@@ -37,15 +34,3 @@ class Phases:
         self.begin(self._current)
         times = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self._seconds.items())
         log.info("Seconds: %s; %.2f in all", times, sum(self._seconds.values()))
-
-
-@contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """Importing the libraries makes many objects and no garbage, and the collector would keep searching them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # With `unfreeze`, this makes them all old, without the search that would come next.
-        gc.unfreeze()
-        gc.enable()

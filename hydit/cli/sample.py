@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from hydit.cli import local, restore, upstream
 from hydit.cli import options as shared
 from hydit.cli.output import Output
-from hydit.cli.phases import Phases, without_garbage_collection
+from hydit.cli.phases import Phases
 from hydit.cli.request_flags import add_request, request_values
 from hydit.cli.sweep import Sweep
 from hydit.components.rewriting import DEFAULT_REWRITER, enhance
 from hydit.errors import InputError, require_range
+from hydit.host.imports import without_garbage_collection
 from hydit.request.fields import request_arguments
 from hydit.request.recipe import Recipe, read_recipe
 from hydit.request.request import Request, settled_seed
@@ -88,7 +89,6 @@ def _here(
             pictures = {name: getattr(first, name) for name in ("image", "mask", "control", "reference")}
             requests = [replace(requests[0], **pictures)]  # They have been read.
         local.check_and_start(options, files, requests)
-        local.import_model_libraries()
     if options.enhance:  # The rewriter is gone before the model loads.
         phases.begin("enhance")
         rewrite = cache(lambda prompt: enhance(Request(prompt), options.enhance_model, options.device).prompt)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,13 +17,15 @@ from hydit.components.device_weights import FileWeights
 from hydit.components.full_vae import FullVae
 from hydit.components.text_encoders import TextEncoders
 from hydit.components.vae_decoder import VaeDecoder
-from hydit.host.devices import synchronize
+from hydit.host.devices import device_guard, synchronize
+from hydit.host.imports import are_model_libraries_imported, while_importing_model_libraries
 from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.pipeline.calibration import scales_for
 from hydit.pipeline.model_config import ModelConfig
 from hydit.request.job import Job
 from hydit.request.settings import EIGHT_BIT_PRECISIONS
 from hydit.weights.adapter_reader import AdapterReader
+from hydit.weights.scales import Scales, stored_scales
 from hydit.weights.single_file import packed_components
 
 log = logging.getLogger(__name__)
@@ -57,10 +60,13 @@ class LoadedModel:
         self.config = config
         files = config.files
         device = config.device
+        weights = None
+        if kept.adapters is None and not are_model_libraries_imported():
+            weights = _weights_while_importing(config)
         self.encoders = kept.encoders or TextEncoders(files, config.arch, device, config.dtype, config.low_vram)
         self.vae = kept.vae or VaeDecoder.load(files.vae, device, config.dtype)
         self.full_vae = kept.full_vae or FullVae(files.vae, self.vae, device, tiled=config.low_vram)
-        self.adapters = kept.adapters or _load_dit(config, self.encoders)
+        self.adapters = kept.adapters or _load_dit(config, self.encoders, weights)
         self._backends = dict(kept.backends)
         if config.backend_key not in self._backends:
             usual_size = config.defaults.sizes[0]
@@ -83,14 +89,31 @@ class LoadedModel:
         return Denoiser(self.adapters.dit, self.backend, graphs=not self.config.low_vram, check=check)
 
 
-def _load_dit(config: ModelConfig, encoders: TextEncoders) -> ActiveAdapters:
+def _weights_while_importing(config: ModelConfig) -> FileWeights | None:
+    """None if they have yet to be calibrated, which takes the encoders."""
+    scales = None
+    if config.precision in EIGHT_BIT_PRECISIONS:
+        scales = stored_scales(config.settings, config.files.read_checkpoint(), config.precision)
+        if scales is None:
+            return None
+    return while_importing_model_libraries(partial(_upload, config, scales))
+
+
+def _upload(config: ModelConfig, scales: Scales | None) -> FileWeights:
+    on_host = PROMPT_MATRICES if config.low_vram else ()
+    with device_guard(config.device):
+        weights = FileWeights(config.files, config.device, config.dtype, scales, on_host)
+        torch.cuda.empty_cache()
+    return weights
+
+
+def _load_dit(config: ModelConfig, encoders: TextEncoders, weights: FileWeights | None) -> ActiveAdapters:
     unused = [] if config.files.own_dit else packed_components(config.files.dit)
     if unused:
         file = config.files.dit.name
         log.info("%s also holds %s, which go unused. Give it as --model-root to use them.", file, ", ".join(unused))
     encoders.change({}, {})  # They may still hold the last model's LoRAs.
-    scales = scales_for(config, encoders) if config.precision in EIGHT_BIT_PRECISIONS else None
-    on_host = PROMPT_MATRICES if config.low_vram else ()
-    weights = FileWeights(config.files, config.device, config.dtype, scales, on_host)
-    torch.cuda.empty_cache()
+    if weights is None:
+        scales = scales_for(config, encoders) if config.precision in EIGHT_BIT_PRECISIONS else None
+        weights = _upload(config, scales)
     return ActiveAdapters(AdapterReader(config.files, config.arch), weights, encoders, config.low_vram)

@@ -3,6 +3,7 @@
 It imports PyTorch only to export, so a build from a stored graph starts at once.
 """
 
+import gc
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from hydit.backends.tensorrt.library import load_library
 from hydit.backends.tensorrt.plans import ProfileShapes, build_plan, compile_kernels
 from hydit.backends.tensorrt.store import Recipe, Store
 from hydit.errors import EngineError, is_out_of_memory
+from hydit.host.imports import hide_unused_packages
 
 PRELOAD = "--preload"
 _SLOW_IMPORTS = ("diffusers.models.autoencoders.autoencoder_kl", "onnxscript", "torch.onnx")
@@ -97,6 +99,8 @@ def main() -> None:
     logger = logging.getLogger("hydit")
     logger.setLevel(logging.INFO)
     logger.addHandler(records)
+    hide_unused_packages()
+    gc.set_threshold(100_000)  # Most of its short life is imports, which make no garbage.
     if PRELOAD in sys.argv:
         for module in _SLOW_IMPORTS:
             import_module(module)

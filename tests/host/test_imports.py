@@ -1,0 +1,49 @@
+import sys
+
+import pytest
+from support import ROOT, run
+
+from hydit.weights.locate import DEMO_ROOT
+
+WATCHED_START = """
+import sys, threading
+import hydit
+from hydit.pipeline import loaded_model
+
+upload = loaded_model._upload
+threads = []
+imported = []
+
+def watched_upload(*arguments):
+    threads.append(threading.current_thread())
+    return upload(*arguments)
+
+def note_import(event, details):
+    if event == "import" and threading.current_thread() in threads:
+        imported.append(details[0])
+
+loaded_model._upload = watched_upload
+sys.addaudithook(note_import)
+interval = sys.getswitchinterval()
+hydit.Pipeline(sys.argv[1], precision=sys.argv[2], mode="torch", scales=sys.argv[3] or None)
+print(threads != [threading.main_thread()], imported, sys.getswitchinterval() == interval)
+"""
+
+
+@pytest.mark.parametrize("eight_bits", [False, True])
+def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(eight_bits, upstream_root, monkeypatch):
+    scales = ROOT / "tests/released/files/scales.safetensors"
+    arguments = (DEMO_ROOT, "int8", scales) if eight_bits else (upstream_root, "fp16", "")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    reply = run(sys.executable, "-c", WATCHED_START, *arguments)
+    assert reply.stdout == "True [] True\n", reply.stderr
+
+
+def test_the_sample_command_imports_no_optional_package():
+    pytest.importorskip("peft")  # diffusers would import it.
+    reply = run(
+        sys.executable, "-X", "importtime", ROOT / "sample_t2i.py", "--demo", "--steps", 1, "--infer-mode", "torch"
+    )
+    assert reply.returncode == 0, reply.stderr[-2000:]
+    assert " diffusers.utils" in reply.stderr
+    assert " peft." not in reply.stderr
