@@ -15,8 +15,10 @@ from hydit.errors import StoppedError
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
 from hydit.server.service import GenerationRequest
+from hydit.tools.bench.memory import PeakMemory
 from hydit.weights.checkpoint import read_checkpoint
 
+both_modes = pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
 LORAS = [[], ["one"], ["two:0.5"], ["one:0.3", "two"]]
 REQUESTS = [{"size": (256, 256 + 32 * (i % 3)), "seed": i, "loras": LORAS[i % 4], "steps": 3} for i in range(8)]
 
@@ -45,7 +47,7 @@ def test_over_http(start_site):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
+@both_modes
 def test_from_threads_on_the_gpu(mode, make_service, engine_dir):
     settings = {"mode": mode, "engine_dir": engine_dir}
     service = make_service(**settings)
@@ -86,11 +88,11 @@ def test_stop_during_an_engine_build_ends_within_one_engine(make_service, tmp_pa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
-def test_at_full_size_http_keeps_up_with_the_pipeline_in_flat_memory(mode, start_site, full_root, engine_dir):
+@both_modes
+def test_at_full_size_http_keeps_up_with_the_pipeline(mode, start_site, full_root, engine_dir):
     site = start_site(None, root=full_root, mode=mode, engine_dir=engine_dir)
     pipeline = site.service.workers.pipeline
-    for text in ("warm", "up"):
+    for text in ("warm", "it", "up"):
         pipeline(text, steps=25)
     start = time.perf_counter()
     alone = [pipeline(f"picture {seed}", steps=25, seed=seed).pictures[0].image for seed in range(8)]
@@ -108,12 +110,20 @@ def test_at_full_size_http_keeps_up_with_the_pipeline_in_flat_memory(mode, start
     for image, reply in zip(alone, replies, strict=True):
         assert (decoded(reply.json()["data"][0]["b64_json"]) == pixels(image)).all()
 
+
+@pytest.mark.gpu
+@both_modes
+def test_at_full_size_gpu_memory_stays_flat(mode, start_site, full_root, engine_dir):
+    site = start_site(None, root=full_root, mode=mode, engine_dir=engine_dir, profiles="fixed")
+
     def used_after(numbers):
         for number in numbers:
             size = ("1024x1024", "1280x768", "768x1024")[number // 8 % 3]
             assert post(site.url, 600, prompt=str(number), size=size, loras=LORAS[number // 2 % 4]).is_success
-        free, total = torch.cuda.mem_get_info()
-        return total - free
+        memory = PeakMemory(torch.device("cuda", 0))
+        memory.sample()
+        return memory.gigabytes
 
-    warm = used_after(range(48))
-    assert used_after(range(48, 264)) - warm < 200e6
+    warm, *later = (used_after(range(first, first + 48)) for first in range(0, 240, 48))
+    print(f"{mode}: {warm:.2f} GB after 48 requests, and then", *(f"{used:.2f}" for used in later))
+    assert max(later) - warm < 0.2
