@@ -12,7 +12,7 @@ from hydit.backends.base import Backend, Variant
 from hydit.backends.failures import backend_failures
 from hydit.backends.verdicts import PASSED
 from hydit.backends.weight_check import WeightCheck
-from hydit.components.graphs import Graph, side_stream
+from hydit.components.graphs import Graph, can_capture, side_stream
 from hydit.errors import EngineError
 from hydit.host.devices import device_guard, synchronize
 from hydit.host.private_torch import flatten_tensors
@@ -127,7 +127,7 @@ class Denoiser:
                     self._load(latents.shape, others, failure)
 
     def _captures(self, shape: _LoadedShape) -> bool:
-        return self._graphs and shape.variant.backend.graphs
+        return self._graphs and shape.variant.backend.graphs and can_capture()
 
     def _step(self, shape: _LoadedShape, arguments: tuple[Any, ...]) -> Step:
         latents, _, conditioning, rotary, *_ = arguments

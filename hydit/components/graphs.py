@@ -40,6 +40,11 @@ def side_stream() -> Iterator[torch.cuda.Stream]:
         main.wait_stream(side)
 
 
+def can_capture() -> bool:
+    """Graphs need PyTorch's own allocator. ComfyUI chooses cudaMallocAsync, under which a capture fails."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 class Graph:
     """A function of tensors whose shapes never change. Graphs that run in turn may share a memory `pool`."""
 
@@ -62,11 +67,11 @@ class Graph:
 
 
 def time_ms(function: Callable[[], object], repeats: int = 7) -> float:
-    """The median GPU time of a function, free of launch costs."""
-    graph = Graph(function)
+    """The median GPU time of a function, free of launch costs where steps are too."""
+    replay = Graph(function).replay if can_capture() else function
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
-        graph.replay()
+        replay()
         event.record()
     events[-1].synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))

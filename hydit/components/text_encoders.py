@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydit.components.graphs import Graph
+from hydit.components.graphs import Graph, can_capture
 from hydit.components.packing import allocate_like
 from hydit.components.tokenizers import bert_tokenizer, pad_or_truncate, t5_tokenizer
 from hydit.errors import InputError, NonFiniteError
@@ -60,7 +60,7 @@ class _Encoder:
         self._dtype = dtype
         model.set_input_embeddings(None)
         self._originals: dict[str, Tensor] = {}
-        self._graphed = device.type == "cuda" and not streamed
+        self._graphed = device.type == "cuda" and not streamed and can_capture()
         self._prompts = 0
         self._graph: Graph | None = None
         self._weights = dict(model.named_parameters())

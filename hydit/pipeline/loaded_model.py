@@ -17,7 +17,7 @@ from hydit.components.device_weights import FileWeights
 from hydit.components.full_vae import FullVae
 from hydit.components.text_encoders import TextEncoders
 from hydit.components.vae_decoder import VaeDecoder
-from hydit.host.devices import device_guard, synchronize
+from hydit.host.devices import synchronize
 from hydit.host.imports import are_model_libraries_imported, while_importing_model_libraries
 from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.pipeline.calibration import scales_for
@@ -100,8 +100,9 @@ def _weights_while_importing(config: ModelConfig) -> FileWeights | None:
 
 
 def _upload(config: ModelConfig, scales: Scales | None) -> FileWeights:
+    """The thread that loads the model holds its `device_guard`, so another one here would wait for ever."""
     on_host = PROMPT_MATRICES if config.low_vram else ()
-    with device_guard(config.device):
+    with torch.cuda.device(config.device if config.device.type == "cuda" else -1):
         weights = FileWeights(config.files, config.device, config.dtype, scales, on_host)
         torch.cuda.empty_cache()
     return weights

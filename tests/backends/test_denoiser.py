@@ -48,6 +48,7 @@ def denoiser(monkeypatch):
             return self.function(*self.inputs)
 
     monkeypatch.setattr(denoiser_module, "Graph", StaticBuffers)
+    monkeypatch.setattr(denoiser_module, "can_capture", lambda: True)
     monkeypatch.setattr(denoiser_module, "side_stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     return Denoiser(random_dit(TINY.arch, CPU, torch.float32), backend)

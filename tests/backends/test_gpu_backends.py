@@ -195,7 +195,7 @@ def test_the_loop_never_waits_and_still_names_a_nan(mode, tiny_root, engine_dir)
 def test_the_encoders_graphs_serve_prompts_of_every_length(tiny_root, pipeline):
     graphed, streamed = (Pipeline(tiny_root, mode="torch", low_vram=low).encoders for low in (False, True))
     with torch.inference_mode():
-        graphed("a dog")
+        graphed("a dog", "a fox", "an owl")  # The first prompts run with no graph.
     calls = []
     for encoder in (graphed.bert, graphed.t5):
         encoder.model.register_forward_hook(lambda *_: calls.append(1))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from support import PROMPT, ROOT, pixels, run
 
 from hydit import Pipeline
@@ -16,6 +17,7 @@ from hydit.backends.fused import backend as fused
 from hydit.backends.tensorrt.engine import Engine
 from hydit.components.graphs import side_stream
 from hydit.pictures import read_settings
+from hydit.pictures.metrics import psnr
 
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
@@ -106,3 +108,13 @@ def test_new_sizes_get_fixed_profiles_and_old_ones_leave_the_gpu(engine_dir, cap
         pipeline(PROMPT, steps=2, size=(256, 304))
     assert "runs on the slower, dynamic profile: --trt-profiles is dynamic" in caplog.text
     assert pipeline.backend.notes[2, 304].startswith("dynamic profile")
+
+
+@both_modes
+def test_with_cudas_own_allocator_it_runs_without_graphs(mode, engine_dir):
+    flags = ("--demo", "--infer-mode", mode, "--engine-dir", engine_dir, "--prompt", PROMPT, "--output", "picture.png")
+    variables = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    reply = run(sys.executable, ROOT / "sample_t2i.py", *flags, env=variables)
+    assert reply.returncode == 0, reply.stderr
+    expected = Pipeline(demo=True, mode="torch")(PROMPT).pictures[0].image
+    assert psnr(Image.open("picture.png"), expected) > 40

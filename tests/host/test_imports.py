@@ -25,17 +25,20 @@ def note_import(event, details):
 loaded_model._upload = watched_upload
 sys.addaudithook(note_import)
 interval = sys.getswitchinterval()
-hydit.Pipeline(sys.argv[1], precision=sys.argv[2], mode="torch", scales=sys.argv[3] or None)
+hydit.Pipeline(sys.argv[1], precision=sys.argv[2], mode="torch", scales=sys.argv[3] or None, device=sys.argv[4])
 print(threads != [threading.main_thread()], imported, sys.getswitchinterval() == interval)
 """
 
 
 @pytest.mark.parametrize("eight_bits", [False, True])
-def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(eight_bits, upstream_root, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(
+    device, eight_bits, upstream_root, monkeypatch
+):
     scales = ROOT / "tests/released/files/scales.safetensors"
     arguments = (DEMO_ROOT, "int8", scales) if eight_bits else (upstream_root, "fp16", "")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    reply = run(sys.executable, "-c", WATCHED_START, *arguments)
+    reply = run(sys.executable, "-c", WATCHED_START, *arguments, device, timeout=120)
     assert reply.stdout == "True [] True\n", reply.stderr
 
 

@@ -252,5 +252,13 @@ def test_on_the_gpu(mode, engine_dir):
         assert psnr(draw(pipe, PROMPT, pag_scale=scale, **options)[0], image) > 35
     pipe.enable_model_cpu_offload()
     assert psnr(draw(pipe, PROMPT, pag_scale=0, **options)[0], expected[0]) > 35
+
+    prompts = [f"a {colour} circle on a white background" for colour in ("red", "green", "blue", "yellow", "purple")]
+    options["num_inference_steps"] = 25
+    exact = [draw(pipe, prompt, pag_scale=0, **options)[0] for prompt in prompts]
     hydit.accelerate(pipe, mode=mode, engine_dir=engine_dir, preset="turbo")
-    assert psnr(draw(pipe, PROMPT, pag_scale=0, **options)[0], expected[0]) > 15
+    decibels = sorted(
+        psnr(draw(pipe, prompt, pag_scale=0, **options)[0], image) for prompt, image in zip(prompts, exact, strict=True)
+    )
+    print(f"{mode}: turbo is", *(f"{value:.1f}" for value in decibels), "dB from exact")
+    assert 20 < decibels[2] < 60

@@ -2,7 +2,7 @@
 //
 // A block has one producer warp, which loads keys and values by TMA, and two consumer warpgroups, which hold 64
 // queries each in registers. The two blocks of a cluster take neighbouring strips of one head's queries, and share
-// each load. Clusters of four, and tiles of 176 keys, are slower.
+// each load. Clusters of four, tiles of 176 keys, and warpgroups that take turns are all slower.
 //
 // Macros: OUTPUT_FP8 or OUTPUT_INT8 is 1 for such an output. `attention.py` sets the constants in capitals below
 // that this file does not define, since it launches with them too.
@@ -189,6 +189,7 @@ INLINE void start_scores(float (&scores)[TILE_KEYS / 2], Pair (&queries)[PADDED_
 
 INLINE void start_mixing(float (&output)[HEAD / 2], Pair (&weights)[TILE_KEYS / 4], const Ring& values, uint32 n) {
   const uint64 tile = matrix_descriptor(values.tile(n), CHUNK_BYTES);
+  values.wait(n);
   pin(output);
   pin(weights);
   wgmma_fence();
@@ -241,7 +242,6 @@ INLINE void consume(const Problem& problem, const HeadNorm& norm, const Ring& ke
     mask_missing_keys(scores, problem.keys);
     softmax.exponentiate(scores, problem.rate);
     pack_weights(weights, scores);
-    values.wait(n);
 
 #pragma unroll 1
     for (int remaining = problem.keys - TILE_KEYS; remaining > 0; remaining -= TILE_KEYS) {
@@ -253,7 +253,6 @@ INLINE void consume(const Problem& problem, const HeadNorm& norm, const Ring& ke
       mask_missing_keys(scores, remaining);
       const bool moved = softmax.exponentiate(scores, problem.rate);
       pin(scores);
-      values.wait(n + 1);  // Its loop also keeps the assembler from moving the next wait before the softmax.
       wgmma_wait<0>();
       pin(output);
       pin(weights);

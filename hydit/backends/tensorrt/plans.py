@@ -44,8 +44,10 @@ def rtx_config(library: Library, profiles: Sequence[Any], capabilities: Sequence
 
     def create(builder: Any, network: Any) -> Any:
         config = CreateConfigRTX(profiles=profiles, compute_capabilities=capabilities)(builder, network)
-        # Without it an engine may allocate as it runs, which a CUDA graph cannot capture.
-        config.set_flag(library.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # Without it an engine may allocate as it runs, which a CUDA graph may not capture. With it, 1.5's dynamic
+        # engines take the memory of their largest shape, several GB, whatever the shape is.
+        if all(len(set(map(tuple, shapes))) == 1 for profile in profiles for shapes in profile.values()):
+            config.set_flag(library.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         return config
 
     return create
