@@ -1,4 +1,4 @@
-"""The presets' errors at 50 steps, on the scenes that had no part in choosing them: python -m demo.presets"""
+"""The presets' errors, on the scenes that had no part in choosing them: python -m demo.presets"""
 
 import argparse
 import itertools
@@ -11,6 +11,7 @@ from demo.skipping import STEPS, Prompts, summary
 from hydit import Pipeline
 from hydit.request import SAMPLERS
 from hydit.request.presets import NOISY_SAMPLERS, PRESETS
+from hydit.request.settings import MODES
 
 FIRST_SEED = 1000  # Beyond those of the sweeps.
 
@@ -26,14 +27,16 @@ def main() -> None:
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["ddpm", "ddim", "dpmms"])
     parser.add_argument("--guidances", nargs="+", type=float, default=[2.0, 6.0])
     parser.add_argument("--seeds", type=int, default=3, help="for each of 32 prompts")
+    parser.add_argument("--infer-mode", choices=MODES, default="torch")
+    parser.add_argument("--steps", type=int, default=STEPS)
     options = parser.parse_args()
     scenes = combinations(held_out=True)[1::2]
     prompts = options.seeds * [(scene, caption(scene)) for scene in scenes for caption in (english, chinese)]
-    exact = Pipeline(demo=True, mode="torch")
-    fast = Pipeline(demo=True, mode="torch", preset="fast")
-    turbo = Pipeline(demo=True, mode="torch", preset="turbo", precision="fp8")
+    exact = Pipeline(demo=True, mode=options.infer_mode)
+    fast = Pipeline(demo=True, mode=options.infer_mode, preset="fast")
+    turbo = Pipeline(demo=True, mode=options.infer_mode, preset="turbo", precision="fp8")
     for sampler, guidance in itertools.product(options.samplers, options.guidances):
-        asked = {"steps": STEPS, "sampler": sampler, "guidance": guidance}
+        asked = {"steps": options.steps, "sampler": sampler, "guidance": guidance}
         rows: dict[str, tuple[Pipeline, dict[str, Any]]] = {"fast": (fast, {})}
         if sampler in NOISY_SAMPLERS:
             cached = {"cache_interval": PRESETS["turbo"].cache_interval}

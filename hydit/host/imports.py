@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -38,16 +38,21 @@ def are_model_libraries_imported() -> bool:
     return "transformers.modeling_utils" in sys.modules
 
 
-def while_importing_model_libraries(work: Callable[[], Result]) -> Result:
+def import_model_libraries() -> None:
+    with without_garbage_collection():
+        from diffusers import AutoencoderKL  # noqa: F401
+        from transformers import BertModel, T5EncoderModel  # noqa: F401
+
+
+@contextmanager
+def beside_imports(work: Callable[[], Result]) -> Iterator[Future[Result]]:
     """`work` runs on another thread. It must import nothing, since two threads could each get half of a package."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        with without_garbage_collection(), ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as pool:
             result = pool.submit(work)
             result.add_done_callback(lambda _: sys.setswitchinterval(usual))
-            from diffusers import AutoencoderKL  # noqa: F401
-            from transformers import BertModel, T5EncoderModel  # noqa: F401
+            yield result
     finally:
         sys.setswitchinterval(usual)
-    return result.result()

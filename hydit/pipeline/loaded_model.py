@@ -1,7 +1,9 @@
 """The one owner of all that a pipeline keeps on its device."""
 
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from hydit.components.full_vae import FullVae
 from hydit.components.text_encoders import TextEncoders
 from hydit.components.vae_decoder import VaeDecoder
 from hydit.host.devices import synchronize
-from hydit.host.imports import are_model_libraries_imported, while_importing_model_libraries
+from hydit.host.imports import are_model_libraries_imported, beside_imports, import_model_libraries
 from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.pipeline.calibration import scales_for
 from hydit.pipeline.model_config import ModelConfig
@@ -60,13 +62,11 @@ class LoadedModel:
         self.config = config
         files = config.files
         device = config.device
-        weights = None
-        if kept.adapters is None and not are_model_libraries_imported():
-            weights = _weights_while_importing(config)
-        self.encoders = kept.encoders or TextEncoders(files, config.arch, device, config.dtype, config.low_vram)
-        self.vae = kept.vae or VaeDecoder.load(files.vae, device, config.dtype)
+        with _early_upload(config, kept) as upload:
+            self.encoders = kept.encoders or TextEncoders(files, config.arch, device, config.dtype, config.low_vram)
+            self.vae = kept.vae or VaeDecoder.load(files.vae, device, config.dtype)
         self.full_vae = kept.full_vae or FullVae(files.vae, self.vae, device, tiled=config.low_vram)
-        self.adapters = kept.adapters or _load_dit(config, self.encoders, weights)
+        self.adapters = kept.adapters or _load_dit(config, self.encoders, upload.result() if upload else None)
         self._backends = dict(kept.backends)
         if config.backend_key not in self._backends:
             usual_size = config.defaults.sizes[0]
@@ -89,14 +89,18 @@ class LoadedModel:
         return Denoiser(self.adapters.dit, self.backend, graphs=not self.config.low_vram, check=check)
 
 
-def _weights_while_importing(config: ModelConfig) -> FileWeights | None:
-    """None if they have yet to be calibrated, which takes the encoders."""
+@contextmanager
+def _early_upload(config: ModelConfig, kept: Reusable) -> Iterator[Future[FileWeights] | None]:
+    """In a new process the DiT goes to the device while the libraries import, unless it has yet to be calibrated."""
+    is_ready = kept.adapters is None and not are_model_libraries_imported()
     scales = None
-    if config.precision in EIGHT_BIT_PRECISIONS:
+    if is_ready and config.precision in EIGHT_BIT_PRECISIONS:
         scales = stored_scales(config.settings, config.files.read_checkpoint(), config.precision)
-        if scales is None:
-            return None
-    return while_importing_model_libraries(partial(_upload, config, scales))
+        is_ready = scales is not None
+    with beside_imports(partial(_upload, config, scales)) if is_ready else nullcontext() as upload:
+        if not are_model_libraries_imported():
+            import_model_libraries()
+        yield upload
 
 
 def _upload(config: ModelConfig, scales: Scales | None) -> FileWeights:

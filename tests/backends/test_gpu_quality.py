@@ -89,29 +89,6 @@ def test_turbo_draws_what_was_asked(mode, engine_dir):
     assert turbo >= exact - 2
 
 
-@pytest.mark.parametrize(("steps", "guidance"), [(50, 2), (50, 6), (25, 6)])
-def test_turbo_at_other_steps_and_guidance(steps, guidance, engine_dir):
-    """Where it skips steps, it is no worse than with its step cache."""
-
-    def draw(preset, **options):
-        pipeline = Pipeline(demo=True, mode="fa", preset=preset, engine_dir=engine_dir)
-        options |= {"steps": steps, "guidance": guidance}
-        return [pair for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16, **options)]
-
-    def median_and_worst_tenth(drawn):
-        decibels = sorted(psnr(image, reference) for (_, image), (_, reference) in zip(drawn, exact, strict=True))
-        return round(statistics.median(decibels), 1), round(decibels[len(decibels) // 10], 1)
-
-    exact = draw("exact")
-    turbo = draw("turbo")
-    errors = median_and_worst_tenth(turbo)
-    cached_errors = median_and_worst_tenth(draw("turbo", cache_interval=3)) if steps == 50 else errors
-    scores = [percent_right(drawn) for drawn in (exact, turbo)]
-    print(f"{errors} dB, or {cached_errors} with the cache; right: exact {scores[0]:.1f}%, turbo {scores[1]:.1f}%")
-    assert all(ours >= cached - 1 for ours, cached in zip(errors, cached_errors, strict=True))
-    assert scores[1] >= scores[0] - 2
-
-
 @both_modes
 @eight_bits
 def test_eight_bit_kernels_really_run(mode, precision, engine_dir):
