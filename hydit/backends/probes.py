@@ -14,7 +14,7 @@ from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder
 from hydit.errors import EngineError
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights, working_dtype_of
+from hydit.model.layers import Weights
 from hydit.model.stages import Outputs, Runner, Stage
 from hydit.request.sizes import Size
 from hydit.weights.synthetic import random_like
@@ -35,7 +35,7 @@ def random_arguments(
     """Weights with the shapes and types of those in `like`, and the stage's inputs."""
     generator = torch.Generator(device).manual_seed(0)
     weights = random_like(stage.select(like), generator)
-    ports = stage.input_ports(arch, working_dtype_of(weights))
+    ports = stage.input_ports(arch, weights)
     sizes = {"batch": batch, "tokens": tokens}
     drawn = {port.name: torch.randn(port.at(sizes), generator=generator, device=device) for port in ports}
     if "cos" in drawn:
@@ -44,7 +44,12 @@ def random_arguments(
         drawn["sin"] = angles.sin()
     if "timestep" in drawn:
         drawn["timestep"] = (drawn["timestep"].sigmoid() * 999).round()
-    return weights, [drawn[port.name].to(port.dtype) for port in ports]
+    return weights, [_stored_as(drawn[port.name], port.dtype) for port in ports]
+
+
+def _stored_as(activation: Tensor, dtype: torch.dtype) -> Tensor:
+    form = FORMATS.get(dtype)
+    return form.encode(activation, form.input_step) if form else activation.to(dtype)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -55,8 +60,12 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def float32_outputs(stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
     """8-bit layers stay in 8 bits, since their rounding is meant."""
-    exact = {name: tensor if tensor.dtype in FORMATS else tensor.float() for name, tensor in weights.items()}
-    return stage.function(exact, *(tensor.float() for tensor in inputs))
+    exact = {name: _widened(tensor) for name, tensor in weights.items()}
+    return stage.function(exact, *map(_widened, inputs))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in FORMATS else tensor.float()
 
 
 def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor], outputs: Outputs) -> float:

@@ -50,11 +50,22 @@ class OutputQuantization(NamedTuple):
             return cls(dtype)
         return cls(dtype, FORMATS[dtype].input_step, w.get(f"{layer}.input_scale"))
 
+    def apply(self, x: Tensor) -> Tensor:
+        if self.dtype not in FORMATS:
+            return x
+        if self.scale is not None:
+            x = x * self.scale
+        return quantize(x, self.step, self.dtype)
+
 
 # These two are operators of their own so that the ONNX export can replace them with Q and DQ nodes.
 @torch.library.custom_op("hydit::quantize", mutates_args=())
 def quantize(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
-    return FORMATS[dtype].encode(x, step)
+    """In parts, since a float32 copy of the MLP's activations would set --low-vram's peak."""
+    quantized = torch.empty_like(x, dtype=dtype)
+    for part, values in zip(quantized.chunk(4, dim=-1), x.chunk(4, dim=-1), strict=True):
+        part.copy_(FORMATS[dtype].encode(values, step))
+    return quantized
 
 
 @torch.library.custom_op("hydit::dequantize", mutates_args=())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import FREQUENCIES
-from hydit.model.eight_bit import FORMATS, dequantize, quantize
+from hydit.model.eight_bit import FORMATS, OutputQuantization, dequantize
 
 EPSILON = 1e-6
 
@@ -23,19 +23,46 @@ def working_dtype_of(weights: Weights) -> torch.dtype:
 
 def linear(x: Tensor, w: Weights, name: str) -> Tensor:
     """A matrix that --low-vram keeps on the host visits the device for this call."""
-    weight = w[f"{name}.weight"].to(x.device)
-    bias = w[f"{name}.bias"]
+    weight = w[f"{name}.weight"]
     if weight.dtype not in FORMATS:
-        return F.linear(x, weight, bias)
+        return F.linear(x, weight.to(x.device), w[f"{name}.bias"])
+    return Epilogue.of(w, name).apply(product(x, w, name))
+
+
+def product(x: Tensor, w: Weights, name: str) -> Tensor:
+    """A linear layer without its `Epilogue`. x may already be in an 8-bit layer's format."""
+    weight = w[f"{name}.weight"].to(x.device)
+    if weight.dtype not in FORMATS:
+        return F.linear(x, weight)
 
     form = FORMATS[weight.dtype]
-    if f"{name}.input_scale" in w:
-        x = x * w[f"{name}.input_scale"]
-    quantized = quantize(x, form.input_step, form.dtype)
-    y = F.linear(dequantize(quantized, form.input_step, x.dtype), dequantize(weight, form.weight_step, x.dtype))
-    if f"{name}.output_scale" in w:
-        y = y * w[f"{name}.output_scale"]
-    return y + bias
+    if x.dtype == form.dtype:
+        dtype = working_dtype_of(w)
+    else:
+        dtype = x.dtype
+        x = OutputQuantization.into(w, name).apply(x)
+    return F.linear(dequantize(x, form.input_step, dtype), dequantize(weight, form.weight_step, dtype))
+
+
+class Epilogue(NamedTuple):
+    """What turns a linear layer's `product` into its output."""
+
+    scale: Tensor | None
+    bias: Tensor
+
+    @classmethod
+    def of(cls, w: Weights, name: str) -> "Epilogue":
+        return cls(w.get(f"{name}.output_scale"), w[f"{name}.bias"])
+
+    def apply(self, x: Tensor) -> Tensor:
+        if self.scale is not None:
+            x = x * self.scale
+        return x + self.bias
+
+    def chunk(self, count: int) -> list["Epilogue"]:
+        """For the parts of a fused projection."""
+        scales = [None] * count if self.scale is None else self.scale.chunk(count)
+        return list(map(Epilogue, scales, self.bias.chunk(count)))
 
 
 def mlp(x: Tensor, w: Weights, name: str) -> Tensor:
@@ -84,14 +111,46 @@ class HeadNorm(NamedTuple):
         return rotate(F.layer_norm(x, x.shape[-1:], self.weight, self.bias, EPSILON), self.cos, self.sin)
 
 
+class Epilogues(NamedTuple):
+    """For each of attention's inputs that is still a bare `product`."""
+
+    query: Epilogue | None = None
+    key: Epilogue | None = None
+    value: Epilogue | None = None
+
+
+NO_EPILOGUES = Epilogues()
+
+
 class NormedAttention(Protocol):
     """What `normed_attention` does, by any means."""
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, query_norm: HeadNorm, key_norm: HeadNorm | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        query_norm: HeadNorm,
+        key_norm: HeadNorm | None = None,
+        quantization: OutputQuantization | None = None,
+        epilogues: Epilogues = NO_EPILOGUES,
     ) -> Tensor: ...
 
 
-def normed_attention(q: Tensor, k: Tensor, v: Tensor, query_norm: HeadNorm, key_norm: HeadNorm | None = None) -> Tensor:
+def normed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_norm: HeadNorm,
+    key_norm: HeadNorm | None = None,
+    quantization: OutputQuantization | None = None,
+    epilogues: Epilogues = NO_EPILOGUES,
+) -> Tensor:
     """The text's keys have no `key_norm`: they are normalised once for each prompt."""
-    return attend(query_norm.apply(q), key_norm.apply(k) if key_norm else k, v)
+    q, k, v = map(_finished, (q, k, v), epilogues)
+    attended = attend(query_norm.apply(q), key_norm.apply(k) if key_norm else k, v)
+    return quantization.apply(attended) if quantization else attended
+
+
+def _finished(heads: Tensor, epilogue: Epilogue | None) -> Tensor:
+    return epilogue.apply(heads.flatten(2)).view(heads.shape) if epilogue else heads

@@ -5,6 +5,7 @@ A backend decides how a stage runs. Because weights are arguments, one engine se
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,8 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.model.architecture import Architecture
+from hydit.model.eight_bit import OutputQuantization
 from hydit.model.layers import (
     EPSILON,
+    Epilogue,
+    Epilogues,
     HeadNorm,
     NormedAttention,
     Weights,
@@ -21,8 +25,10 @@ from hydit.model.layers import (
     linear,
     mlp,
     norm,
+    product,
     rotate,
     timestep_embedding,
+    working_dtype_of,
 )
 from hydit.model.ports import UNBATCHED, Port, activation_ports
 
@@ -46,14 +52,18 @@ def merge(w: Weights, x: Tensor, skip: Tensor) -> Outputs:
 
 
 def qkv_projection(w: Weights, x: Tensor, c: Tensor) -> Outputs:
-    shifted = norm(x, w, "norm1") + linear(c, w, "default_modulation.1")[:, None]
-    return (linear(shifted, w, "attn1.Wqkv"),)
+    """Without its epilogue, which attention does in passing. In an engine that would be a kernel of its own."""
+    return (product(_modulated(w, x, c), w, "attn1.Wqkv"),)
+
+
+def _modulated(w: Weights, x: Tensor, c: Tensor) -> Tensor:
+    return norm(x, w, "norm1") + linear(c, w, "default_modulation.1")[:, None]
 
 
 def query_projection(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
-    """From self-attention's result to the queries of cross-attention."""
+    """From self-attention's result to the queries of cross-attention, likewise without their epilogue."""
     x = x + linear(attended, w, "attn1.out_proj")
-    return x, linear(norm(x, w, "norm3"), w, "attn2.q_proj")
+    return x, product(norm(x, w, "norm3"), w, "attn2.q_proj")
 
 
 def feed_forward(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
@@ -66,7 +76,7 @@ def feed_forward(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
 
 def before_attention(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
     head_size = 2 * cos.shape[1]
-    (qkv,) = qkv_projection(w, x, c)
+    qkv = linear(_modulated(w, x, c), w, "attn1.Wqkv")
     q, k, v = qkv.unflatten(-1, (3, -1, head_size)).unbind(2)
     q = rotate(norm(q, w, "attn1.q_norm"), cos, sin)
     k = rotate(norm(k, w, "attn1.k_norm"), cos, sin)
@@ -77,7 +87,8 @@ def after_attention(
     w: Weights, x: Tensor, attended: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *ip_kv: Tensor
 ) -> Outputs:
     """`ip_kv` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
-    x, query = query_projection(w, x, attended)
+    x = x + linear(attended, w, "attn1.out_proj")
+    query = linear(norm(x, w, "norm3"), w, "attn2.q_proj")
     q = query.unflatten(-1, text_k.shape[2:])
     q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
     attended = attend(q, text_k, text_v)
@@ -97,15 +108,20 @@ def block_from_projections(run: "Runner", attention: NormedAttention, w: Weights
     heads = text_k.shape[2:]
     (qkv,) = run(QKV_PROJECTION, w, x, c)
     q, k, v = qkv.unflatten(-1, (3, *heads)).unbind(2)
-    attended = attention(q, k, v, HeadNorm.of(w, "attn1.q_norm", cos, sin), HeadNorm.of(w, "attn1.k_norm", cos, sin))
+    query_norm = HeadNorm.of(w, "attn1.q_norm", cos, sin)
+    key_norm = HeadNorm.of(w, "attn1.k_norm", cos, sin)
+    epilogues = Epilogues(*Epilogue.of(w, "attn1.Wqkv").chunk(3))
+    attended = attention(q, k, v, query_norm, key_norm, OutputQuantization.into(w, "attn1.out_proj"), epilogues)
 
     x, query = run(QUERY_PROJECTION, w, x, attended)
-    q = query.unflatten(-1, heads)
+    epilogues = Epilogues(query=Epilogue.of(w, "attn2.q_proj"))
     query_norm = HeadNorm.of(w, "attn2.q_norm", cos, sin)
-    attended = attention(q, text_k, text_v, query_norm)
+    attend_to = partial(attention, query.unflatten(-1, heads), query_norm=query_norm, epilogues=epilogues)
+    quantization = OutputQuantization.into(w, "attn2.out_proj")
     if ip_kv:
-        ip_k, ip_v = ip_kv
-        attended = attended + attention(q, ip_k, ip_v, query_norm)
+        attended = quantization.apply(attend_to(text_k, text_v) + attend_to(*ip_kv))
+    else:
+        attended = attend_to(text_k, text_v, quantization=quantization)
     return run(FEED_FORWARD, w, x, attended)
 
 
@@ -127,12 +143,18 @@ class Stage:
     projections: "Projections | None" = None
     is_light: bool = False
     """Whether it does so little arithmetic that float32 costs no time."""
+    opening_layer: str | None = None
+    """If set, `attended` arrives in this layer's format: scaled and rounded, if that is 8 bits."""
 
     def select(self, weights: Weights) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in weights.items() if name.startswith(self.layers)}
 
-    def input_ports(self, arch: Architecture, dtype: torch.dtype) -> tuple[Port, ...]:
-        return activation_ports(self.inputs, arch, dtype)
+    def input_ports(self, arch: Architecture, weights: Weights) -> tuple[Port, ...]:
+        ports = activation_ports(self.inputs, arch, working_dtype_of(weights))
+        if self.opening_layer is None:
+            return ports
+        dtype = weights[f"{self.opening_layer}.weight"].dtype
+        return tuple(replace(port, dtype=dtype) if port.name == "attended" else port for port in ports)
 
     def output_ports(self, arch: Architecture, dtype: torch.dtype) -> tuple[Port, ...]:
         return activation_ports(self.outputs, arch, dtype)
@@ -172,16 +194,32 @@ class Projections(NamedTuple):
     function: Callable[..., Outputs]
 
 
+def _without_input_scale(layer: str) -> tuple[str, ...]:
+    return (f"{layer}.weight", f"{layer}.output_scale", f"{layer}.bias")
+
+
 EMBED = Stage("embed", embed, ("patches", "timestep", "extra"), ("x", "c"), ("x_embedder", "t_embedder"), is_light=True)
 MERGE = Stage("merge", merge, ("x", "skip"), ("y",), ("skip_",))
 FINAL = Stage("final", final, ("x", "c"), ("prediction",), ("final_layer",), is_light=True)
 QKV_PROJECTION = Stage(
-    "qkv_projection", qkv_projection, ("x", "c"), ("qkv",), ("norm1", "default_modulation", "attn1.Wqkv")
+    "qkv_projection", qkv_projection, ("x", "c"), ("qkv",), ("norm1", "default_modulation", "attn1.Wqkv.weight")
 )
 QUERY_PROJECTION = Stage(
-    "query_projection", query_projection, ("x", "attended"), ("y", "query"), ("attn1.out_proj", "norm3", "attn2.q_proj")
+    "query_projection",
+    query_projection,
+    ("x", "attended"),
+    ("y", "query"),
+    (*_without_input_scale("attn1.out_proj"), "norm3", "attn2.q_proj.weight"),
+    opening_layer="attn1.out_proj",
 )
-FEED_FORWARD = Stage("feed_forward", feed_forward, ("x", "attended"), ("y",), ("attn2.out_proj", "norm2", "mlp"))
+FEED_FORWARD = Stage(
+    "feed_forward",
+    feed_forward,
+    ("x", "attended"),
+    ("y",),
+    (*_without_input_scale("attn2.out_proj"), "norm2", "mlp"),
+    opening_layer="attn2.out_proj",
+)
 BEFORE_ATTENTION = Stage(
     "before_attention",
     before_attention,

@@ -15,9 +15,12 @@ from hydit.backends.weight_check import WeightCheck
 from hydit.errors import EngineError
 from hydit.model.architecture import IP_ADAPTER_TOKENS, Architecture
 from hydit.model.dit import DiT
+from hydit.model.eight_bit import FP8, INT8
 from hydit.model.rotary import rotary_tables
 from hydit.model.stages import run_eagerly
+from hydit.pipeline.calibration import _Peaks
 from hydit.request.settings import Settings
+from hydit.weights.quantize import convert_block
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -57,9 +60,9 @@ def step_arguments(dit, side, batch, picture=False):
     return latents, torch.full((batch,), 500.0, device=GPU), conditioning, rotary
 
 
-def denoiser(dit, folder, **settings):
+def denoiser(dit, folder, fingerprint="the hard model", **settings):
     backend = choose_backend(Settings(engine_dir=folder, **settings), dit, (1024, 1024))
-    return Denoiser(dit, backend, graphs=False, check=WeightCheck(folder, "the hard model"))
+    return Denoiser(dit, backend, graphs=False, check=WeightCheck(folder, fingerprint))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -82,6 +85,28 @@ def test_a_step_is_within_three_times_eager_fp16s_error(settings, case, dit, eng
     print(f"{settings}, {name}: {error:.1e}, or {error / eager_error:.2f} times eager's {eager_error:.1e}")
     assert eager_error < 5e-3
     assert error <= 3 * eager_error
+
+
+@needs_hopper
+@pytest.mark.parametrize("form", [FP8, INT8], ids=lambda form: form.name)
+@pytest.mark.parametrize("settings", VARIANTS[2:])
+def test_in_eight_bits_the_hopper_kernel_adds_little_error(settings, form, exact, dit, engine_dir):
+    arguments = step_arguments(dit, 1024, 2)
+    with _Peaks(dit) as seen:
+        dit.step(run_eagerly, *arguments)
+    weights = dict(dit.weights)
+    for index, block in enumerate(dit.blocks):
+        converted = convert_block(block, index, seen.peaks, [], form)
+        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted.items()}
+    narrow = DiT(dit.arch, weights)
+
+    expected = exact.step(run_eagerly, *step_arguments(exact, 1024, 2)).output
+    eager_error = relative_error(narrow.step(run_eagerly, *arguments).output, expected)
+    ours = denoiser(narrow, engine_dir, f"the hard model in {form.name}", profiles="fixed", **settings)
+    error = relative_error(ours(*arguments).output, expected)
+    print(f"{settings}, {form.name}: {error:.1e}, or {error / eager_error:.2f} times eager's {eager_error:.1e}")
+    assert "hydit's attention kernel" in ours.backend.notes[2, 4096]
+    assert error <= 1.2 * eager_error
 
 
 def attention_summed_in_fp16(query, key, value):

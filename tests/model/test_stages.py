@@ -6,9 +6,12 @@ import pytest
 import torch
 from support import CPU, ROOT, TINY
 
-from hydit.backends.probes import random_arguments
+from hydit.backends.probes import random_arguments, relative_error
+from hydit.model.dit import DiT
+from hydit.model.eight_bit import FP8, INT8
 from hydit.model.layers import attend, normed_attention
 from hydit.model.stages import BLOCK, BLOCK_IP_ADAPTER, STAGES, run_eagerly
+from hydit.weights.quantize import convert_meta_dit
 from hydit.weights.synthetic import random_dit
 
 DIT = random_dit(TINY.arch, CPU, torch.float32)
@@ -38,15 +41,18 @@ def test_the_halves_around_attention_make_the_whole(stage):
 
 
 @pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER], ids=lambda stage: stage.name)
-def test_the_projections_and_normed_attention_make_the_whole(stage):
+@pytest.mark.parametrize("form", [None, FP8, INT8], ids=["float32", "fp8", "int8"])
+def test_the_projections_and_normed_attention_make_the_whole(stage, form):
     def run_selected(part, weights, *inputs):
         assert part in stage.projections.stages
+        assert [tensor.dtype for tensor in inputs] == [port.dtype for port in part.input_ports(DIT.arch, weights)]
         return part.function(part.select(weights), *inputs)
 
-    weights, inputs = arguments(stage)
+    like = convert_meta_dit(DiT.meta(DIT.arch, torch.float32), [], form) if form else DIT
+    weights, inputs = random_arguments(stage, DIT.arch, like.blocks[-1], 2, 6, CPU)
     (whole,) = run_eagerly(stage, weights, *inputs)
     (joined,) = stage.projections.function(run_selected, normed_attention, weights, *inputs)
-    assert torch.equal(joined, whole)
+    assert relative_error(joined, whole) < 1e-6
 
 
 def test_the_tensorrt_code_names_no_tensor_or_stage_of_the_dit():

@@ -14,7 +14,7 @@ from hydit.backends.hopper.nvrtc import Kernel, cached_cubin, checked, driver_co
 from hydit.backends.hopper.support import CUBINS, HEAD_SIZE, kernel_digest
 from hydit.errors import EngineError
 from hydit.model.eight_bit import FP8, INT8, OutputQuantization
-from hydit.model.layers import EPSILON, HeadNorm
+from hydit.model.layers import EPSILON, NO_EPILOGUES, Epilogue, Epilogues, HeadNorm
 
 PADDED_HEAD_SIZE = 96
 STRIP_QUERIES = 128
@@ -23,8 +23,9 @@ CHUNK_CHANNELS = 32  # The width of the 64-byte swizzle.
 STAGES = 4
 CLUSTER_BLOCKS = 2
 THREADS = 384
-SHARED_BYTES = 2 * STAGES * TILE_KEYS * PADDED_HEAD_SIZE * 2 + 2048  # With room for alignment and the barriers.
-KEY_NORM_WARPS = 4
+RING_BYTES = STAGES * TILE_KEYS * PADDED_HEAD_SIZE * 2
+SHARED_BYTES = 2 * RING_BYTES + STRIP_QUERIES * HEAD_SIZE * 2 + 2048  # With room for alignment and the barriers.
+KEY_WARPS = 4
 TMA_ALIGNMENT = 16  # Bytes.
 
 _TensorMap = ctypes.c_uint64 * 16
@@ -34,11 +35,17 @@ class _HeadNorm(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_void_p) for name in HeadNorm._fields)
 
 
+class _Epilogue(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in Epilogue._fields)
+
+
 class _Problem(ctypes.Structure):
     _fields_ = (
         ("queries", ctypes.c_void_p),
         ("out", ctypes.c_void_p),
         ("output_scale", ctypes.c_void_p),
+        ("query_epilogue", _Epilogue),
+        ("value_epilogue", _Epilogue),
         ("output_factor", ctypes.c_float),
         ("rate", ctypes.c_float),
         ("query_stride", ctypes.c_int),
@@ -51,7 +58,7 @@ class _Problem(ctypes.Structure):
 
 class _Kernels(NamedTuple):
     attention: Kernel
-    normalize_keys: Kernel
+    prepare_keys: Kernel
 
 
 _loaded: dict[tuple[torch.device, torch.dtype, torch.dtype], _Kernels] = {}
@@ -87,6 +94,7 @@ class HopperAttention:
         query_norm: HeadNorm,
         key_norm: HeadNorm | None = None,
         quantization: OutputQuantization | None = None,
+        epilogues: Epilogues = NO_EPILOGUES,
     ) -> Tensor:
         quantization = quantization or OutputQuantization(q.dtype)
         batch, tokens, heads, _ = q.shape
@@ -99,6 +107,8 @@ class HopperAttention:
             queries=q.data_ptr(),
             out=out.data_ptr(),
             output_scale=None if scale is None else scale.data_ptr(),
+            query_epilogue=_epilogue_addresses(epilogues.query, q),
+            value_epilogue=_epilogue_addresses(epilogues.value, v),
             output_factor=1 / quantization.step,
             rate=math.log2(math.e) / math.sqrt(HEAD_SIZE),
             query_stride=_token_stride(q),
@@ -113,8 +123,7 @@ class HopperAttention:
         stream = torch.cuda.current_stream(q.device)
         with driver_context(q.device):
             kernels = self._kernels(q.device, q.dtype, out.dtype)
-            if key_norm:
-                k = _normalized_keys(kernels.normalize_keys, k, key_norm)
+            k = _prepared_keys(kernels.prepare_keys, k, epilogues.key, key_norm)
             kernels.attention.launch(blocks, stream, _tensor_map(k), _tensor_map(v), problem, _addresses(query_norm, q))
         return out
 
@@ -125,7 +134,7 @@ class HopperAttention:
             path = self._folder / f"attention-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
             module = checked(driver.cuModuleLoadData(cached_cubin(path, "attention.cu", macros(dtype, output_dtype))))
             attention = Kernel(module, "attention", THREADS, SHARED_BYTES)
-            _loaded[key] = _Kernels(attention, Kernel(module, "normalize_keys", 32 * KEY_NORM_WARPS))
+            _loaded[key] = _Kernels(attention, Kernel(module, "prepare_keys", 32 * KEY_WARPS))
         return _loaded[key]
 
 
@@ -147,36 +156,47 @@ def _require_layout(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) 
         raise EngineError(f"hydit's attention kernel cannot take {given}")
 
 
+def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> int:
+    if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, device) or not tensor.is_contiguous():
+        raise EngineError(f"hydit's attention kernel needs a contiguous {dtype}{list(shape)} for a norm or an epilogue")
+    return tensor.data_ptr()
+
+
 def _addresses(norm: HeadNorm, x: Tensor) -> _HeadNorm:
-    affine = (x.dtype, (HEAD_SIZE,))
-    table = (torch.float32, (x.shape[1], HEAD_SIZE // 2))
-    for tensor, (dtype, shape) in zip(norm, (affine, affine, table, table), strict=True):
-        if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, x.device) or not tensor.is_contiguous():
-            raise EngineError(f"hydit's attention kernel needs a contiguous {dtype}{list(shape)} for a norm")
-    return _HeadNorm(*(tensor.data_ptr() for tensor in norm))
+    affine = (_address(tensor, x.dtype, (HEAD_SIZE,), x.device) for tensor in (norm.weight, norm.bias))
+    table_shape = (x.shape[1], HEAD_SIZE // 2)
+    tables = (_address(tensor, torch.float32, table_shape, x.device) for tensor in (norm.cos, norm.sin))
+    return _HeadNorm(*affine, *tables)
 
 
-def _normalized_keys(kernel: Kernel, k: Tensor, norm: HeadNorm) -> Tensor:
+def _epilogue_addresses(epilogue: Epilogue | None, x: Tensor) -> _Epilogue:
+    if epilogue is None:
+        return _Epilogue()
+    shape = (x.shape[2] * HEAD_SIZE,)
+    return _Epilogue(*(None if tensor is None else _address(tensor, x.dtype, shape, x.device) for tensor in epilogue))
+
+
+def _prepared_keys(kernel: Kernel, k: Tensor, epilogue: Epilogue | None, norm: HeadNorm | None) -> Tensor:
     batch, tokens, heads, _ = k.shape
     padded = k.new_empty(batch, tokens, heads, PADDED_HEAD_SIZE)
     pointers = map(ctypes.c_void_p, (k.data_ptr(), padded.data_ptr()))
+    operations = (_epilogue_addresses(epilogue, k), _addresses(norm, k) if norm else _HeadNorm())
     sizes = map(ctypes.c_int, (_token_stride(k), batch, tokens, heads))
-    blocks = math.ceil(batch * tokens / KEY_NORM_WARPS)
-    kernel.launch(blocks, torch.cuda.current_stream(k.device), *pointers, _addresses(norm, k), *sizes)
-    return padded[..., :HEAD_SIZE]
+    blocks = math.ceil(batch * tokens / KEY_WARPS)
+    kernel.launch(blocks, torch.cuda.current_stream(k.device), *pointers, *operations, *sizes)
+    return padded
 
 
 def _tensor_map(tensor: Tensor) -> Any:
     """TMA counts axes from the innermost."""
-    batch, keys, heads, _ = tensor.shape
-    head_stride = tensor.stride(2) if heads > 1 else HEAD_SIZE
-    strides = (head_stride, _token_stride(tensor), keys * _token_stride(tensor))
+    batch, keys, heads, channels = tensor.shape
+    strides = (channels, _token_stride(tensor), keys * _token_stride(tensor))
     box = (CHUNK_CHANNELS, 1, TILE_KEYS // CLUSTER_BLOCKS, 1)
     reply = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4,
         tensor.data_ptr(),
-        [driver.cuuint64_t(size) for size in (HEAD_SIZE, heads, keys, batch)],
+        [driver.cuuint64_t(size) for size in (channels, heads, keys, batch)],
         [driver.cuuint64_t(stride * tensor.element_size()) for stride in strides],
         [driver.cuuint32_t(size) for size in box],
         [driver.cuuint32_t(1) for _ in box],

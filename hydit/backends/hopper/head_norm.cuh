@@ -8,6 +8,20 @@ constexpr int HEAD = 88;
 constexpr int HALF_HEAD = HEAD / 2;  // A channel turns with the one this far on.
 constexpr int PADDED_HEAD = 96;
 
+// A key's padding starts with these two numbers, so a query's can add any amount to all of its scores.
+constexpr float COARSE_UNIT = 256;
+constexpr float FINE_UNIT = 1;
+
+INLINE Pair padding_that_adds(float amount) {
+  const float coarse = unpack(pack(amount / COARSE_UNIT, 0)).x;
+  return pack(coarse, (amount - coarse * COARSE_UNIT) / FINE_UNIT);
+}
+
+// Nearly the amount that was asked for.
+INLINE float added_by_padding(Pair padding) {
+  return unpack(padding).x * COARSE_UNIT + unpack(padding).y * FINE_UNIT;
+}
+
 struct HeadNorm {
   const Element* weight;
   const Element* bias;
@@ -15,11 +29,32 @@ struct HeadNorm {
   const float* sin;
 };
 
+// `layers.Epilogue`, with one element for each of a token's channels. Either may be null.
+struct Epilogue {
+  const Element* scale;
+  const Element* bias;
+};
+
 // What one lane has of a head: COUNT pairs of the first half, and their partners in the second.
 template <int COUNT>
 struct HeadPart {
   Pair first[COUNT];
   Pair second[COUNT];
+};
+
+template <int COUNT>
+struct HeadEpilogue {
+  HeadPart<COUNT> scale;
+  HeadPart<COUNT> bias;
+
+  INLINE HeadPart<COUNT> apply(HeadPart<COUNT> part) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      part.first[i] = multiply_add(part.first[i], scale.first[i], bias.first[i]);
+      part.second[i] = multiply_add(part.second[i], scale.second[i], bias.second[i]);
+    }
+    return part;
+  }
 };
 
 template <int COUNT>
@@ -52,6 +87,22 @@ struct HeadLanes {
     return part;
   }
 
+  static INLINE Part filled(Pair pair) {
+    Part part;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      part.first[i] = pair;
+      part.second[i] = pair;
+    }
+    return part;
+  }
+
+  static INLINE HeadEpilogue<COUNT> load_epilogue(const Epilogue& epilogue, int head) {
+    const Part scale = epilogue.scale ? load(epilogue.scale + head * HEAD) : filled(ONES);
+    const Part bias = epilogue.bias ? load(epilogue.bias + head * HEAD) : filled(0);
+    return {scale, bias};
+  }
+
   static INLINE void store(Element* head, const Part& part) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
@@ -79,8 +130,9 @@ struct HeadLanes {
     return {fmaf(centred.x * factor, gain.x, offset.x), fmaf(centred.y * factor, gain.y, offset.y)};
   }
 
-  // Every lane of the warp must call it.
-  static INLINE Part normalize(const Part& raw, const Part& weight, const Part& bias, const Angles<COUNT>& angles) {
+  // Times `gain`. Every lane of the warp must call it.
+  static INLINE Part normalize(const Part& raw, const Part& weight, const Part& bias, const Angles<COUNT>& angles,
+                               float gain) {
     float2 first[COUNT];
     float2 second[COUNT];
     float sum = 0;
@@ -108,44 +160,11 @@ struct HeadLanes {
     for (int i = 0; i < COUNT; i++) {
       const float2 a = affine(first[i], factor, weight.first[i], bias.first[i]);
       const float2 b = affine(second[i], factor, weight.second[i], bias.second[i]);
-      const float2 cos = angles.cos[i];
-      const float2 sin = angles.sin[i];
+      const float2 cos = {angles.cos[i].x * gain, angles.cos[i].y * gain};
+      const float2 sin = {angles.sin[i].x * gain, angles.sin[i].y * gain};
       rotated.first[i] = pack(a.x * cos.x - b.x * sin.x, a.y * cos.y - b.y * sin.y);
       rotated.second[i] = pack(b.x * cos.x + a.x * sin.x, b.y * cos.y + a.y * sin.y);
     }
     return rotated;
   }
 };
-
-// Every strip of queries reads all the keys, so they are normalised once, before attention. A warp takes one token.
-// `out` has PADDED_HEAD channels a head, so that each head starts on a 32-byte sector.
-extern "C" __global__ void __launch_bounds__(128)
-normalize_keys(const Element* keys, Element* out, HeadNorm norm, int stride, int batch, int tokens, int heads) {
-  using Lanes = HeadLanes<8>;
-  constexpr int HEADS_AT_ONCE = 32 / 8;
-  constexpr int ROUNDS = 4;  // Their loads are in flight together.
-  const int row = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  if (row >= batch * tokens) {
-    return;
-  }
-  const auto weight = Lanes::load(norm.weight);
-  const auto bias = Lanes::load(norm.bias);
-  const auto angles = Lanes::load_angles(norm, row % tokens);
-  for (int start = 0; start < heads; start += ROUNDS * HEADS_AT_ONCE) {
-    const int first_head = start + threadIdx.x % 32 / 8;
-    Lanes::Part raw[ROUNDS];
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      const int head = min(first_head + round * HEADS_AT_ONCE, heads - 1);
-      raw[round] = Lanes::load(keys + (uint64)row * stride + head * HEAD);
-    }
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      const int head = first_head + round * HEADS_AT_ONCE;
-      const auto rotated = Lanes::normalize(raw[round], weight, bias, angles);
-      if (head < heads) {
-        Lanes::store(out + ((uint64)row * heads + head) * PADDED_HEAD, rotated);
-      }
-    }
-  }
-}

@@ -17,8 +17,10 @@ struct alignas(64) TensorMap {  // The driver's CUtensorMap.
 
 #if BFLOAT16
 #define ELEMENT "bf16"
+constexpr Pair ONES = 0x3F803F80;
 #else
 #define ELEMENT "f16"
+constexpr Pair ONES = 0x3C003C00;
 #endif
 
 // Numbers
@@ -35,6 +37,12 @@ INLINE float2 unpack(Pair pair) {
       : "=f"(values.x), "=f"(values.y)
       : "r"(pair));
   return values;
+}
+
+INLINE Pair multiply_add(Pair x, Pair factor, Pair addend) {
+  Pair result;
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(factor), "r"(addend));
+  return result;
 }
 
 INLINE uint16 pack_fp8(float first, float second) {
@@ -55,6 +63,12 @@ INLINE float exp2_approximate(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
+}
+
+INLINE float reciprocal_approximate(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
 }
 
 constexpr uint32 ALL_LANES = 0xFFFFFFFF;
@@ -86,11 +100,16 @@ INLINE void wait_barrier(uint32 barrier, uint32 parity) {
       : "memory");
 }
 
-// At the barrier with this address in one block of the cluster.
-INLINE void arrive(uint32 barrier, uint32 block_rank) {
+INLINE void arrive(uint32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// The warp arrives once at the barrier with this address in each of the cluster's blocks. It has no branch, after
+// which the compiler would not keep the products' descriptors in uniform registers.
+INLINE void arrive_in_cluster(uint32 barrier, uint32 blocks) {
   asm volatile(
-      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(block_rank)
+      "{.reg .b32 remote; .reg .pred acts; setp.lt.u32 acts, %1, %2; @acts mapa.shared::cluster.u32 remote, %0, %1;"
+      "@acts mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(threadIdx.x % 32), "r"(blocks)
       : "memory");
 }
 

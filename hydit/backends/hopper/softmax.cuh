@@ -1,8 +1,11 @@
 // The running softmax of Dao's FlashAttention, over the two rows that a lane has of a warpgroup's product.
 // A lane's sums go in fours: two neighbouring columns of its first row, then the same two of its second.
+//
+// A score is a power of two, less its row's peak: the queries are scaled, and their padding holds the peak. A tile's
+// own maximum is looked for only in the first tile, and where the weights come out too large for fp16.
 #pragma once
 
-#include "ptx.cuh"
+#include "head_norm.cuh"
 
 #define NEGATIVE_INFINITY __int_as_float(0xFF800000)
 
@@ -11,47 +14,70 @@ INLINE constexpr int row_of(int sum) {
 }
 
 struct Softmax {
-  // The peak moves only when a logit is this many powers of two above it, which spares most rescaling.
-  static constexpr float SLACK = 8;
+  static constexpr int SCORES = TILE_KEYS / 2;
+  static constexpr float LARGEST_SUM = 32768;
 
-  float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
-  float total[2] = {0, 0};  // Of this lane's columns.
-  float decay[2];
+  float peak[2] = {0, 0};
+  float total[2] = {0, 0};  // Of this lane's columns, in the tiles that were accepted.
+  float sum[2];             // And in this tile.
+  float decay[2];           // What the last move of the peak does to earlier weights.
 
-  // Turns scores into weights. Returns whether the output so far must be multiplied by `decay`.
-  template <int N>
-  INLINE bool exponentiate(float (&scores)[N], float rate) {
-    float top[2];
+  INLINE void weigh(Pair (&weights)[SCORES / 2], const float (&scores)[SCORES]) {
+#pragma unroll
+    for (int i = 0; i < SCORES; i += 2) {
+      const float first = exp2_approximate(scores[i]);
+      const float second = exp2_approximate(scores[i + 1]);
+      weights[i / 2] = pack(first, second);
+      sum[row_of(i)] = i < 4 ? first + second : sum[row_of(i)] + (first + second);
+    }
+  }
+
+  // In any row of the warp.
+  INLINE bool may_have_overflowed() const {
+    return __any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > LARGEST_SUM);
+  }
+
+  INLINE void accept() {
+    total[0] += sum[0];
+    total[1] += sum[1];
+  }
+
+  // To each row's highest score in this tile, but by `least` or more. `padding` is the queries' last two pairs.
+  INLINE void move_peak(float (&scores)[SCORES], Pair* padding, float least) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-      float even = scores[2 * row];
-      float odd = scores[2 * row + 1];
+      float even = least;
+      float odd = least;
 #pragma unroll
-      for (int i = 4; i < N; i += 4) {
-        even = fmaxf(even, scores[i + 2 * row]);
-        odd = fmaxf(odd, scores[i + 2 * row + 1]);
+      for (int i = 2 * row; i < SCORES; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
       }
-      top[row] = fmaxf(even, odd) * rate;
-    }
+      float top = fmaxf(even, odd);
+      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
 
-    const bool moved = __any_sync(ALL_LANES, top[0] > peak[0] + SLACK || top[1] > peak[1] + SLACK);
-    if (moved) {
+      const Pair addend = padding_that_adds(-(peak[row] + top));
+      const float new_peak = -added_by_padding(addend);
+      const float rise = new_peak - peak[row];
+      padding[row] = threadIdx.x % 4 == 0 ? addend : 0;
+      peak[row] = new_peak;
+      decay[row] = exp2_approximate(-rise);
 #pragma unroll
-      for (int row = 0; row < 2; row++) {
-        float new_peak = fmaxf(top[row], __shfl_xor_sync(ALL_LANES, top[row], 1));
-        new_peak = fmaxf(new_peak, __shfl_xor_sync(ALL_LANES, new_peak, 2));
-        new_peak = fmaxf(new_peak, peak[row]);
-        decay[row] = exp2_approximate(peak[row] - new_peak);
-        total[row] *= decay[row];
-        peak[row] = new_peak;
+      for (int i = 2 * row; i < SCORES; i += 4) {
+        scores[i] -= rise;
+        scores[i + 1] -= rise;
       }
     }
+  }
 
+  template <int N>
+  INLINE void rescale(float (&output)[N]) {
+    total[0] *= decay[0];
+    total[1] *= decay[1];
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      scores[i] = exp2_approximate(fmaf(scores[i], rate, -peak[row_of(i)]));
-      total[row_of(i)] += scores[i];
+      output[i] *= decay[row_of(i)];
     }
-    return moved;
   }
 };

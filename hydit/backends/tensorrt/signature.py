@@ -30,7 +30,7 @@ class Signature:
     def of(cls, stage: Stage, arch: Architecture, weights: Weights) -> "Signature":
         used = stage.select(weights)
         dtype = working_dtype_of(used)
-        return cls(stage, stage.input_ports(arch, dtype), weight_ports(used), stage.output_ports(arch, dtype))
+        return cls(stage, stage.input_ports(arch, used), weight_ports(used), stage.output_ports(arch, dtype))
 
     @property
     def ports(self) -> tuple[Port, ...]:

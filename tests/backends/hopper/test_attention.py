@@ -14,7 +14,7 @@ from hydit.backends.probes import relative_error
 from hydit.errors import EngineError
 from hydit.model.architecture import Architecture
 from hydit.model.eight_bit import FP8, INT8, OutputQuantization
-from hydit.model.layers import HeadNorm, attend, normed_attention
+from hydit.model.layers import Epilogue, Epilogues, HeadNorm, attend, normed_attention
 
 pytest.importorskip("cuda.bindings")
 from hydit.backends.hopper import nvrtc
@@ -22,6 +22,7 @@ from hydit.backends.hopper.attention import HopperAttention, macros
 
 GPU = torch.device("cuda", 0)
 HALF = macros(torch.float16, torch.float16)
+KERNELS = ("attention", "prepare_keys")
 SIZES = [(1, 1, 1, 1), (3, 323, 3, 323), (2, 1000, 16, 333), (1, 129, 17, 8), (2, 257, 5, 128), (2, 4096, 16, 4096)]
 """Batch, tokens, heads and keys."""
 
@@ -62,7 +63,7 @@ def in_float32(q, k, v, *norms):
 def test_it_compiles_with_no_spill_and_no_serialised_products(dtype, output):
     cubin, report = nvrtc.compile_cubin("attention.cu", macros(dtype, output))
     assert cubin.startswith(b"\x7fELF")
-    assert report.count(" 0 bytes spill stores") == 2
+    assert report.count(" 0 bytes spill stores") == len(KERNELS)
     assert "warning" not in report.lower()
     assert "Performance Loss" not in report
 
@@ -117,6 +118,35 @@ def test_its_eight_bit_output_is_rounded_and_saturates(form, is_scaled, engine_d
 
 
 @on_hopper
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_it_does_its_inputs_epilogues(dtype, is_scaled, engine_dir):
+    given = arguments(2, 323, 5, 323, dtype)
+    scale, bias = 2 * torch.arange(2 * 3 * 5 * 88, device=GPU).sin().to(dtype).view(2, -1)
+    epilogues = Epilogues(*Epilogue(scale if is_scaled else None, bias).chunk(3))
+    finished = [one.apply(x.flatten(2).float()).view(x.shape) for one, x in zip(epilogues, given[:3], strict=True)]
+    expected = in_float32(*finished, *given[3:])
+    error = relative_error(HopperAttention(engine_dir)(*given, epilogues=epilogues), expected)
+    assert error <= 1.5 * relative_error(normed_attention(*given, epilogues=epilogues), expected)
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("offset", [-1000, 30, 1000])
+def test_logits_may_be_far_from_zero_and_rise_from_tile_to_tile(dtype, offset, engine_dir):
+    """The last channel is not turned, and adds up to 100,000 to each logit."""
+    q, k, v, query_norm, _ = arguments(1, 200, 3, 1000, dtype)
+    query_norm = query_norm._replace(cos=torch.ones_like(query_norm.cos), sin=torch.zeros_like(query_norm.sin))
+    query_norm.weight[-1] = 0
+    query_norm.bias[-1] = abs(offset)
+    k[..., -1] = offset
+    k[..., :-1] *= torch.linspace(0.1, 10, 1000, device=GPU)[:, None, None]
+    expected = in_float32(q, k, v, query_norm, None)
+    error = relative_error(HopperAttention(engine_dir)(q, k, v, query_norm), expected)
+    assert error <= 2 * relative_error(normed_attention(q, k, v, query_norm), expected)
+
+
+@on_hopper
 def test_a_new_thread_gets_the_same_bits(engine_dir):
     given = arguments(2, 1000, 16, 1000)
     first = HopperAttention(engine_dir)(*given)
@@ -146,11 +176,11 @@ def test_a_slower_kernel_is_not_chosen(tmp_path, monkeypatch):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 def test_compute_sanitizer_finds_no_stray_access_at_odd_sizes(monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Or a stray access would land in PyTorch's pool.
-    tests = ("-q", __file__, "-k", "(as_near and not 4096) or eight_bit_output")
-    kernels = ("--kernel-name", "kne=attention", "--kernel-name", "kne=normalize_keys")
+    tests = ("-q", __file__, "-k", "(as_near or eight_bit_output or epilogues or far_from_zero) and not 4096")
+    kernels = [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
     reply = run("compute-sanitizer", *kernels, "--report-api-errors", "no", sys.executable, "-m", "pytest", *tests)
     if "Device not supported" in reply.stdout:
         pytest.skip("compute-sanitizer does not support this device")
     assert reply.returncode == 0, reply.stdout[-3000:]
-    assert "19 passed" in reply.stdout
+    assert "29 passed" in reply.stdout
     assert "ERROR SUMMARY: 0 errors" in reply.stdout
