@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +20,8 @@ from hydit.errors import HyditError, InputError
 from hydit.host.activity import activity
 from hydit.host.advice import tensorrt_command
 from hydit.host.devices import describe, device_guard
+from hydit.host.imports import beside_imports
+from hydit.host.private_torch import triton_key_function
 from hydit.model.dit import DiT
 from hydit.request.request import Request
 from hydit.request.settings import Settings
@@ -76,6 +78,16 @@ def start_building(
         from hydit.backends.tensorrt import early
 
         early.start_building(settings, device, files, checkpoint, request)
+
+
+@contextmanager
+def warming_up(settings: Settings, device: torch.device) -> Iterator[None]:
+    """Before its first kernel, Triton hashes its own library for half a second. It can do that meanwhile."""
+    with ExitStack() as stack:
+        if settings.mode in ("fa", "auto") and not _obstacle("fa", device):
+            with suppress(Exception):  # A broken Triton is reported when the backend is made.
+                stack.enter_context(beside_imports(triton_key_function()))
+        yield
 
 
 def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:

@@ -86,6 +86,11 @@ class _Encoder:
             self._graph = self._graph or Graph(self._forward, (rows, mask))
             return self._graph(rows, mask)[0], mask
 
+    def warm_up(self, length: int) -> None:
+        rows = torch.zeros(1, length, self._table.embedding_dim, device=self._device, dtype=self._dtype)
+        with torch.cuda.device(self._device), torch.no_grad():
+            self._forward(rows, torch.ones(1, length, device=self._device, dtype=torch.bool))
+
     def _forward(self, rows: Tensor, mask: Tensor) -> tuple[Tensor]:
         """transformers takes a 4D mask as it is. A 2D one it reads on the host, to choose a kernel by its values."""
         length = mask.shape[1]
@@ -135,6 +140,11 @@ class TextEncoders:
         t5_changed = self.t5.change(t5)
         if bert_changed or t5_changed:
             self._cached.cache_clear()
+
+    def warm_up(self) -> None:
+        """On a GPU, the first run spends most of a second on loading kernels."""
+        self.bert.warm_up(self.arch.bert_length)
+        self.t5.warm_up(self.arch.t5_length)
 
     def __call__(self, *prompts: str) -> TextEmbeddings:
         """One row for each prompt. Each is encoded alone, so that its states do not depend on the others."""

@@ -1,7 +1,6 @@
 """Telling files apart by what they hold."""
 
 import hashlib
-import mmap
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,11 +18,11 @@ def file_digest(*paths: Path, stride: int = STRIDE) -> str:
 
 @lru_cache(maxsize=4096)
 def _digest_of(file: Stamp, stride: int) -> bytes:
-    with file.path.open("rb") as opened:
+    with file.path.open("rb", buffering=0) as opened:
         if file.size <= WHOLE_UP_TO:
             return hashlib.file_digest(opened, "sha256").digest()
         digest = hashlib.sha256(str(file.size).encode())
-        with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for start in range(0, file.size, stride):
-                digest.update(data[start : start + SAMPLE])
+        for start in range(0, file.size, stride):
+            opened.seek(start)
+            digest.update(opened.read(SAMPLE))
         return digest.digest()

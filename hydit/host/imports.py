@@ -38,10 +38,14 @@ def are_model_libraries_imported() -> bool:
     return "transformers.modeling_utils" in sys.modules
 
 
-def import_model_libraries() -> None:
+def import_text_encoders() -> None:
+    with without_garbage_collection():
+        from transformers import BertModel, T5EncoderModel  # noqa: F401
+
+
+def import_vae() -> None:
     with without_garbage_collection():
         from diffusers import AutoencoderKL  # noqa: F401
-        from transformers import BertModel, T5EncoderModel  # noqa: F401
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Every use of a private part of PyTorch. Each has a test that fails when PyTorch changes it."""
+"""Every use of a private part of PyTorch or its Triton. Each has a test that fails when that changes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +28,13 @@ def flatten_tensors(nested: Any) -> tuple[list[Tensor], Callable[[Sequence[Tenso
 def allow_recompiles(count: int) -> None:
     """Past this many shapes of one function, `torch.compile` runs it eagerly."""
     torch._dynamo.config.recompile_limit = count
+
+
+def triton_key_function() -> Callable[[], str]:
+    """The digest of itself that Triton puts in each cache key. It remembers the result."""
+    from triton.runtime.cache import triton_key
+
+    return triton_key
 
 
 def uncompiled(value: Any) -> Any:

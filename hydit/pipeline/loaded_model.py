@@ -1,9 +1,9 @@
 """The one owner of all that a pipeline keeps on its device."""
 
 import logging
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from hydit.backends.base import Backend
-from hydit.backends.choose import choose_backend
+from hydit.backends.choose import choose_backend, warming_up
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.weight_check import WeightCheck
 from hydit.components.adapters import ActiveAdapters
@@ -20,7 +20,7 @@ from hydit.components.full_vae import FullVae
 from hydit.components.text_encoders import TextEncoders
 from hydit.components.vae_decoder import VaeDecoder
 from hydit.host.devices import synchronize
-from hydit.host.imports import are_model_libraries_imported, beside_imports, import_model_libraries
+from hydit.host.imports import are_model_libraries_imported, beside_imports, import_text_encoders, import_vae
 from hydit.model.conditioning import PROMPT_MATRICES
 from hydit.pipeline.calibration import scales_for
 from hydit.pipeline.model_config import ModelConfig
@@ -62,8 +62,9 @@ class LoadedModel:
         self.config = config
         files = config.files
         device = config.device
-        with _early_upload(config, kept) as upload:
-            self.encoders = kept.encoders or TextEncoders(files, config.arch, device, config.dtype, config.low_vram)
+        is_first = not are_model_libraries_imported()
+        with _early_upload(config) if is_first and not kept.adapters else nullcontext() as upload:
+            self.encoders = kept.encoders or (_first_encoders(config) if is_first else _load_encoders(config))
             self.vae = kept.vae or VaeDecoder.load(files.vae, device, config.dtype)
         self.full_vae = kept.full_vae or FullVae(files.vae, self.vae, device, tiled=config.low_vram)
         self.adapters = kept.adapters or _load_dit(config, self.encoders, upload.result() if upload else None)
@@ -89,18 +90,29 @@ class LoadedModel:
         return Denoiser(self.adapters.dit, self.backend, graphs=not self.config.low_vram, check=check)
 
 
-@contextmanager
-def _early_upload(config: ModelConfig, kept: Reusable) -> Iterator[Future[FileWeights] | None]:
+def _early_upload(config: ModelConfig) -> AbstractContextManager[Future[FileWeights] | None]:
     """In a new process the DiT goes to the device while the libraries import, unless it has yet to be calibrated."""
-    is_ready = kept.adapters is None and not are_model_libraries_imported()
     scales = None
-    if is_ready and config.precision in EIGHT_BIT_PRECISIONS:
+    if config.precision in EIGHT_BIT_PRECISIONS:
         scales = stored_scales(config.settings, config.files.read_checkpoint(), config.precision)
-        is_ready = scales is not None
-    with beside_imports(partial(_upload, config, scales)) if is_ready else nullcontext() as upload:
-        if not are_model_libraries_imported():
-            import_model_libraries()
-        yield upload
+        if scales is None:
+            return nullcontext()
+    return beside_imports(partial(_upload, config, scales))
+
+
+def _load_encoders(config: ModelConfig) -> TextEncoders:
+    return TextEncoders(config.files, config.arch, config.device, config.dtype, config.low_vram)
+
+
+def _first_encoders(config: ModelConfig) -> TextEncoders:
+    """They warm up while diffusers imports, as the backend does while transformers imports."""
+    with warming_up(config.settings, config.device):
+        import_text_encoders()
+        encoders = _load_encoders(config)
+    is_resident = config.device.type == "cuda" and not config.low_vram
+    with beside_imports(encoders.warm_up) if is_resident else nullcontext():
+        import_vae()
+    return encoders
 
 
 def _upload(config: ModelConfig, scales: Scales | None) -> FileWeights:

@@ -19,13 +19,13 @@ def watched_upload(*arguments):
     return upload(*arguments)
 
 def note_import(event, details):
-    if event == "import" and threading.current_thread() in threads:
+    if event == "import" and threading.current_thread() is not threading.main_thread():
         imported.append(details[0])
 
 loaded_model._upload = watched_upload
 sys.addaudithook(note_import)
 interval = sys.getswitchinterval()
-hydit.Pipeline(sys.argv[1], precision=sys.argv[2], mode="torch", scales=sys.argv[3] or None, device=sys.argv[4])
+hydit.Pipeline(sys.argv[1], precision=sys.argv[2], scales=sys.argv[3] or None, device=sys.argv[4], mode=sys.argv[5])
 print(threads != [threading.main_thread()], imported, sys.getswitchinterval() == interval)
 """
 
@@ -38,7 +38,8 @@ def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(
     scales = ROOT / "tests/released/files/scales.safetensors"
     arguments = (DEMO_ROOT, "int8", scales) if eight_bits else (upstream_root, "fp16", "")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    reply = run(sys.executable, "-c", WATCHED_START, *arguments, device, timeout=120)
+    mode = "fa" if device == "cuda" else "torch"
+    reply = run(sys.executable, "-c", WATCHED_START, *arguments, device, mode, timeout=120)
     assert reply.stdout == "True [] True\n", reply.stderr
 
 

@@ -13,6 +13,7 @@ from hydit.host.private_torch import (
     flatten_tensors,
     linear_with_gelu,
     subtract_each_,
+    triton_key_function,
     uncompiled,
 )
 from hydit.model.dit import Step
@@ -73,6 +74,12 @@ def test_no_other_file_calls_a_private_part_of_pytorch():
     sources = [*ROOT.glob("hydit/**/*.py"), *ROOT.glob("demo/*.py")]
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|def _apply\b")
     assert [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))] == ["private_torch.py"]
+
+
+def test_triton_remembers_its_key():
+    pytest.importorskip("triton")
+    key = triton_key_function()
+    assert key() is key()
 
 
 def test_the_module_inside_a_compiled_one():
