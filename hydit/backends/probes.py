@@ -14,7 +14,8 @@ from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder
 from hydit.errors import EngineError
 from hydit.model.architecture import LATENT_CHANNELS, Architecture
 from hydit.model.eight_bit import FORMATS
-from hydit.model.layers import Weights
+from hydit.model.layers import Weights, attend
+from hydit.model.ports import token_chunks
 from hydit.model.stages import Outputs, Runner, Stage
 from hydit.request.sizes import Size
 from hydit.weights.synthetic import random_like
@@ -22,6 +23,7 @@ from hydit.weights.synthetic import random_like
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # A tiny difference can round an activation the other way, and that is a whole step of an 8-bit number.
 TOLERANCES |= dict.fromkeys(FORMATS, 6e-2)
+CHUNK_TOKENS = 1024
 LEVELS = 2.5  # For a decoder: root mean square, of 255. That is 40 dB.
 
 
@@ -60,8 +62,18 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def float32_outputs(stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
     """8-bit layers stay in 8 bits, since their rounding is meant."""
+    if stage.split:
+        return stage.run_split(_float32_in_chunks, attend, weights, inputs)
     exact = {name: _widened(tensor) for name, tensor in weights.items()}
     return stage.function(exact, *map(_widened, inputs))
+
+
+def _float32_in_chunks(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
+    """For the halves of a block, which treat each token alone. Done whole, they would set --low-vram's peak."""
+    exact = {name: _widened(tensor) for name, tensor in stage.select(weights).items()}
+    chunks = token_chunks(stage.inputs, inputs, CHUNK_TOKENS)
+    outputs = [stage.function(exact, *map(_widened, chunk)) for chunk in chunks]
+    return tuple(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True))
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -61,11 +61,7 @@ class OutputQuantization(NamedTuple):
 # These two are operators of their own so that the ONNX export can replace them with Q and DQ nodes.
 @torch.library.custom_op("hydit::quantize", mutates_args=())
 def quantize(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
-    """In parts, since a float32 copy of the MLP's activations would set --low-vram's peak."""
-    quantized = torch.empty_like(x, dtype=dtype)
-    for part, values in zip(quantized.chunk(4, dim=-1), x.chunk(4, dim=-1), strict=True):
-        part.copy_(FORMATS[dtype].encode(values, step))
-    return quantized
+    return FORMATS[dtype].encode(x, step)
 
 
 @torch.library.custom_op("hydit::dequantize", mutates_args=())

@@ -1,9 +1,11 @@
 """The name, shape and type of each tensor that goes into a stage or comes out of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
+from torch import Tensor
 
 from hydit.model.architecture import IP_ADAPTER_TOKENS, LATENT_CHANNELS, PATCH, Architecture
 from hydit.model.layers import Weights
@@ -36,6 +38,16 @@ def weight_ports(weights: Weights) -> tuple[Port, ...]:
 def activation_ports(names: Iterable[str], arch: Architecture, dtype: torch.dtype) -> tuple[Port, ...]:
     shapes = _activation_shapes(arch)
     return tuple(Port(name, shapes[name], torch.float32 if name in _FLOAT32 else dtype) for name in names)
+
+
+def token_chunks(names: Iterable[str], tensors: Sequence[Tensor], length: int) -> Iterator[tuple[Tensor, ...]]:
+    """The activations of `length` tokens at a time. Those that have no axis of tokens come whole each time."""
+    shapes = _activation_shapes(Architecture())
+    columns = []
+    for name, tensor in zip(names, tensors, strict=True):
+        has_tokens = "tokens" in shapes[name]
+        columns.append(tensor.split(length, shapes[name].index("tokens")) if has_tokens else repeat(tensor))
+    return zip(*columns, strict=False)
 
 
 def _activation_shapes(arch: Architecture) -> dict[str, tuple[int | str, ...]]:

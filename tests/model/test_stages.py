@@ -4,8 +4,10 @@ import ast
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import CPU, ROOT, TINY
 
+from hydit.backends import probes
 from hydit.backends.probes import random_arguments, relative_error
 from hydit.model.dit import DiT
 from hydit.model.eight_bit import FP8, INT8
@@ -53,6 +55,19 @@ def test_the_projections_and_normed_attention_make_the_whole(stage, form):
     (whole,) = run_eagerly(stage, weights, *inputs)
     (joined,) = stage.projections.function(run_selected, normed_attention, weights, *inputs)
     assert relative_error(joined, whole) < 1e-6
+
+
+@pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER], ids=lambda stage: stage.name)
+def test_the_float32_reference_holds_the_mlps_activations_for_one_chunk_at_a_time(stage, monkeypatch):
+    weights, inputs = arguments(stage)
+    (whole,) = run_eagerly(stage, weights, *inputs)
+    rows = []
+    gelu = F.gelu
+    monkeypatch.setattr(F, "gelu", lambda x, **options: rows.append(len(x)) or gelu(x, **options))
+    monkeypatch.setattr(probes, "CHUNK_TOKENS", 4)
+    (chunked,) = probes.float32_outputs(stage, weights, inputs)
+    assert relative_error(chunked, whole) < 1e-6
+    assert rows == [2 * 4, 2 * 2]
 
 
 def test_the_tensorrt_code_names_no_tensor_or_stage_of_the_dit():
