@@ -68,6 +68,17 @@ def test_it_compiles_with_no_spill_and_no_serialised_products(dtype, output):
     assert "Performance Loss" not in report
 
 
+def test_the_loop_over_tiles_keeps_its_descriptors_in_uniform_registers():
+    """Moving them there for each product costs a tenth or more of the kernel's time."""
+    tools = pytest.importorskip("triton").knobs.nvidia
+    Path("kernel.cubin").write_bytes(nvrtc.compile_cubin("attention.cu", HALF)[0])
+    code = run(tools.nvdisasm.path, "kernel.cubin").stdout
+    _, after_first_tile = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
+    products, _ = after_first_tile.split("WARPGROUP.DEPBAR.LE gsb0, 0x1", 1)
+    assert products.count("HGMMA") == 14
+    assert "R2UR" not in products
+
+
 def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again():
     path = Path("cubins/attention")
     cubin = nvrtc.cached_cubin(path, "attention.cu", HALF)
