@@ -49,7 +49,7 @@ def main() -> None:
             rows["fast"] = (fast, {})
         if "turbo" in options.presets and sampler in NOISY_SAMPLERS:
             rows["turbo"] = (turbo, {})
-            if PRESETS["turbo"].short_cuts(sampler, options.steps).evaluations:
+            if PRESETS["turbo"].short_cuts(sampler, options.steps, guidance).evaluations:
                 rows["turbo with its cache"] = (turbo, {"cache_interval": PRESETS["turbo"].cache_interval})
         case = f"{sampler}, {options.steps} steps, guidance {guidance:g}"
         expected = draw(exact, prompts, options.seeds, **asked)

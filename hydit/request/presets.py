@@ -37,6 +37,18 @@ class Skipping:
     from_steps: int = 1
     """With fewer, the preset's own intervals save more than the floor would."""
     with_noisy_samplers: bool = True
+    noisy_share: float | None = None
+    """The share for those samplers, if they need a larger one."""
+
+    def evaluations(self, sampler: str, steps: int) -> int | None:
+        """None if that is all of the steps."""
+        share = self.noisy_share if self.noisy_share and sampler in NOISY_SAMPLERS else self.share
+        evaluations = max(round(steps * share), self.least)
+        return evaluations if evaluations < steps else None
+
+    def beats_intervals(self, sampler: str, steps: int) -> bool:
+        suits_sampler = self.with_noisy_samplers or sampler not in NOISY_SAMPLERS
+        return suits_sampler and steps >= self.from_steps and self.evaluations(sampler, steps) is not None
 
 
 @dataclass(frozen=True)
@@ -53,27 +65,28 @@ class Preset:
     """One that was measured, and so is not left to the GPU."""
     dit_digest: str | None = None
     """Of the weights that it was tuned on."""
+    intervals_up_to: float | None = None
+    """Past this guidance scale the intervals cost too much error, and only skipping is used."""
 
     @property
     def without_skipping(self) -> ShortCuts:
         return ShortCuts(self.cache_interval, self.guidance_interval, None)
 
-    def short_cuts(self, sampler: str, steps: int) -> ShortCuts:
+    def short_cuts(self, sampler: str, steps: int, guidance: float) -> ShortCuts:
         """`steps` are those that run."""
         skipping = self.skipping
-        if skipping is None or steps < skipping.from_steps:
-            return self.without_skipping
-        evaluations = max(round(steps * skipping.share), skipping.least)
-        if evaluations >= steps or (sampler in NOISY_SAMPLERS and not skipping.with_noisy_samplers):
-            return self.without_skipping
-        return ShortCuts(1, skipping.guidance_interval, evaluations)
+        is_strongly_guided = self.intervals_up_to is not None and guidance > self.intervals_up_to
+        if skipping and (is_strongly_guided or skipping.beats_intervals(sampler, steps)):
+            return ShortCuts(1, skipping.guidance_interval, skipping.evaluations(sampler, steps))
+        return self.without_skipping
 
 
 PRESETS = {
     "exact": Preset(),
     "fast": Preset(
         guidance_interval=(500, 1000),
-        skipping=Skipping(share=0.42, least=21, from_steps=30, with_noisy_samplers=False),
+        skipping=Skipping(share=0.42, least=21, from_steps=30, with_noisy_samplers=False, noisy_share=0.8),
+        intervals_up_to=2,
     ),
     "turbo": Preset(
         eight_bit=True,
@@ -119,10 +132,13 @@ def find_preset(name: str) -> Preset:
 def _checked_preset(guidance_interval: list[int], skipping: dict[str, Any] | None, **fields: Any) -> Preset:
     preset = Preset(guidance_interval=_checked_interval(guidance_interval), **fields)
     require_range("the cache interval", preset.cache_interval, 1, 1000)
+    if preset.intervals_up_to is not None:
+        require_range("the intervals' guidance scale", preset.intervals_up_to, 0.0, 1000.0)
     if skipping is None:
         return preset
     rule = replace(Skipping(**skipping), guidance_interval=_checked_interval(skipping["guidance_interval"]))
     require_range("the share of evaluations", rule.share, 0.0, 1.0)
+    require_range("the noisy samplers' share", rule.noisy_share or rule.share, 0.0, 1.0)
     require_range("the least evaluations", rule.least, 1, 1000)
     require_range("the least steps", rule.from_steps, 1, 1000)
     return replace(preset, skipping=rule)

@@ -95,12 +95,12 @@ class Recipe:
         low, high = request.guidance_interval or ALL_TIMESTEPS
         ran = ShortCuts(request.cache_interval or 1, (low, high), request.evaluations)
         steps = running_steps(request.steps or 1, self.pictures.get("image", {}).get("strength", 1.0))
-        usual = preset.short_cuts(str(request.sampler), steps)
+        usual = preset.short_cuts(str(request.sampler), steps, request.guidance or 0.0)
         if ran == usual:
             return {}
         plain = preset.without_skipping
         stated = {name: value for name, value in ran._asdict().items() if value != getattr(plain, name)}
-        if usual.evaluations and not ran.evaluations:
+        if usual != plain and not ran.evaluations:
             stated["cache_interval"] = ran.cache_interval  # That turns the preset's skipping off.
         return stated
 

@@ -62,7 +62,8 @@ class Request(RequestFields):
         steps = self.steps or defaults.steps
         strength = self.strength or (USUAL_STRENGTH if is_image_to_image else 1.0)
         sampler = self.sampler or defaults.sampler
-        usual = preset.short_cuts(sampler, running_steps(steps, strength))
+        guidance = defaults.guidance if self.guidance is None else self.guidance
+        usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance)
         if self.cache_interval or self.evaluations:  # Every picture's record states the first, so none gains skipping.
             usual = preset.without_skipping
         resolved: dict[str, Any] = {
@@ -72,7 +73,7 @@ class Request(RequestFields):
             "size_asked": self.size is not None,
             "fit": self.fit if self.size else "resize",
             "steps": steps,
-            "guidance": defaults.guidance if self.guidance is None else self.guidance,
+            "guidance": guidance,
             "sampler": sampler,
             "seed": settled_seed(self.seed),
             "cache_interval": self.cache_interval or usual.cache_interval,

@@ -99,7 +99,11 @@ def test_presets_change_nothing_else_and_yield_to_a_request(tiny_root):
         ("turbo", {"steps": 25}, (3, (200, 900), None)),
         ("turbo", {"steps": 50, "cache_interval": 2}, (2, (200, 900), None)),
         ("fast", {"steps": 50, "sampler": "ddim"}, (1, (0, 1000), 21)),
-        ("fast", {"steps": 50, "sampler": "ddpm"}, (1, (500, 1000), None)),
+        ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 2}, (1, (500, 1000), None)),
+        ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 6}, (1, (0, 1000), 40)),
+        ("fast", {"steps": 25, "sampler": "ddim", "guidance": 6}, (1, (0, 1000), 21)),
+        ("fast", {"steps": 20, "sampler": "ddim", "guidance": 6}, (1, (0, 1000), None)),
+        ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 6, "cache_interval": 1}, (1, (500, 1000), None)),
     ],
 )
 def test_presets_skip_where_that_saves_work(preset, options, expected):
@@ -110,12 +114,23 @@ def test_presets_skip_where_that_saves_work(preset, options, expected):
 @pytest.mark.parametrize(("preset", "sampler"), [("fast", "ddim"), ("turbo", "ddpm")])
 def test_a_preset_never_does_more_work_by_skipping(preset, sampler):
     def blocks(steps, **options):
-        job = Request("", steps=steps, sampler=sampler, **options).resolve(Defaults(), PRESETS[preset])
+        job = Request("", steps=steps, sampler=sampler, guidance=2, **options).resolve(Defaults(), PRESETS[preset])
         _, kinds = sampler_and_plan(job, Schedule(0.018))
         return sum(kind.branches * (2 if kind.cached else 40) for kind in kinds if not kind.skipped)
 
     for steps in range(1, 101):
         assert blocks(steps) <= blocks(steps, cache_interval=PRESETS[preset].cache_interval), steps
+
+
+@pytest.mark.parametrize("steps", [4, 22])
+def test_a_strongly_guided_picture_keeps_the_interval_that_fast_had(steps, tiny_root):
+    fast = Pipeline(tiny_root, device="cpu", preset="fast")
+    (old,) = fast("a", size=(256, 256), steps=steps, guidance=6, cache_interval=1).pictures
+    del old.settings["request"]["evaluations"]
+    old.write(Path("old.png"))
+    assert hydit("sample", "--from", "old.png", "--model-root", tiny_root, "--device", "cpu", "--output", "a.png") == 0
+    assert list(read_settings("a.png")["request"]["guidance_interval"]) == [500, 1000]
+    assert Image.open("a.png").tobytes() == old.image.tobytes()
 
 
 def test_a_picture_and_a_batch_from_before_skipping_keep_their_pictures(tiny_root):
