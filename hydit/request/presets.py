@@ -72,11 +72,13 @@ class Preset:
     def without_skipping(self) -> ShortCuts:
         return ShortCuts(self.cache_interval, self.guidance_interval, None)
 
+    def allows_intervals(self, guidance: float) -> bool:
+        return self.intervals_up_to is None or guidance <= self.intervals_up_to
+
     def short_cuts(self, sampler: str, steps: int, guidance: float) -> ShortCuts:
         """`steps` are those that run."""
         skipping = self.skipping
-        is_strongly_guided = self.intervals_up_to is not None and guidance > self.intervals_up_to
-        if skipping and (is_strongly_guided or skipping.beats_intervals(sampler, steps)):
+        if skipping and (not self.allows_intervals(guidance) or skipping.beats_intervals(sampler, steps)):
             return ShortCuts(1, skipping.guidance_interval, skipping.evaluations(sampler, steps))
         return self.without_skipping
 

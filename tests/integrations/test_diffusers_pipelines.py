@@ -101,15 +101,22 @@ def test_several_controlnets_stay_stock_and_say_so(tiny_root, caplog):
 
 @pytest.mark.parametrize("preset", ["fast", "turbo"])
 def test_a_preset_gives_the_pipelines_picture(tiny_root, preset, blocks_run):
-    expected = hydit.Pipeline(tiny_root, device="cpu", preset=preset)("a cat", **OURS | {"steps": 12}).latents
+    options = OURS | {"steps": 12, "guidance": 2}
+    expected = hydit.Pipeline(tiny_root, device="cpu", preset=preset)("a cat", **options).latents
     planned = blocks_run.copy()
     assert 1 in planned
     pipe = hydit.accelerate(load(tiny_root), mode="torch", preset=preset)
     for _ in range(2):
         blocks_run.clear()
-        assert relative_error(draw(pipe, num_inference_steps=12), expected) < 1e-4
+        assert relative_error(draw(pipe, num_inference_steps=12, guidance_scale=2), expected) < 1e-4
         assert blocks_run == planned[-len(blocks_run) :]
         assert sum(blocks_run) < 12 * 2 * TINY.arch.depth
+
+
+def test_fast_guides_every_step_when_the_guidance_is_strong(tiny_root):
+    pipe = load(tiny_root)
+    expected = draw(pipe, guidance_scale=6)
+    assert relative_error(draw(hydit.accelerate(pipe, mode="torch", preset="fast"), guidance_scale=6), expected) < 1e-5
 
 
 def test_two_unguided_pictures_are_not_taken_for_two_branches(tiny_root):

@@ -40,6 +40,9 @@ class AcceleratedPipeline:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(uncompiled(value), Transformer | AcceleratedControlNet):  # torch.compile has nothing to add.
             value = uncompiled(value)
+        transformer = getattr(self, "transformer", None)
+        if name == "_guidance_scale" and isinstance(transformer, Transformer):  # Each call begins by setting it.
+            transformer.expect_guidance(value)
         super().__setattr__(name, value)
 
     def load_lora_weights(

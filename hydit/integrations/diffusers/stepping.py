@@ -27,6 +27,8 @@ class RunTracker:
         self._timesteps: list[float] = []
         self.deep: Tensor | None = None
         """The last step's `Step.deep`."""
+        self.guidance_scale = 1.0
+        """A transformer cannot see it, but an accelerated pipeline says."""
 
     def reset(self) -> None:
         self._conditioning = None
@@ -37,6 +39,8 @@ class RunTracker:
         """Where it is not `guided`, the batch's second half stands for both. Its first half has the same latents."""
         preset = self._preset
         if preset.cache_interval == 1 and preset.guidance_interval == ALL_TIMESTEPS:
+            return WHOLE_STEP
+        if not preset.allows_intervals(self.guidance_scale):
             return WHOLE_STEP
         timestep, *others = timesteps.unique().tolist()
         if others:

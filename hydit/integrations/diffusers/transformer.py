@@ -69,6 +69,9 @@ class Transformer(StockMethods, PlacedModule, ModelMixin, AttentionMixin, Config
         self.hosted.unload()
         self._run.reset()
 
+    def expect_guidance(self, scale: float) -> None:
+        self._run.guidance_scale = scale
+
     @property
     def dit(self) -> DiT:
         return self.hosted.load(self.device, self.dtype, None)
