@@ -1,6 +1,6 @@
 """The whole VAE, for what the plain decoder does not do: encoding pictures, and working in tiles."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder, to_bytes
+from hydit.components.tiled_decoder import decode_in_tiles
+from hydit.components.vae_decoder import SCALE, Decoder, VaeDecoder
 from hydit.request.sizes import TILE
 from hydit.weights.pretrained import load_pretrained
 
-"""Pixels a side. Memory follows the tile and not the picture, at the cost of a slightly different result."""
-
 
 class FullVae:
-    """Reads its weights at first use. The encoder runs in float32, and the decoder is that of `vae`."""
+    """The encoder is read at first use, and runs in float32. The decoder is that of `vae`."""
 
     def __init__(self, folder: Path, vae: VaeDecoder, device: torch.device, tiled: bool) -> None:
         self._folder = folder
@@ -47,4 +46,4 @@ class FullVae:
         return latents * self._vae.config.scaling_factor
 
     def tiled_decoder(self) -> Decoder:
-        return lambda latents: to_bytes(self._model.decode(latents).sample)
+        return partial(decode_in_tiles, self._vae)

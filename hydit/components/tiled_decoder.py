@@ -1,0 +1,81 @@
+"""Decoding in overlapping tiles, so that memory follows the tile and not the picture.
+
+The result is that of diffusers' `tiled_decode`, which needs a quarter more memory and blends a row of pixels at a time.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydit.components.vae_decoder import SCALE, VaeDecoder, to_bytes
+from hydit.request.sizes import TILE
+
+OVERLAP = TILE // 4
+STRIDE = TILE - OVERLAP
+
+
+def decode_in_tiles(vae: VaeDecoder, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `VaeDecoder.forward`."""
+    height = latents.shape[2] * SCALE
+    width = latents.shape[3] * SCALE
+    pixels = latents.new_empty(1, 3, height, width)
+    latest: dict[int, Tensor] = {}  # Each column's lowest tile so far, by its left edge.
+    for top in range(0, height, STRIDE):
+        for left in range(0, width, STRIDE):
+            tile = _decode_tile(vae, latents, top, left)
+            if top:
+                _fade_in(tile, latest[left], dim=2)
+            if left:
+                _fade_in(tile, latest[left - STRIDE], dim=3)
+            latest[left] = tile
+            pixels[..., top : top + STRIDE, left : left + STRIDE] = tile[..., :STRIDE, :STRIDE]
+    return to_bytes(pixels)
+
+
+def _decode_tile(vae: VaeDecoder, latents: Tensor, top: int, left: int) -> Tensor:
+    rows = slice(top // SCALE, (top + TILE) // SCALE)
+    columns = slice(left // SCALE, (left + TILE) // SCALE)
+    tile = latents[..., rows, columns]
+    if not tile.is_cuda:
+        return vae.layers(tile)
+    with _lean_upsamplers(vae.layers[-1]):
+        return vae.layers(tile)
+
+
+def _fade_in(tile: Tensor, neighbor: Tensor, dim: int) -> None:
+    """Blend the start of `tile` with the end of the one before it along `dim`, in place."""
+    length = min(tile.shape[dim], OVERLAP)
+    ours = tile.narrow(dim, 0, length).movedim(dim, -1)
+    theirs = neighbor.narrow(dim, -length, length).movedim(dim, -1)
+    ramp = torch.arange(length, dtype=torch.float64, device=tile.device) / length
+    rising = (ours * ramp.float()).to(tile.dtype)
+    falling = (theirs * (1 - ramp).float()).to(tile.dtype)
+    ours.copy_(rising + falling)
+
+
+@contextmanager
+def _lean_upsamplers(decoder: Any) -> Iterator[None]:
+    """The last upsampler sets the peak. Given channels first, cuDNN would copy both its input and its output."""
+    upsamplers = [upsampler for block in decoder.up_blocks for upsampler in block.upsamplers or ()]
+    with ExitStack() as hooks:
+        for upsampler in upsamplers:
+            hooks.enter_context(upsampler.register_forward_pre_hook(_to_channels_last))
+            hooks.enter_context(upsampler.register_forward_hook(_to_channels_first))
+        hooks.enter_context(upsamplers[-1].register_forward_pre_hook(_free_smaller_blocks))
+        yield
+
+
+def _to_channels_last(_module: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].contiguous(memory_format=torch.channels_last)
+
+
+def _to_channels_first(_module: torch.nn.Module, _inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output.contiguous()
+
+
+def _free_smaller_blocks(_module: torch.nn.Module, _inputs: tuple[Tensor]) -> None:
+    """What PyTorch keeps from the lower resolutions is in pieces too small for the highest."""
+    torch.cuda.empty_cache()
