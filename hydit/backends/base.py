@@ -51,4 +51,4 @@ class Backend:
         return vae
 
     def record_use(self, batch: int, size: Size) -> None:
-        """Called once for each shape of each request."""
+        """Called once for each shape of each request, on another thread, while it is sampled."""

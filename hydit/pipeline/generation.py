@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.failures import backend_failures
 from hydit.components.vae_decoder import Decoder
@@ -54,7 +56,7 @@ def run_job(
         guided = guided_denoiser(model, job, model.denoiser)
     with phase("prepare"):
         guided.prepare(plan)
-    with phase("sample"):
+    with phase("sample"), _recording_use(model.backend, job, plan):
         latents = sample_latents(model, job, guided, progress, preview)
         del guided  # The decoder can use its memory.
     with phase("decode"), backend_failures(model.backend.name):
@@ -86,8 +88,7 @@ def _prepare(model: LoadedModel, job: Job, plan: list[StepKind], tiled: bool) ->
     """Every build starts before any is waited for."""
     model.use_adapters(job)
     backend = model.backend
-    evaluated = [kind for kind in plan if not kind.skipped]
-    steps_by_shape = Counter((job.images * kind.branches, *latent_shape(job)[1:]) for kind in evaluated)
+    steps_by_shape = _steps_by_shape(job, plan)
     with backend_failures(backend.name):
         if not tiled:
             backend.prefetch_decoder(model.vae, job.size)
@@ -95,8 +96,22 @@ def _prepare(model: LoadedModel, job: Job, plan: list[StepKind], tiled: bool) ->
             model.denoiser.prefetch(shape, steps)
         for shape in steps_by_shape:
             model.denoiser.admit(shape)
-            backend.record_use(shape[0], job.size)
         return model.full_vae.tiled_decoder() if tiled else backend.decoder(model.vae, job.size)
+
+
+def _steps_by_shape(job: Job, plan: list[StepKind]) -> Counter[tuple[int, ...]]:
+    evaluated = [kind for kind in plan if not kind.skipped]
+    return Counter((job.images * kind.branches, *latent_shape(job)[1:]) for kind in evaluated)
+
+
+@contextmanager
+def _recording_use(backend: Backend, job: Job, plan: list[StepKind]) -> Iterator[None]:
+    """On another thread, so that the GPU does not wait for a busy disk."""
+    with ThreadPoolExecutor(1) as pool:
+        writes = [pool.submit(backend.record_use, shape[0], job.size) for shape in _steps_by_shape(job, plan)]
+        yield
+    for write in writes:
+        write.result()
 
 
 @contextmanager

@@ -149,3 +149,15 @@ def test_previews_are_small_and_change_nothing(demo):
     assert torch.equal(watched.latents, demo("a red circle on a blue background", **request).latents)
     assert {preview.size for preview in previews} == {(256, 128)}
     assert pixels(previews[-1]).mean(axis=(0, 1)).argmax() == 2
+
+
+def test_sampling_does_not_wait_for_the_record_of_use(pipeline, monkeypatch):
+    sampled = threading.Event()
+    records = []
+
+    def slow_disk(batch, size):
+        records.append((batch, size, sampled.wait(20)))
+
+    monkeypatch.setattr(pipeline.backend, "record_use", slow_disk)
+    pipeline.generate(Request("a cat", **QUICK), lambda done, total: sampled.set())
+    assert records == [(2, (256, 256), True)]
