@@ -38,6 +38,7 @@ def test_at_full_size_the_same_pixels_take_less_memory():
     latents = latents_for(1024, 1024).to("cuda", torch.float16)
 
     def measure(decode):
+        decode()  # The first call also makes the workspace of cuBLAS, which stays.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
