@@ -69,7 +69,7 @@ def float32_outputs(stage: Stage, weights: Weights, inputs: Sequence[Tensor]) ->
 
 
 def _float32_in_chunks(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-    """For the halves of a block, which treat each token alone. Done whole, they would take 0.4 GB more."""
+    """For the halves of a block, which treat each token alone. Done whole, they would take more memory."""
     exact = {name: _widened(tensor) for name, tensor in stage.select(weights).items()}
     chunks = token_chunks(stage.inputs, inputs, CHUNK_TOKENS)
     outputs = [stage.function(exact, *map(_widened, chunk)) for chunk in chunks]

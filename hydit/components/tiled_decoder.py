@@ -1,6 +1,6 @@
 """Decoding in overlapping tiles, so that memory follows the tile and not the picture.
 
-The result is that of diffusers' `tiled_decode`, which needs a quarter more memory and blends a row of pixels at a time.
+The result is that of diffusers' `tiled_decode`, which needs more memory and blends a row of pixels at a time.
 """
 
 from collections.abc import Iterator
