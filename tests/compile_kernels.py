@@ -13,19 +13,25 @@ from types import SimpleNamespace
 os.environ.pop("TRITON_INTERPRET", None)
 
 import itertools
+from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from hydit.backends.fused import matmul
+from hydit.backends.fused import matmul, prompt_attention
 from hydit.backends.fused.backend import run_fused
 from hydit.families import family_named
+
+reported = set()
 
 
 def compile_only(function, *arguments, grid, warmup, run=JITFunction.run, **options):
     kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+    if kernel.hash in reported:
+        return
+    reported.add(kernel.hash)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -34,19 +40,36 @@ def compile_only(function, *arguments, grid, warmup, run=JITFunction.run, **opti
     print(f"{kernel.name} shared {kernel.metadata.shared} stack {stack} registers {registers}")
 
 
+def empty(ports, sizes, weights):
+    settled = (port.settled(sizes, weights) for port in ports)
+    return [torch.empty(port.at({"batch": 1, "tokens": 4224}), dtype=port.dtype, device="meta") for port in settled]
+
+
+def empty_outputs(sizes, stage, weights, *inputs):
+    return empty(stage.outputs, sizes, stage.select(weights))
+
+
+def attention(q, *others):
+    prompt_attention.attend_with_log_totals = lambda *_: (q.new_empty(q.shape), q.new_empty(1, dtype=torch.float32))
+    return prompt_attention.attend_in_two("flash", q, *others)
+
+
 def main(major, minor):
     target = GPUTarget("cuda", 10 * major + minor, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
     JITFunction.run = compile_only
-    matmul.has_tma = lambda device: major >= 9
-    for family, precision in itertools.product(("Z-Image", "Krea 2", "Qwen-Image 2.1"), ("bf16", "int8")):
-        dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
-        stage, weights = dit.typical_call()
-        ports = (port.settled(dit.sizes, weights) for port in stage.inputs)
-        inputs = [torch.empty(port.at({"batch": 1, "tokens": 4224}), dtype=port.dtype, device="meta") for port in ports]
-        run_fused(stage, weights, *inputs)
+    matmul.is_hopper = lambda device: (major, minor) == (9, 0)
+    for tiling in [matmul.HOPPER_TILING] if (major, minor) == (9, 0) else matmul.OTHER_TILINGS:
+        matmul.tilings = lambda device, tiling=tiling: (tiling,)
+        for family, precision in itertools.product(("Z-Image", "Krea 2", "Qwen-Image 2.1"), ("bf16", "int8")):
+            dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
+            stage, weights = dit.typical_call()
+            inputs = empty(stage.inputs, dit.sizes, weights)
+            run_fused(stage, weights, *inputs, attention=attention)
+            run_product = partial(empty_outputs, dit.sizes)
+            run_fused(stage, weights, *inputs, attention=attention, run_product=run_product)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """Small Z-Images, the stock pipelines that they are compared with, and the hard model."""
 
+from functools import partial
+
 import diffusers
+import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_z_image_transformer_checkpoint_to_diffusers
 from safetensors.torch import save_file
 from support import pixels
 
-from hydit.backends.probes import random_like
+from hydit.backends.probes import error_from_float32, random_arguments, random_like
+from hydit.backends.sdpa import attend_with
 from hydit.families.single_stream.random_parts import EncoderSizes
 from hydit.families.z_image.checkpoint import ZImageCheckpoint
 from hydit.families.z_image.dit import Architecture
@@ -120,3 +124,19 @@ def save_z_lora(path, arch=TINY_Z.arch, seed=0, rank=4):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(state, path)
     return path
+
+
+def fused_block_error(meta, has_bare_products):
+    """Return the distance of a DiT's fused block from float32. Eager PyTorch gives any bare products."""
+    pytest.importorskip("triton")
+    from hydit.backends.fused.backend import run_fused
+
+    def run_product(stage, weights, x):
+        return stage.function(stage.select(weights), x)
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    stage, like = meta.typical_call()
+    weights, inputs = random_arguments(stage, meta.sizes, like, 2, 99, device)
+    options = {"run_product": run_product} if has_bare_products else {}
+    outputs = run_fused(stage, weights, *inputs, attention=partial(attend_with, "flash and Triton"), **options)
+    return error_from_float32(stage, weights, inputs, outputs)

@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError, first_line, is_out_of_memory
+from hydit.host.sources import source_digest
 from hydit.messages import Message
 from hydit.request.sizes import Size
 from hydit.stages.stage import DiT, Runner, run_eagerly
@@ -67,6 +69,12 @@ class Backend:
         """Called once for each shape of each request, on another thread, while it is sampled."""
 
 
+def fused_code(dit: DiT) -> str:
+    """Return a digest of the source of the DiT's stages in their fused forms."""
+    modules = {stage.fused.partition(":")[0] for stage, _ in dit.calls() if stage.fused}
+    return source_digest(f"{__package__}.fused", "hydit.stages", *sorted(modules))
+
+
 def missing_toolchain() -> str | None:
     """Triton compiles a small C module to launch its kernels. What it lacks for that, and how to get it."""
     missing: list[str] = []
@@ -83,6 +91,10 @@ def missing_toolchain() -> str | None:
         missing=" and ".join(missing),
         debian=debian,
     )
+
+
+def can_run_triton() -> bool:
+    return find_spec("triton") is not None and not missing_toolchain()
 
 
 @contextmanager

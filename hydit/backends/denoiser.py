@@ -176,6 +176,7 @@ class Denoiser:
                 self._require_passed(variant, verdict or PASSED)
                 with backend_failures(variant.backend.name):
                     loaded = _LoadedShape(self.dit, variant, variants, is_fallback=failure is not None)
+                    self.dit.warm_up(loaded.run, shape.latents, shape.rows)
                 loaded.identity = self.check and self.check.identity()
                 loaded.checked = verdict == PASSED
                 self._shapes[shape] = loaded

@@ -16,6 +16,7 @@ from hydit.errors import EngineError
 from hydit.request.sizes import Size
 from hydit.stages.eight_bit import FORMATS
 from hydit.stages.layers import Weights, attend
+from hydit.stages.rotated import GROUP, ROTATION, hadamard
 from hydit.stages.stage import Outputs, Runner, Sizes, Stage
 
 
@@ -24,7 +25,11 @@ def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
     weights = {}
     for name, template in like.items():
         noise = torch.randn(template.shape, generator=generator, device=generator.device)
-        if not name.endswith((".weight", "_scale", ".gamma")):
+        if name == ROTATION:  # Kernels know it by heart.
+            noise = hadamard().to(noise.device)
+        elif ROTATION in like and name.endswith("_scale"):
+            noise = (1 + 0.1 * noise) / math.sqrt(GROUP)
+        elif not name.endswith((".weight", "_scale", ".gamma")):
             noise *= 0.1
         elif template.ndim == 1 or name.endswith(".gamma"):
             noise = 1 + 0.1 * noise

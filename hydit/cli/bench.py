@@ -15,7 +15,7 @@ from hydit.families import FAMILIES, USUAL_FAMILY, family_named
 from hydit.host.installation import pip_install
 from hydit.models.locate import locate
 from hydit.request.table import MAX_STEPS
-from hydit.tools.bench.rows import OURS, PEERS, Row, parse_case
+from hydit.tools.bench.rows import OURS, PACKAGES, PEERS, Row, parse_case
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="ROW",
         help=f"any of {', '.join((*OURS, *PEERS))}; hydit's take a precision, a preset, an attention, low-vram "
-        "or untuned, as in trt+fp8, fa+turbo or trt+engine (default: all that run here, but cpu and cache-dit)",
+        "or untuned, as in trt+fp8, fa+turbo or trt+engine (default: all that run here, but cpu, cache-dit and "
+        "torchao)",
     )
     parser.add_argument("--cpu", action="store_true", help="add the cpu row")
     cases_help = "[IMAGESx]HEIGHTxWIDTH[@STEPS] (default: one picture of the model's size)"
@@ -62,8 +63,6 @@ def run(options: argparse.Namespace) -> None:
     device = resolve_device(options.device)
     if not rows:
         modes = runnable_modes(device)
-        if "trt" in modes and not options.whole_command:
-            modes.append("trt+engine")
         peers = ["diffusers"] if options.whole_command else ["diffusers", "compiled"]
         if not (options.random_weights or is_diffusers_folder(shared.model_files(options))):
             log.info("The rows of diffusers are left out, since it loads only its own folders.")
@@ -73,8 +72,8 @@ def run(options: argparse.Namespace) -> None:
         rows.append(Row.parse("cpu"))
     for row in rows:
         require_runnable(row.kind, device)
-        if row.kind == "cache-dit" and not find_spec("cache_dit"):
-            raise InputError(f"the row cache-dit needs that package. Run: {pip_install('cache-dit')}")
+        if row.kind in PACKAGES and not find_spec(PACKAGES[row.kind]):
+            raise InputError(f"the row {row.kind} needs that package. Run: {pip_install(row.kind)}")
     if options.whole_command:
         require_commands(rows)
 

@@ -127,8 +127,9 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
         "--trt-attention",
         choices=ATTENTIONS,
         default="auto",
-        help="self-attention inside the engine, split out to PyTorch's fastest kernel, or on a Hopper GPU all "
-        "attention by hydit's own kernel (default: the fastest)",
+        help="self-attention inside the engine, split out to PyTorch's fastest kernel, on a Hopper GPU all attention "
+        "by hydit's own kernel, or fused, which leaves the engines only a newer family's products (default: the "
+        "fastest)",
     )
     group.add_argument("--trt-vae", choices=DECODERS, default="auto", help="how to decode (default: the faster)")
     group.add_argument(

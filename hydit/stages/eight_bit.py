@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -71,3 +72,18 @@ def dequantize(x: Tensor, step: float, dtype: torch.dtype) -> Tensor:
 
 for _operator in (quantize, dequantize):
     _operator.register_fake(lambda x, step, dtype: torch.empty_like(x, dtype=dtype))
+
+
+def matrix_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x @ weight.T` in `dtype`, for operands of one type, in the form for which TensorRT-RTX is fast.
+
+    `x` goes in as a matrix. For a batch of one, each call would otherwise transpose the weight, and in INT8 then take
+    five times as long. Only `linear` is exported with the casts that ask for sums in float32. INT8 and bf16 have wide
+    sums anyway, and with the casts, two layers that read one input would have their weights joined at each call.
+    """
+    rows = x.flatten(0, -2)
+    has_wide_sums = weight.dtype in (INT8.dtype, torch.bfloat16)
+    if form := FORMATS.get(weight.dtype):
+        rows = dequantize(rows, form.input_step, dtype)
+        weight = dequantize(weight, form.weight_step, dtype)
+    return (rows @ weight.T if has_wide_sums else F.linear(rows, weight)).unflatten(0, x.shape[:-1])

@@ -1,14 +1,16 @@
 """Plain layers, as functions of tensors. Attention tensors are [batch, tokens, heads, head size]."""
 
+import itertools
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.eight_bit import FORMATS, OutputQuantization, dequantize
+from hydit.stages.eight_bit import FORMATS, OutputQuantization, matrix_product
 
 EPSILON = 1e-6
 FREQUENCIES = 256
@@ -18,10 +20,13 @@ Weights = Mapping[str, Tensor]
 
 
 def working_dtype_of(weights: Weights) -> torch.dtype:
-    """Return the type of the activations that go with these weights: that of a bias, or else of a plain matrix."""
-    biases = [tensor for name, tensor in weights.items() if name.endswith(".bias")]
-    matrices = (tensor for tensor in weights.values() if tensor.ndim == 2 and tensor.dtype not in FORMATS)
-    return (biases[0] if biases else next(matrices)).dtype
+    """Return the type of the activations that go with these weights: that of a bias, or else of a plain matrix.
+
+    With neither, they give bare 8-bit products, which are always within the range of fp16.
+    """
+    biases = (tensor.dtype for name, tensor in weights.items() if name.endswith(".bias"))
+    matrices = (tensor.dtype for tensor in weights.values() if tensor.ndim == 2 and tensor.dtype not in FORMATS)
+    return next(itertools.chain(biases, matrices), torch.float16)
 
 
 def linear(x: Tensor, w: Weights, name: str) -> Tensor:
@@ -38,13 +43,12 @@ def product(x: Tensor, w: Weights, name: str) -> Tensor:
     if weight.dtype not in FORMATS:
         return F.linear(x, weight)
 
-    form = FORMATS[weight.dtype]
-    if x.dtype == form.dtype:
+    if x.dtype == weight.dtype:
         dtype = working_dtype_of(w)
     else:
         dtype = x.dtype
         x = OutputQuantization.into(w, name).apply(x)
-    return F.linear(dequantize(x, form.input_step, dtype), dequantize(weight, form.weight_step, dtype))
+    return matrix_product(x, weight, dtype)
 
 
 class Epilogue(NamedTuple):
@@ -101,23 +105,21 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
-def with_prefix(k: Tensor, v: Tensor, key_bias: Tensor, prefix_k: Tensor, prefix_v: Tensor) -> tuple[Tensor, ...]:
-    """Put the prefix before the keys and values. `key_bias` is the prefix's, and grows to cover the others too."""
-    return torch.cat([prefix_k, k], dim=1), torch.cat([prefix_v, v], dim=1), F.pad(key_bias, (0, k.shape[1]))
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None, *prefix: Tensor) -> Tensor:
     """Return the attended values, [batch, tokens, heads * head size].
 
-    `key_bias` is [batch, keys], and is added to each key's logits. HIDDEN there hides a key. Several heads of queries
-    may share one of keys. For the keys and values of a `prefix`, see `with_prefix`.
+    `key_bias` has a row for each sample, and is added to the logits of the last keys, as many as it has columns. HIDDEN
+    there hides a key. A `prefix` is those last keys and their values, where they lie apart from the others. Several
+    heads of queries may share one of keys.
     """
-    if prefix and key_bias is not None:
-        k, v, key_bias = with_prefix(k, v, key_bias, *prefix)
+    if prefix:
+        k, v = map(partial(torch.cat, dim=1), zip((k, v), prefix, strict=True))
     if k.shape[2] < q.shape[2]:
         sharers = q.shape[2] // k.shape[2]
         k, v = (heads.unsqueeze(3).expand(-1, -1, -1, sharers, -1).flatten(2, 3) for heads in (k, v))
-    mask = None if key_bias is None else key_bias[:, None, None].to(q.dtype)
+    mask = None
+    if key_bias is not None:
+        mask = F.pad(key_bias, (k.shape[1] - key_bias.shape[1], 0))[:, None, None].to(q.dtype)
     mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
     return mixed.transpose(1, 2).flatten(2)
 

@@ -6,10 +6,9 @@ steps are the format's constants, as TensorRT needs.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.eight_bit import INT8, dequantize, quantize
+from hydit.stages.eight_bit import INT8, matrix_product, quantize
 from hydit.stages.layers import Weights
 
 GROUP = 128
@@ -41,14 +40,10 @@ def convert_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 def project(x: Tensor, w: Weights, *layers: str) -> list[Tensor]:
     """Return the outputs of linear layers with no bias that all read `x`, which is rounded once for all of them."""
     if ROTATION not in w:
-        return [F.linear(x, w[f"{layer}.weight"]) for layer in layers]
+        return [matrix_product(x, w[f"{layer}.weight"], x.dtype) for layer in layers]
     turned = _turned(x, w[ROTATION])
     peaks = turned.abs().amax(dim=-1, keepdim=True).clamp(min=LEAST_PEAK)
     token_scale = peaks / (INT8.limit * INT8.input_step)
     rounded = quantize(turned / token_scale, INT8.input_step, INT8.dtype)
-    outputs = []
-    for layer in layers:
-        weight = dequantize(w[f"{layer}.weight"], INT8.weight_step, x.dtype)
-        product = F.linear(dequantize(rounded, INT8.input_step, x.dtype), weight)
-        outputs.append(product * token_scale * w[f"{layer}.output_scale"])
-    return outputs
+    products = (matrix_product(rounded, w[f"{layer}.weight"], x.dtype) for layer in layers)
+    return [bare * token_scale * w[f"{layer}.output_scale"] for layer, bare in zip(layers, products, strict=True)]

@@ -16,9 +16,12 @@ from hydit.stages.layers import Weights, working_dtype_of
 DIMENSIONS = ("batch", "tokens")
 """The only sizes of a stage's tensors that vary from one request to the next."""
 KEY_BIAS = "key_bias"
-"""The name of the port, if a stage has one, whose tensor its self-attention adds to each key's logits."""
+"""The port, if a stage has one, of what its self-attention adds to the logits of the prompt's keys."""
 PREFIX = ("prefix_k", "prefix_v")
-"""The ports, if a stage has them, of further keys and values. Their length is free, so no engine can take them."""
+"""The ports of those keys and their values, where they are not among the stage's rows.
+
+The length of all three is free, so no engine can take them.
+"""
 
 Sizes = Mapping[str, int]
 Shapes = dict[str, tuple[int, ...]]
@@ -67,7 +70,9 @@ class Stage:
     split: "AttentionSplit | None" = None
     projections: "Projections | None" = None
     fused: str | None = None
-    """Its form in Triton kernels, as "module:function". That takes a `NormedAttention` or None before the weights."""
+    """Its form in Triton kernels, as "module:function". That takes its attention, or None, before the weights."""
+    products: tuple["Stage", ...] = ()
+    """Its bare products with weights, which the fused form leaves to a `Runner` if given one as `run_product`."""
     is_light: bool = False
     """Whether it does so little arithmetic that float32 costs no time."""
 
@@ -88,10 +93,6 @@ class Stage:
     @property
     def hides_keys(self) -> bool:
         return any(port.name == KEY_BIAS for port in self.inputs)
-
-    @property
-    def has_prefix(self) -> bool:
-        return any(port.name in PREFIX for port in self.inputs)
 
     def run_split(
         self, run: "Runner", attention: Callable[..., Tensor], weights: Weights, inputs: Sequence[Tensor]
@@ -182,6 +183,9 @@ class DiT(Protocol):
 
     def row_count(self, tokens: int, conditioning: Any) -> int:
         """Return the one of `row_counts` that a step with this conditioning has."""
+
+    def warm_up(self, run: Runner, shape: Sequence[int], rows: int) -> None:
+        """Do the one-time work for one of the `row_counts` of these latents, so that no prompt has to wait for it."""
 
     def step(
         self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Any, deep: Tensor | None = None

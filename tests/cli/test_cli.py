@@ -115,6 +115,14 @@ def test_bench_compares_with_a_peer_from_the_same_run(capsys):
     assert re.search(r"^- Hardware: the CPU.*\| TFLOP/s \|.*\n\| cpu \|", capsys.readouterr().out, re.DOTALL)
 
 
+def test_bench_gives_each_eight_bit_row_its_distance_from_sixteen_bits(z_root, capsys):
+    flags = ("--model-root", z_root, "--device", "cpu", "--precision", "bf16", "--repeats", 1, "--cases", "256x256@2")
+    assert hydit("bench", *flags, "--rows", "torch+int8", "torch", "--json") == 0
+    narrow, wide = json.loads(capsys.readouterr().out)["rows"]
+    assert 25 < narrow["psnr"] < 70
+    assert wide["psnr"] is None
+
+
 def test_bench_times_whole_commands(tiny_root, capsys):
     flags = ("--model-root", tiny_root, "--device", "cpu", "--repeats", 1, "--cases", "256x256@2", "--json")
     assert hydit("bench", "--whole-command", *flags) == 0
@@ -128,10 +136,10 @@ def test_cache_dit_skips_blocks_in_its_row(demo, monkeypatch):
     from hydit import Request
     from hydit.tools.bench.contenders import DiffusersContender
 
-    contender = DiffusersContender(demo.config.files, demo.device, compiled=False, cached=True)
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **_: None)
+    contender = DiffusersContender(demo.config.files, demo.device, "cache-dit")
     calls = []
     contender.pipe.transformer.blocks[-1].ff.register_forward_hook(lambda *_: calls.append(1))
-    torch.manual_seed(0)  # The stock pipeline draws its own noise, and cache-dit's choices follow that.
     assert not contender(Request("a red star", steps=50)).whole_steps
     assert 0 < len(calls) < 50
 

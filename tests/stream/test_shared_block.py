@@ -6,9 +6,10 @@ import pytest
 import torch
 from stream_models import KREA, QWEN, SIZES, checkpoint_of, hard_checkpoint, step_arguments
 from support import CPU, onnx_session
+from z_models import fused_block_error
 
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import error_from_float32, random_arguments, relative_error
+from hydit.backends.probes import random_arguments, relative_error
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.backends.weight_check import compare_stages
@@ -40,14 +41,10 @@ def test_int8_stays_near_bf16_on_the_hard_model_and_the_check_tells_a_wrong_runn
 
 
 @pytest.mark.parametrize(("precision", "limit"), [(None, 3e-3), ("int8", 2e-2)])
-def test_the_fused_block(name, precision, limit):
+@pytest.mark.parametrize("products", ["its own", "bare"])
+def test_the_fused_block(name, precision, limit, products):
     """Triton's interpreter has no bf16, so this is in fp16."""
-    pytest.importorskip("triton")
-    from hydit.backends.fused.backend import run_fused
-
-    stage, like = checkpoint_of(name).meta_dit(torch.float16, precision).typical_call()
-    weights, inputs = random_arguments(stage, SIZES[name].arch.port_sizes(), like, 2, 67, DEVICE)
-    assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < limit
+    assert fused_block_error(checkpoint_of(name).meta_dit(torch.float16, precision), products == "bare") < limit
 
 
 @pytest.mark.parametrize(("precision", "limit"), [(None, 1e-5), ("int8", 2e-3)])

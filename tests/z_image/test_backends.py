@@ -11,13 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from support import CPU, ROOT, onnx_session, run
-from z_models import TINY_Z, hard_checkpoint, step_arguments
+from z_models import TINY_Z, fused_block_error, hard_checkpoint, step_arguments
 
 from hydit import InputError
 from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import error_from_float32, random_arguments, relative_error
+from hydit.backends.probes import TOLERANCES, random_arguments, relative_error, tolerance
+from hydit.backends.sdpa import attend_with
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.backends.weight_check import compare_stages
@@ -92,32 +93,35 @@ def test_a_size_is_made_ready_for_every_prompt_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize(("precision", "limit"), [(None, 3e-3), ("int8", 2e-2)])
-def test_the_fused_block(precision, limit):
+@pytest.mark.parametrize("products", ["its own", "bare"])
+def test_the_fused_block(precision, limit, products):
     """Triton's interpreter has no bf16, so this is in fp16."""
+    assert fused_block_error(SMALL.meta_dit(torch.float16, precision), products == "bare") < limit
+
+
+@pytest.mark.parametrize("has_prefix", [False, True])
+def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefix):
     pytest.importorskip("triton")
-    from hydit.backends.fused.backend import run_fused
-
-    stage, like = SMALL.meta_dit(torch.float16, precision).typical_call()
-    weights, inputs = random_arguments(stage, TINY_Z.arch.port_sizes(), like, 2, 131, DEVICE)
-    assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < limit
-
-
-def test_the_attention_kernel_hides_keys_wherever_they_are():
-    pytest.importorskip("triton")
-    from hydit.backends.masked_attention import masked_attention
-
-    q, k, v = (3 * torch.randn(3, 2, 200, 2, 128, generator=torch.Generator().manual_seed(0))).to(DEVICE, torch.half)
+    q, k, v = (3 * torch.randn(3, 2, 240, 2, 128, generator=torch.Generator().manual_seed(0))).to(DEVICE, torch.half)
     bias = torch.zeros(2, 200, device=DEVICE)
     bias[0, 70:] = bias[1, :130] = HIDDEN
-    attended = masked_attention(q, k, v, bias)
-    for row, seen in enumerate((slice(70), slice(130, None))):
+    if has_prefix:
+        q = q[:, :40].contiguous()
+        attended = attend_with("flash and Triton", q, k[:, :40], v[:, :40], bias, k[:, 40:], v[:, 40:])
+    else:
+        attended = attend_with("flash and Triton", q, k, v, bias)
+    for row, prompt in enumerate((range(40, 110), range(170, 240))):
+        seen = [*range(40), *prompt]
         expected = attend(q[row, None].float(), k[row, None, seen].float(), v[row, None, seen].float())
         assert relative_error(attended[row], expected[0]) < 2e-3
 
 
 @pytest.mark.parametrize(
     "signature",
-    [*signatures(SMALL.meta_dit(torch.float32)), *signatures(SMALL.meta_dit(torch.float32, "int8"), "split")],
+    [
+        *signatures(SMALL.meta_dit(torch.float32), "split", "fused"),
+        *signatures(SMALL.meta_dit(torch.float32, "int8"), "split", "fused"),
+    ],
     ids=lambda signature: signature.stage.name,
 )
 def test_each_graph_at_several_shapes(signature):
@@ -126,7 +130,7 @@ def test_each_graph_at_several_shapes(signature):
     for shape in ((1, 32), (3, 77)):
         drawn, inputs = random_arguments(signature.stage, TINY_Z.arch.port_sizes(), weights, *shape, CPU)
         for ours, expected in zip(session(drawn, inputs), signature.stage.function(drawn, *inputs), strict=True):
-            assert relative_error(ours, expected) < (2e-3 if ROTATION in weights else 1e-5)
+            assert relative_error(ours, expected) < (1e-5 if tolerance(weights) == TOLERANCES[torch.float32] else 2e-3)
 
 
 @pytest.mark.slow
@@ -139,13 +143,14 @@ def test_the_full_size_plans_build_for_each_generation_of_cards(precision):
     from hydit.backends.tensorrt.plans import rtx_config
 
     library = Builder(Path(), None).library
-    for signature in signatures(FAMILY.released_checkpoint().meta_dit(torch.bfloat16, precision), "split"):
+    for signature in signatures(FAMILY.released_checkpoint().meta_dit(torch.bfloat16, precision), "split", "fused"):
         profile = Profile()
         for port in signature.inputs + signature.weights:
             profile.add(port.name, *[port.at({"batch": 1, "tokens": 4224})] * 3)
         network = NetworkFromOnnxBytes(export(signature), strongly_typed=True)
         plan = bytes(EngineBytesFromNetwork(network, rtx_config(library, [profile], TARGETS))())
         assert 1e4 < len(plan) < 20e6
+        assert b"__myl_Tran" not in plan, f"{signature.stage.name} transposes a weight at each call"
 
 
 @pytest.mark.slow
@@ -157,7 +162,7 @@ def test_the_full_size_kernels_compile_and_fit_without_spills(capability):
     )
     assert reply.returncode == 0, reply.stderr
     kernels = re.findall(r"(\w+) shared (\d+) stack (\d+)", reply.stdout)
-    assert {name for name, *_ in kernels} == {"_rows", "_matmul", "_norm_and_rotate", "_attention", "_multiply"}
+    assert {name for name, *_ in kernels} == {"_stream_rows", "_branch_rows", "_matmul", "_heads", "_attend_to_prompt"}
     assert not [kernel for kernel in kernels if int(kernel[1]) > SHARED_MEMORY * (2 if capability == (9, 0) else 1)]
     assert not [kernel for kernel in kernels if int(kernel[2])]
 

@@ -13,16 +13,16 @@ import torch
 import triton
 from torch import Tensor
 
-from hydit.backends.base import Backend, Variant
+from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import Verdicts
 from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.hopper import choice, kernel_digest
 from hydit.backends.probes import require_correct, require_decodes
-from hydit.backends.sdpa import TRITON
+from hydit.backends.sdpa import attend_with, fastest_masked_kernel
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.host.sources import source_digest
 from hydit.request.sizes import MIN_SIDE, Size
-from hydit.stages.layers import NormedAttention, Weights
+from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT, Outputs, Runner, Stage
 from hydit.weights.digests import tensor_digest
 
@@ -31,12 +31,19 @@ PYTORCH_ATTENTION = "PyTorch's kernel"
 _fused_form = cache(resolve_name)
 
 
-def run_fused(stage: Stage, weights: Weights, /, *inputs: Tensor, attention: NormedAttention | None = None) -> Outputs:
-    """Run a stage's fused form, or the stage itself if it has none."""
+def run_fused(
+    stage: Stage,
+    weights: Weights,
+    /,
+    *inputs: Tensor,
+    attention: Callable[..., Tensor] | None = None,
+    **options: Runner,
+) -> Outputs:
+    """Run a stage's fused form, which takes the other arguments, or the stage itself if it has none."""
     contiguous = [tensor.contiguous() for tensor in inputs]
     if stage.fused is None:
         return stage.function(weights, *contiguous)
-    return _fused_form(stage.fused)(attention, weights, *contiguous)
+    return _fused_form(stage.fused)(attention, weights, *contiguous, **options)
 
 
 class FusedBackend(Backend):
@@ -53,11 +60,7 @@ class FusedBackend(Backend):
         """The last VAE, and its fused copy."""
 
     def code(self, dit: DiT) -> str:
-        modules = {stage.fused.partition(":")[0] for stage, _ in dit.calls() if stage.fused}
-        return (
-            source_digest(__package__, "hydit.stages", "hydit.backends.masked_attention", *sorted(modules))
-            + kernel_digest()
-        )
+        return fused_code(dit) + kernel_digest()
 
     def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         if self._decoder is None or self._decoder[0] is not vae:
@@ -77,11 +80,16 @@ class FusedBackend(Backend):
             run = partial(run_fused, attention=choice.load_attention(folder))
             load = partial(self._checked, run, choice.TITLE, dit, shape)
             yield Variant(self, f"{self.name} with {choice.TITLE}", self.code(dit), load)
-        attention = TRITON if dit.typical_call()[0].hides_keys else PYTORCH_ATTENTION
-        yield Variant(self, self.name, self.code(dit), partial(self._checked, run_fused, attention, dit, shape))
+        yield Variant(self, self.name, self.code(dit), partial(self._with_pytorchs_attention, dit, shape))
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
         return next(self.variants(dit, batch, tokens)).load()
+
+    def _with_pytorchs_attention(self, dit: DiT, shape: tuple[int, int]) -> Runner:
+        if not dit.typical_call()[0].hides_keys:
+            return self._checked(run_fused, PYTORCH_ATTENTION, dit, shape)
+        kernel = fastest_masked_kernel(self._folder, dit, shape)
+        return self._checked(partial(run_fused, attention=partial(attend_with, kernel)), kernel, dit, shape)
 
     def _checked(self, run: Runner, attention: str, dit: DiT, shape: tuple[int, int]) -> Runner:
         examples = {}  # One for each stage and mix of precisions.

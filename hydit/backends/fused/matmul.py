@@ -1,4 +1,7 @@
-"""8-bit linear layers, whose epilogue has the scales, bias, GELU or gate, residual and the next layer's rounding."""
+"""8-bit linear layers, whose epilogue has the scales, bias, GELU, residual and the next layer's rounding."""
+
+from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -7,17 +10,28 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hydit.backends.fused.norms import convert
+from hydit.host.gpu import HOPPER
 from hydit.stages.eight_bit import FORMATS, OutputQuantization
 from hydit.stages.layers import Weights
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Three stages of these tiles take 96 KB. That fits Ampere, and on Hopper lets one tile's epilogue overlap another's
-# product, which beat every larger and every persistent tiling.
-TILE = tl.constexpr(128)
-NUM_STAGES = 3
-LARGE_WEIGHT = (
-    2**24
-)  # Bytes. A larger one does not stay in the cache, so the tiles that run together share its columns.
+LARGE_WEIGHT = 2**24  # Bytes. A larger one does not stay in the cache, so tiles that run together share its columns.
+
+
+def _tiling(rows: int, columns: int, depth: int, num_warps: int, num_stages: int) -> triton.Config:
+    return triton.Config({"ROWS": rows, "COLUMNS": columns, "DEPTH": depth}, num_warps, num_stages)
+
+
+# It takes 96 KB, so that one tile's epilogue overlaps another's product, which beat every larger and persistent tiling.
+HOPPER_TILING = _tiling(128, 128, 128, num_warps=4, num_stages=3)
+HOPPER_BAND = 33  # Tiles. That is all the rows of a usual picture.
+OTHER_TILINGS = (
+    _tiling(128, 128, 128, num_warps=8, num_stages=3),
+    _tiling(128, 128, 64, num_warps=4, num_stages=3),
+    _tiling(128, 256, 64, num_warps=8, num_stages=4),
+)
+"""Each fits in the 99 KB of a GeForce card, where the fastest is found by timing. All give the same bits."""
+OTHER_BAND = 8
 
 
 @triton.jit
@@ -32,22 +46,24 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pointers(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    rows = row + tl.arange(0, TILE)[:, None]
-    columns = column + tl.arange(0, TILE)[None, :]
-    return matrix + rows.to(tl.int64) * WIDTH + columns, (rows < height) & (columns < WIDTH)
-
-
-@triton.jit
-def _read(
-    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr, TMA: tl.constexpr
+def _operand(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    height: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
-    """Return one tile, with zeros past the edge."""
+    """Return one tile, with zeros past the last column. Rows past the last hold anything."""
     if TMA:
-        tile = matrix.load([row, column])
+        tile = matrix.load([row, start])
     else:
-        pointers, valid = _pointers(matrix, row, column, height, WIDTH)
-        tile = tl.load(pointers, valid, 0.0)
+        rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], height - 1)
+        columns = start + tl.arange(0, DEPTH)[None, :]
+        pointers = matrix + rows.to(tl.int64) * WIDTH + columns
+        tile = tl.load(pointers) if WIDTH % DEPTH == 0 else tl.load(pointers, columns < WIDTH, 0.0)
     return tile
 
 
@@ -58,7 +74,6 @@ def _matmul(
     bias: tl.tensor,
     output_scale: tl.tensor,
     token_scale: tl.tensor,
-    gate: tl.tensor,
     residual: tl.tensor,
     next_scale: tl.tensor,
     out: tl.tensor,
@@ -70,42 +85,58 @@ def _matmul(
     GELU: tl.constexpr,
     STEP: tl.constexpr,
     TMA: tl.constexpr,
-    ROW_AXIS: tl.constexpr,
+    BAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    row = tl.program_id(ROW_AXIS) * TILE
-    column = tl.program_id(1 - ROW_AXIS) * TILE
-    product = tl.zeros([TILE, TILE], SUM)
-    for start in range(0, INPUTS, TILE):
-        left = _read(x, row, start, rows, INPUTS, TMA)
-        right = _read(weight, column, start, OUTPUTS, INPUTS, TMA)
+    """Programs go down a band of rows, which is BAND tiles high, and then across it."""
+    band_tiles = BAND * tl.cdiv(OUTPUTS, COLUMNS)
+    top = tl.program_id(0) // band_tiles * BAND
+    height = tl.minimum(tl.cdiv(rows, ROWS) - top, BAND)
+    row = (top + tl.program_id(0) % band_tiles % height) * ROWS
+    column = tl.program_id(0) % band_tiles // height * COLUMNS
+    product = tl.zeros([ROWS, COLUMNS], SUM)
+    for start in range(0, INPUTS, DEPTH):
+        left = _operand(x, row, start, rows, INPUTS, ROWS, DEPTH, TMA)
+        right = _operand(weight, column, start, OUTPUTS, INPUTS, COLUMNS, DEPTH, TMA)
         product = tl.dot(left, right.T, product, out_dtype=SUM)
-    columns = column + tl.arange(0, TILE)[None, :]
+    tokens = row + tl.arange(0, ROWS)[:, None]
+    columns = column + tl.arange(0, COLUMNS)[None, :]
     valid = columns < OUTPUTS
+    at = tokens.to(tl.int64) * OUTPUTS + columns
+    inside = (tokens < rows) & valid
     values = product.to(tl.float32) * UNIT
     if output_scale is not None:
         values *= tl.load(output_scale + columns, valid)
     if token_scale is not None:
-        tokens = row + tl.arange(0, TILE)[:, None]
         values *= tl.load(token_scale + tokens, tokens < rows)
     if bias is not None:
         values += tl.load(bias + columns, valid)
-    if gate is not None:
-        gates = _read(gate, row, column, rows, OUTPUTS, TMA).to(tl.float32)
-        values *= gates * tl.sigmoid(gates)
     if GELU:
         values = _gelu(values)
     if residual is not None:
-        values += _read(residual, row, column, rows, OUTPUTS, TMA)
+        values += residual.load([row, column]) if TMA else tl.load(residual + at, inside)
     if TMA:
         out.store([row, column], convert(values, next_scale, columns, valid, STEP, out.dtype))
     else:
-        pointers, inside = _pointers(out, row, column, rows, OUTPUTS)
-        tl.store(pointers, convert(values, next_scale, columns, valid, STEP, out.dtype.element_ty), inside)
+        tl.store(out + at, convert(values, next_scale, columns, valid, STEP, out.dtype.element_ty), inside)
 
 
-def has_tma(device: torch.device) -> bool:
-    """Hopper's copy engine for tiles. Triton can imitate it on older GPUs, but with one load for each byte."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+
+
+def tilings(device: torch.device) -> tuple[triton.Config, ...]:
+    if is_hopper(device):
+        return (HOPPER_TILING,)
+    return OTHER_TILINGS if device.type == "cuda" else OTHER_TILINGS[:1]
+
+
+@cache
+def _tuned_matmul(choices: tuple[triton.Config, ...]) -> Any:
+    """Triton times the first product of each kind, and keeps the winner beside its compiled kernels."""
+    return triton.autotune(list(choices), key=[], cache_results=True)(_matmul)
 
 
 def project(
@@ -116,33 +147,32 @@ def project(
     gelu: bool = False,
     residual: Tensor | None = None,
     token_scale: Tensor | None = None,
-    gate: Tensor | None = None,
 ) -> Tensor:
     """Do what `layers.linear` does, for an x that is already in the layer's format.
 
-    The product is multiplied by each token's `token_scale`, and the result by the SiLU of `gate`.
+    The product is multiplied by each token's `token_scale`.
     """
     weight = w[f"{name}.weight"]
-    tma = has_tma(x.device)
+    tma = is_hopper(x.device)
     rows = x[..., 0].numel()
-    side = TILE.value
     form = FORMATS[weight.dtype]
     out = torch.empty(*x.shape[:-1], len(weight), dtype=quantization.dtype, device=x.device)
 
     def tiled(tensor: Tensor | None) -> Tensor | TensorDescriptor | None:
         if not tma or tensor is None:
             return tensor
-        return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [side, side])
+        return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [HOPPER_TILING.kwargs["ROWS"]] * 2)
 
-    grid = [triton.cdiv(len(weight), side), triton.cdiv(rows, side)]
-    row_axis = 0 if weight.nbytes > LARGE_WEIGHT else 1
-    _matmul[tuple(grid if row_axis else reversed(grid))](
+    def grid(tiling: dict[str, int]) -> tuple[int]:
+        return (triton.cdiv(rows, tiling["ROWS"]) * triton.cdiv(len(weight), tiling["COLUMNS"]),)
+
+    band = 1 if tma and weight.nbytes <= LARGE_WEIGHT else HOPPER_BAND if tma else OTHER_BAND
+    _tuned_matmul(tilings(x.device))[grid](
         tiled(x),
         tiled(weight),
         w.get(f"{name}.bias"),
         w.get(f"{name}.output_scale"),
         token_scale,
-        tiled(gate),
         tiled(residual),
         quantization.scale,
         tiled(out),
@@ -154,8 +184,6 @@ def project(
         GELU=gelu,
         STEP=quantization.step,
         TMA=tma,
-        ROW_AXIS=row_axis,
-        num_stages=NUM_STAGES,
-        num_warps=4 if tma and gate is None else 8,  # With fewer, a tile of gates would spill.
+        BAND=band,
     )
     return out

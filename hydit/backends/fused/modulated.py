@@ -10,13 +10,23 @@ from torch import Tensor
 from hydit.stages.eight_bit import INT8
 from hydit.stages.rotated import GROUP, LEAST_PEAK
 
-COLUMNS = tl.constexpr(GROUP)
-LEAST_GROUPS = 16  # A product on the tensor cores has no fewer rows.
-ROUNDED_ROWS = 4  # For each program, so that it reads the Hadamard matrix less often.
+BUTTERFLIES = tl.constexpr(GROUP.bit_length() - 1)
 LIMIT = tl.constexpr(INT8.limit)
 STEP = tl.constexpr(INT8.input_step)
 FLOOR = tl.constexpr(LEAST_PEAK)
-ELEMENTS = tl.constexpr(2048)
+ROUNDER = tl.constexpr(1.5 * 2**23)
+"""A float32 that this is added to has the nearest whole number in its last bits, sooner than by a conversion."""
+WARP_COLUMNS = 1024
+BRANCH_CHUNK = 2048
+HEADS_AT_ONCE = 32
+
+
+class Rows(NamedTuple):
+    """A row for each sample and token, which stands for `values` times any scales."""
+
+    values: Tensor
+    token_scale: Tensor | None = None
+    channel_scale: Tensor | None = None
 
 
 class ModulatedNorm(NamedTuple):
@@ -27,7 +37,6 @@ class ModulatedNorm(NamedTuple):
     scale: Tensor
     """[batch, width], in float32, like `shift`. Their rows may lie apart."""
     shift: Tensor
-    epsilon: float
 
 
 class Gate(NamedTuple):
@@ -37,15 +46,25 @@ class Gate(NamedTuple):
     """That of an RMS norm, if there is one."""
     gate: Tensor
     """[batch, width], in float32."""
-    epsilon: float
 
 
-class Rows(NamedTuple):
-    """The input of a linear layer."""
-
-    values: Tensor
-    token_scale: Tensor | None
-    """In INT8, the scale of each token."""
+@triton.jit
+def _read(
+    data: tl.tensor,
+    token_scale: tl.tensor,
+    channel_scale: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    valid: tl.tensor,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """It takes the fields of `Rows` one by one, since Triton 3.6 fails on tuples that hold None."""
+    values = tl.load(data + row * STRIDE + columns, valid, 0.0).to(tl.float32)
+    if token_scale is not None:
+        values *= tl.load(token_scale + row)
+    if channel_scale is not None:
+        values *= tl.load(channel_scale + columns, valid, 0.0)
+    return values
 
 
 @triton.jit
@@ -60,165 +79,227 @@ def _norm(
     return values
 
 
+@triton.jit
+def _turned(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Multiply each group by the Hadamard matrix, as the fast Walsh-Hadamard transform, which stays in registers."""
+    factors = -2.0 * tl.arange(0, 2)[None, :, None]
+    for butterfly in tl.static_range(BUTTERFLIES):
+        pairs = values.reshape(COUNT >> butterfly + 1, 2, 1 << butterfly)
+        values = (tl.sum(pairs, 1, keep_dims=True) + factors * pairs).reshape(COUNT)
+    return values
+
+
+@triton.jit
+def _rounding_factor(magnitudes: tl.tensor, token_scale: tl.tensor) -> tl.tensor:
+    peak = tl.maximum(tl.max(magnitudes), FLOOR)
+    tl.store(token_scale, peak / (LIMIT * STEP))
+    return LIMIT / peak
+
+
+@triton.jit
+def _rounded(values: tl.tensor) -> tl.tensor:
+    return (values + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
 @triton.jit(do_not_specialize=["tokens"])
-def _rows(
+def _stream_rows(
     x: tl.tensor,
     branch: tl.tensor,
+    branch_token_scale: tl.tensor,
+    branch_channel_scale: tl.tensor,
     branch_weight: tl.tensor,
     gate: tl.tensor,
     stream: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    rotation: tl.tensor,
     out: tl.tensor,
-    token_scale: tl.tensor,
+    out_scale: tl.tensor,
     tokens: tl.tensor,
     SAMPLE: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> None:
     """Add the gated branch to x, norm the sum, and rotate and round that. Each of the three may be absent."""
     sample = tl.program_id(1).to(tl.int64)
-    within = tl.arange(0, COLUMNS)
-    columns = tl.arange(0, GROUPS)[:, None] * COLUMNS + within[None, :]
+    row = sample * tokens + tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
     valid = columns < WIDTH
-    if rotation is not None:
-        hadamard = tl.load(rotation + within[:, None] * COLUMNS + within[None, :])
-    for token in range(tl.program_id(0) * ROWS, tl.minimum(tokens, (tl.program_id(0) + 1) * ROWS)):
-        row = sample * tokens + token
-        values = tl.load(x + row * WIDTH + columns, valid, 0.0).to(tl.float32)
-        if branch is not None:
-            added = tl.load(branch + row * WIDTH + columns, valid, 0.0).to(tl.float32)
-            if branch_weight is not None:
-                added = _norm(added, branch_weight, columns, WIDTH, EPSILON)
-            values += added * tl.load(gate + sample * SAMPLE + columns, valid, 0.0)
-            tl.store(stream + row * WIDTH + columns, values, valid)
-        if scale is not None:
-            values = _norm(values, weight, columns, WIDTH, EPSILON)
-            values *= tl.load(scale + sample * SAMPLE + columns, valid, 0.0)
-            values += tl.load(shift + sample * SAMPLE + columns, valid, 0.0)
-        if rotation is not None:
-            values = tl.dot(values.to(hadamard.dtype), hadamard)
-            peak = tl.maximum(tl.max(tl.abs(values)), FLOOR)
-            tl.store(token_scale + row, peak / (LIMIT * STEP))
-            values = tl.floor(values * (LIMIT / peak) + 0.5)
-        if out is not None:
-            tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), valid)
+    values = tl.load(x + row * WIDTH + columns, valid, 0.0).to(tl.float32)
+    if branch is not None:
+        added = _read(branch, branch_token_scale, branch_channel_scale, row, columns, valid, WIDTH)
+        if branch_weight is not None:
+            added = _norm(added, branch_weight, columns, WIDTH, EPSILON)
+        values += added * tl.load(gate + sample * SAMPLE + columns, valid, 0.0)
+        tl.store(stream + row * WIDTH + columns, values, valid)
+    if scale is not None:
+        values = _norm(values, weight, columns, WIDTH, EPSILON)
+        values *= tl.load(scale + sample * SAMPLE + columns, valid, 0.0)
+        values += tl.load(shift + sample * SAMPLE + columns, valid, 0.0)
+        if out_scale is not None:
+            values = _turned(values, BLOCK)
+            values = _rounded(values * _rounding_factor(tl.abs(values), out_scale + row))
+        tl.store(out + row * WIDTH + columns, values, valid)
 
 
-def _launch(
+def _launch_stream_rows(
     x: Tensor,
-    branch: Tensor | None = None,
+    epsilon: float,
+    branch: Rows | None = None,
     gate: Gate | None = None,
     stream: Tensor | None = None,
     norm: ModulatedNorm | None = None,
-    rotation: Tensor | None = None,
-    rows: Rows | None = None,
+    out: Rows | None = None,
 ) -> None:
     batch, tokens, width = x.shape
     either = norm or gate
-    groups = triton.next_power_of_2(triton.cdiv(width, GROUP))
-    each = 1 if rotation is None else ROUNDED_ROWS
-    _rows[triton.cdiv(tokens, each), batch](
+    assert either
+    block = triton.next_power_of_2(width)
+    _stream_rows[tokens, batch](
         x,
-        branch,
-        *(gate[:2] if gate else (None, None)),
+        *(branch or [None] * 3),
+        *(gate or [None] * 2),
         stream,
-        *(norm[:3] if norm else (None, None, None)),
-        rotation,
-        *(rows or (None, None)),
+        *(norm or [None] * 3),
+        *(out[:2] if out else [None] * 2),
         tokens,
-        SAMPLE=either[1].stride(0) if either else 0,
+        SAMPLE=either[1].stride(0),
         WIDTH=width,
-        GROUPS=max(groups, LEAST_GROUPS),
-        ROWS=each,
-        EPSILON=either.epsilon if either else 0.0,
-        num_warps=8,
-        num_stages=1,
-        maxnreg=None if rotation is None else 255,  # Left to itself, the assembler may spill to stay within 64.
+        BLOCK=block,
+        EPSILON=epsilon,
+        num_warps=max(block // WARP_COLUMNS, 1),
+        maxnreg=96 if out and out.token_scale is not None else None,  # Left to itself, the assembler may spill.
     )
 
 
-def _empty_rows(x: Tensor, rotation: Tensor | None) -> Rows:
-    if rotation is None:
-        return Rows(torch.empty_like(x), None)
-    return Rows(torch.empty_like(x, dtype=INT8.dtype), x.new_empty(x.shape[:-1], dtype=torch.float32))
+def _empty_rows(like: Tensor, rounded: bool) -> Rows:
+    if not rounded:
+        return Rows(torch.empty_like(like))
+    return Rows(torch.empty_like(like, dtype=INT8.dtype), like.new_empty(like.shape[:-1], dtype=torch.float32))
 
 
-def layer_input(x: Tensor, rotation: Tensor | None, norm: ModulatedNorm | None = None) -> Rows:
-    """Return x, after any `norm`, as a linear layer takes it. With a `rotation`, that is in INT8."""
-    if rotation is None and norm is None:
-        return Rows(x, None)
-    rows = _empty_rows(x, rotation)
-    _launch(x, norm=norm, rotation=rotation, rows=rows)
-    return rows
+def normed_rows(x: Tensor, norm: ModulatedNorm, epsilon: float, rounded: bool) -> Rows:
+    """Return the norm of x as a linear layer takes it. If `rounded`, that is rotated and in INT8."""
+    out = _empty_rows(x, rounded)
+    _launch_stream_rows(x, epsilon, norm=norm, out=out)
+    return out
 
 
-def add_branch(x: Tensor, branch: Tensor, gate: Gate) -> Tensor:
+def add_branch(x: Tensor, branch: Rows, gate: Gate, epsilon: float) -> Tensor:
     """Return x plus the gated branch."""
     stream = torch.empty_like(x)
-    _launch(x, branch, gate, stream)
+    _launch_stream_rows(x, epsilon, branch, gate, stream)
     return stream
 
 
 def add_branch_and_norm(
-    x: Tensor, branch: Tensor, gate: Gate, rotation: Tensor | None, norm: ModulatedNorm
+    x: Tensor, branch: Rows, gate: Gate, norm: ModulatedNorm, epsilon: float, rounded: bool
 ) -> tuple[Tensor, Rows]:
-    """Return what `add_branch` does, and the `layer_input` of that."""
+    """Return what `add_branch` does, and the `normed_rows` of that."""
     stream = torch.empty_like(x)
-    rows = _empty_rows(x, rotation)
-    _launch(x, branch, gate, stream, norm, rotation, rows)
-    return stream, rows
+    out = _empty_rows(x, rounded)
+    _launch_stream_rows(x, epsilon, branch, gate, stream, norm, out)
+    return stream, out
 
 
 @triton.jit
-def _norm_and_rotate(
-    heads: tl.tensor,
+def _branch_rows(
+    x: tl.tensor,
+    token_scale: tl.tensor,
+    channel_scale: tl.tensor,
+    gates: tl.tensor,
+    gate_token_scale: tl.tensor,
+    gate_channel_scale: tl.tensor,
+    out: tl.tensor,
+    out_scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    """A row is held in chunks, since rounding its width up to a power of two could waste a third of the work."""
+    row = tl.program_id(0).to(tl.int64)
+    chunks = ()  # type: tuple[tl.tensor, ...]
+    magnitudes = tl.zeros([CHUNK], tl.float32)
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        columns = start + tl.arange(0, CHUNK)
+        values = _read(x, token_scale, channel_scale, row, columns, columns < WIDTH, WIDTH)
+        if gates is not None:
+            gate = _read(gates, gate_token_scale, gate_channel_scale, row, columns, columns < WIDTH, WIDTH)
+            values *= gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
+        if out_scale is not None:
+            values = _turned(values, CHUNK)
+            magnitudes = tl.maximum(magnitudes, tl.abs(values))
+        chunks += (values,)
+    if out_scale is not None:
+        factor = _rounding_factor(magnitudes, out_scale + row)
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        columns = start + tl.arange(0, CHUNK)
+        chunk = chunks[start // CHUNK]
+        if out_scale is not None:
+            chunk = _rounded(chunk * factor)
+        tl.store(out + row * WIDTH + columns, chunk, columns < WIDTH)
+
+
+def gated_rows(rows: Rows, gates: Rows | None, silu: bool, rounded: bool) -> Rows:
+    """Return `rows` times the SiLU or else the sigmoid of any `gates`, as a linear layer takes them.
+
+    Unless they are `rounded`, that is done in place.
+    """
+    if gates is None and not rounded:
+        return rows
+    values = rows.values
+    width = values.shape[-1]
+    out = _empty_rows(values, rounded) if rounded else Rows(values)
+    _branch_rows[values.numel() // width,](
+        *rows, *(gates or [None] * 3), *out[:2], width, BRANCH_CHUNK, silu, num_warps=8
+    )
+    return out
+
+
+@triton.jit
+def _heads(
+    x: tl.tensor,
+    token_scale: tl.tensor,
+    channel_scale: tl.tensor,
     weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    ROW: tl.constexpr,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     HALF: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    head = tl.arange(0, BLOCK)[:, None]
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channels = tl.arange(0, HALF)[None, :]
-    at = heads + row * ROW + head * (2 * HALF) + channels
-    first = tl.load(at, head < HEADS, 0.0).to(tl.float32)
-    second = tl.load(at + HALF, head < HEADS, 0.0).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + EPSILON)
-    first *= factor * tl.load(weight + channels)
-    second *= factor * tl.load(weight + HALF + channels)
-    cosines = tl.load(cos + row * HALF + channels)
-    sines = tl.load(sin + row * HALF + channels)
-    tl.store(at, first * cosines - second * sines, head < HEADS)
-    tl.store(at + HALF, second * cosines + first * sines, head < HEADS)
+    columns = head * (2 * HALF) + channels
+    first = _read(x, token_scale, channel_scale, row, columns, head < HEADS, STRIDE)
+    second = _read(x, token_scale, channel_scale, row, columns + HALF, head < HEADS, STRIDE)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + EPSILON)
+        first *= factor * tl.load(weight + channels)
+        second *= factor * tl.load(weight + HALF + channels)
+        cosines = tl.load(cos + row * HALF + channels)
+        sines = tl.load(sin + row * HALF + channels)
+        first, second = first * cosines - second * sines, second * cosines + first * sines
+    tl.store(out + row * STRIDE + columns, first, head < HEADS)
+    tl.store(out + row * STRIDE + columns + HALF, second, head < HEADS)
 
 
-def norm_and_rotate_heads_(heads: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, epsilon: float) -> None:
-    """Give each head its RMS norm and its rotation, in place. The tables have a row for each sample and token."""
-    batch, tokens, count, size = heads.shape
-    block = triton.next_power_of_2(count)
-    _norm_and_rotate[batch * tokens,](heads, weight, cos, sin, heads.stride(1), count, block, size // 2, epsilon)
+def finished_heads(
+    rows: Rows, dtype: torch.dtype, weight: Tensor | None, cos: Tensor, sin: Tensor, epsilon: float
+) -> Tensor:
+    """Return [batch, tokens, heads, head size] of `dtype`, in the place of `rows`, which may be part of a projection.
 
-
-@triton.jit
-def _multiply(gates: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, SILU: tl.constexpr) -> None:
-    columns = tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gate = tl.load(gates + at, columns < WIDTH).to(tl.float32)
-    factor = gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
-    tl.store(values + at, tl.load(values + at, columns < WIDTH) * factor, columns < WIDTH)
-
-
-def multiply_(values: Tensor, gates: Tensor, silu: bool) -> Tensor:
-    """Multiply `values` in place by the SiLU of `gates`, or else by their sigmoid, and return them."""
-    width = values.shape[-1]
-    _multiply[values.numel() // width, triton.cdiv(width, ELEMENTS.value)](gates, values, width, silu)
-    return values
+    With a `weight`, each head gets its RMS norm and its rotation. The tables have a row for each sample and token.
+    """
+    half = cos.shape[-1]
+    heads = rows.values.view(dtype).unflatten(-1, (-1, 2 * half))
+    batch, tokens, count, _ = heads.shape
+    if weight is not None or rows.token_scale is not None:
+        grid = (batch * tokens, triton.cdiv(count, HEADS_AT_ONCE))
+        _heads[grid](*rows, weight, cos, sin, heads, heads.stride(1), count, HEADS_AT_ONCE, half, epsilon)
+    return heads

@@ -7,18 +7,15 @@
 //
 // `attention.py` sets the constants in capitals that these files do not define, since it launches with them too.
 
+#include "few_keys.cuh"
 #include "head_norm.cuh"
 #include "job.cuh"
 #include "keys.cuh"
 #include "output.cuh"
+#include "products.cuh"
 #include "ptx.cuh"
 #include "queries.cuh"
 #include "softmax.cuh"
-
-constexpr int CHUNK_BYTES = TILE_KEYS * CHUNK_CHANNELS * sizeof(Element);
-constexpr int CHUNKS = PADDED_HEAD / CHUNK_CHANNELS;
-constexpr int TILE_BYTES = CHUNKS * CHUNK_BYTES;
-constexpr int BARRIER_BYTES = 8;
 
 // STAGES tiles in shared memory. `n` counts the tiles that have gone through it.
 struct Ring {
@@ -50,55 +47,17 @@ struct Ring {
     }
   }
 
-  INLINE void wait(uint32 n) const { wait_barrier(full(n), n / STAGES % 2); }
+  INLINE uint32 arrived(uint32 n) const {
+    wait_barrier(full(n), n / STAGES % 2);
+    return tile(n);
+  }
 
   INLINE void release(uint32 n) const { arrive_in_cluster(empty(n), CLUSTER_BLOCKS); }
 };
 
-INLINE void start_scores(float (&scores)[TILE_KEYS / 2], Pair (&queries)[PADDED_HEAD / 4], const Ring& keys, uint32 n) {
-  const uint64 tile = matrix_descriptor(keys.tile(n), 16);
-  keys.wait(n);
-  pin(scores);
-  pin(queries);
-  wgmma_fence();
-#pragma unroll
-  for (int i = 0; i < PADDED_HEAD / 16; i++) {
-    const int offset = i / 2 * CHUNK_BYTES + i % 2 * 16 * sizeof(Element);
-    wgmma_128_columns(scores, queries + 4 * i, tile + (offset >> 4), i > 0);
-  }
-  wgmma_commit();
-}
-
-INLINE void start_mixing(float (&output)[HEAD / 2], Pair (&weights)[TILE_KEYS / 4], const Ring& values, uint32 n) {
-  const uint64 tile = matrix_descriptor(values.tile(n), CHUNK_BYTES);
-  values.wait(n);
-  pin(output);
-  pin(weights);
-  wgmma_fence();
-#pragma unroll
-  for (int i = 0; i < TILE_KEYS / 16; i++) {
-    const int offset = i * 16 * CHUNK_CHANNELS * sizeof(Element);
-    wgmma_88_columns(output, weights + 4 * i, tile + (offset >> 4));
-  }
-  wgmma_commit();
-}
-
-// `remaining` counts the keys from this tile's first on.
-INLINE void mask_missing_keys(float (&scores)[TILE_KEYS / 2], int remaining) {
-  if (remaining < TILE_KEYS) {
-    const int limit = remaining - (int)(threadIdx.x % 4 * 2);
-#pragma unroll
-    for (int i = 0; i < TILE_KEYS / 2; i++) {
-      if (i / 4 * 8 + i % 2 >= limit) {
-        scores[i] = NEGATIVE_INFINITY;
-      }
-    }
-  }
-}
-
 // One warpgroup's softmax runs while the tensor cores do the other's products.
-INLINE void consume(const Problem& problem, const HeadNorm& norm, const QueryStrip& strip,
-                    const Ring& keys, const Ring& values) {
+INLINE void consume(const Problem& problem, const QueryStrip& strip, const Ring& keys, const Ring& values) {
+  const int warp = threadIdx.x / 32 - 4;
   uint32 n = 0;
   uint32 jobs_done = 0;
   for (int index = blockIdx.x; index < Job::count(problem); index += gridDim.x) {
@@ -109,9 +68,8 @@ INLINE void consume(const Problem& problem, const HeadNorm& norm, const QueryStr
     float output[HEAD / 2] = {};
     Softmax softmax;
 
-    strip.complete(problem, norm, index);
-    strip.take(jobs_done++, queries);
-    start_scores(scores, queries, keys, n);
+    strip.take(jobs_done++, warp, queries);
+    start_scores(scores, queries, keys.arrived(n));
     wgmma_wait<0>();
     pin(scores);
     keys.release(n);
@@ -122,8 +80,8 @@ INLINE void consume(const Problem& problem, const HeadNorm& norm, const QueryStr
 
 #pragma unroll 1
     for (int remaining = problem.keys - TILE_KEYS; remaining > 0; remaining -= TILE_KEYS) {
-      start_scores(scores, queries, keys, n + 1);
-      start_mixing(output, weights, values, n);
+      start_scores(scores, queries, keys.arrived(n + 1));
+      start_mixing(output, weights, values.arrived(n));
       wgmma_wait<1>();
       pin(scores);
       keys.release(n + 1);
@@ -142,14 +100,14 @@ INLINE void consume(const Problem& problem, const HeadNorm& norm, const QueryStr
       n++;
     }
 
-    start_mixing(output, weights, values, n);
+    start_mixing(output, weights, values.arrived(n));
     const Job job(problem, index);
     wgmma_wait<0>();
     pin(output);
     pin(weights);
     values.release(n);
     n++;
-    store(problem, job, output, softmax);
+    store(problem, job, warp, output, softmax);
   }
 }
 
@@ -205,7 +163,7 @@ attention(const __grid_constant__ TensorMap key_map, const __grid_constant__ Ten
     __syncwarp();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
-    consume(problem, query_norm, strip, keys, values);
+    consume(problem, strip, keys, values);
   }
   sync_cluster();  // The other block may still write to this one's barriers.
 }

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from hydit.backends.hopper import CUBINS, HEAD_SIZE, kernel_digest
-from hydit.backends.hopper.nvrtc import Kernel, cached_cubin, checked, driver_context
+from hydit.backends.hopper.nvrtc import Grid, Kernel, cached_cubin, checked, driver_context
 from hydit.errors import EngineError
 from hydit.stages.eight_bit import FP8, INT8, OutputQuantization
 from hydit.stages.layers import EPSILON, NO_EPILOGUES, Epilogue, Epilogues, HeadNorm
@@ -25,6 +25,10 @@ CLUSTER_BLOCKS = 2
 THREADS = 384
 RING_BYTES = STAGES * TILE_KEYS * PADDED_HEAD_SIZE * 2
 SHARED_BYTES = 2 * RING_BYTES + STRIP_QUERIES * HEAD_SIZE * 2 + 2048  # With room for alignment and the barriers.
+RESIDENT_TILES = 3  # So many keys go to `attention_to_few_keys`, whose warps all have queries.
+BLOCK_QUERIES = THREADS // 2
+FEW_KEYS_SHARED_BYTES = (2 * RESIDENT_TILES * TILE_KEYS * PADDED_HEAD_SIZE + BLOCK_QUERIES * HEAD_SIZE) * 2 + 2048
+STRIPS_TO_A_BLOCK = 6  # With fewer, loading the keys counts for more.
 KEY_WARPS = 4
 TMA_ALIGNMENT = 16  # Bytes.
 
@@ -58,6 +62,7 @@ class _Problem(ctypes.Structure):
 
 class _Kernels(NamedTuple):
     attention: Kernel
+    attention_to_few_keys: Kernel
     prepare_keys: Kernel
 
 
@@ -75,6 +80,7 @@ def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
         "TILE_KEYS": TILE_KEYS,
         "CHUNK_CHANNELS": CHUNK_CHANNELS,
         "STAGES": STAGES,
+        "RESIDENT_TILES": RESIDENT_TILES,
         "CLUSTER_BLOCKS": CLUSTER_BLOCKS,
         "THREADS": THREADS,
     }
@@ -117,14 +123,15 @@ class HopperAttention:
             tokens=tokens,
             keys=k.shape[1],
         )
-        jobs = math.ceil(tokens / (STRIP_QUERIES * CLUSTER_BLOCKS)) * heads * batch
-        room = torch.cuda.get_device_properties(q.device).multi_processor_count // CLUSTER_BLOCKS
-        blocks = min(jobs, room) * CLUSTER_BLOCKS
         stream = torch.cuda.current_stream(q.device)
         with driver_context(q.device):
             kernels = self._kernels(q.device, q.dtype, out.dtype)
             k = _prepared_keys(kernels.prepare_keys, k, epilogues.key, key_norm)
-            kernels.attention.launch(blocks, stream, _tensor_map(k), _tensor_map(v), problem, _addresses(query_norm, q))
+            arguments = (_tensor_map(k), _tensor_map(v), problem, _addresses(query_norm, q))
+            if k.shape[1] <= RESIDENT_TILES * TILE_KEYS:
+                kernels.attention_to_few_keys.launch(_grid_for_few_keys(q), stream, *arguments)
+            else:
+                kernels.attention.launch(_grid(q), stream, *arguments)
         return out
 
     def _kernels(self, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
@@ -133,9 +140,29 @@ class HopperAttention:
             recipe = f"{kernel_digest()} {torch.version.cuda} {dtype} {output_dtype}"
             path = self._folder / f"attention-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
             module = checked(driver.cuModuleLoadData(cached_cubin(path, "attention.cu", macros(dtype, output_dtype))))
-            attention = Kernel(module, "attention", THREADS, SHARED_BYTES)
-            _loaded[key] = _Kernels(attention, Kernel(module, "prepare_keys", 32 * KEY_WARPS))
+            _loaded[key] = _Kernels(
+                Kernel(module, "attention", THREADS, SHARED_BYTES),
+                Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
+                Kernel(module, "prepare_keys", 32 * KEY_WARPS),
+            )
         return _loaded[key]
+
+
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _grid(q: Tensor) -> Grid:
+    batch, tokens, heads, _ = q.shape
+    jobs = math.ceil(tokens / (STRIP_QUERIES * CLUSTER_BLOCKS)) * heads * batch
+    return min(jobs, _multiprocessors(q.device) // CLUSTER_BLOCKS) * CLUSTER_BLOCKS, 1, 1
+
+
+def _grid_for_few_keys(q: Tensor) -> Grid:
+    batch, tokens, heads, _ = q.shape
+    strips = math.ceil(tokens / BLOCK_QUERIES)
+    to_fill_the_gpu = min(strips, _multiprocessors(q.device) // (heads * batch))
+    return max(math.ceil(strips / STRIPS_TO_A_BLOCK), to_fill_the_gpu), heads, batch
 
 
 def _token_stride(tensor: Tensor) -> int:
@@ -186,8 +213,8 @@ def _prepared_keys(kernel: Kernel, k: Tensor, epilogue: Epilogue | None, norm: H
     pointers = map(ctypes.c_void_p, (k.data_ptr(), padded.data_ptr()))
     operations = (_epilogue_addresses(epilogue, k), _addresses(norm, k) if norm else _HeadNorm())
     sizes = map(ctypes.c_int, (_token_stride(k), batch, tokens, heads))
-    blocks = math.ceil(batch * tokens / KEY_WARPS)
-    kernel.launch(blocks, torch.cuda.current_stream(k.device), *pointers, *operations, *sizes)
+    grid = (math.ceil(batch * tokens / KEY_WARPS), 1, 1)
+    kernel.launch(grid, torch.cuda.current_stream(k.device), *pointers, *operations, *sizes)
     return padded
 
 

@@ -24,6 +24,8 @@ struct Job {
   int head;
   int first_token;
 
+  INLINE Job(int sample, int head, int first_token) : sample(sample), head(head), first_token(first_token) {}
+
   static INLINE int strips(const Problem& problem) {
     const int together = STRIP_QUERIES * CLUSTER_BLOCKS;
     return (problem.tokens + together - 1) / together * CLUSTER_BLOCKS;
@@ -40,8 +42,9 @@ struct Job {
   }
 };
 
-// Where in the strip a consumer lane's first or second row is. It may lie past the last token.
-INLINE int strip_row(int row) {
-  const int warp = threadIdx.x / 32 - 4;
-  return 16 * warp + threadIdx.x % 32 / 4 + 8 * row;
+constexpr int WARP_QUERIES = 16;
+
+// Where in the strip a lane's first or second row is, for the strip's `warp`-th warp. It may lie past the last token.
+INLINE int strip_row(int warp, int row) {
+  return WARP_QUERIES * warp + threadIdx.x % 32 / 4 + 8 * row;
 }

@@ -17,6 +17,8 @@ from hydit.host.files import write_atomically
 SOURCES = Path(__file__).parent
 CHECKSUM_BYTES = 32
 
+Grid = tuple[int, int, int]
+
 
 def checked(reply: Sequence[Any]) -> Any:
     """The bindings return a status, and then any result."""
@@ -81,10 +83,9 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def launch(self, blocks: int, stream: torch.cuda.Stream, *arguments: Any) -> None:
+    def launch(self, grid: Grid, stream: torch.cuda.Stream, *arguments: Any) -> None:
         """Each argument is a ctypes value."""
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        grid = (blocks, 1, 1)
         block = (self._threads, 1, 1)
         launch = (self._shared_bytes, driver.CUstream(stream.cuda_stream), ctypes.addressof(addresses), 0)
         checked(driver.cuLaunchKernel(self._function, *grid, *block, *launch))

@@ -45,7 +45,7 @@ INLINE OutputPair pack_output(const Problem&, float first, float second) {
 #endif
 
 // Every load comes before the first store, which the compiler could not move it past.
-INLINE void store(const Problem& problem, const Job& job, float (&output)[HEAD / 2], const Softmax& softmax) {
+INLINE void store(const Problem& problem, const Job& job, int warp, float (&output)[HEAD / 2], const Softmax& softmax) {
   float factors[2];
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -67,7 +67,7 @@ INLINE void store(const Problem& problem, const Job& job, float (&output)[HEAD /
 
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    const int token = job.first_token + strip_row(row);
+    const int token = job.first_token + strip_row(warp, row);
     const uint64 row_start = ((uint64)job.sample * problem.tokens + token) * problem.heads * HEAD;
     OutputPair* pairs = (OutputPair*)problem.out + (row_start + output_channel(job, 0)) / 2;
     if (token < problem.tokens) {

@@ -121,7 +121,15 @@ INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// A TMA copy of one box into each block of `block_mask`. Whatever lies outside the tensor reads as zeros.
+// A TMA copy of one box. Whatever lies outside the tensor reads as zeros.
+INLINE void copy_box(const TensorMap* map, uint32 destination, uint32 barrier, int4 corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      ::"r"(destination), "l"(map), "r"(barrier), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
+      : "memory");
+}
+
+// The same, into each block of `block_mask`.
 INLINE void multicast_box(const TensorMap* map, uint32 destination, uint32 barrier, int4 corner, uint16 block_mask) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

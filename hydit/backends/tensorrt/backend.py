@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.base import Backend, Variant
+from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.hopper import choice, kernel_digest
 from hydit.backends.probes import random_arguments
-from hydit.backends.sdpa import ANY_KERNEL, time_kernels
+from hydit.backends.sdpa import ANY_KERNEL, fastest_masked_kernel, time_kernels
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import (
     attention_timing_key,
@@ -36,7 +36,6 @@ from hydit.components.graphs import side_stream, time_ms
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError, is_out_of_memory
 from hydit.host.devices import device_guard
-from hydit.host.sources import source_digest
 from hydit.messages import Message
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size
@@ -63,9 +62,7 @@ class TensorRTBackend(Backend):
 
     def code(self, dit: DiT) -> str:
         stage, _ = dit.typical_call()
-        return (
-            graph_code(stage.function.__module__) + kernel_digest() + source_digest("hydit.backends.masked_attention")
-        )
+        return graph_code(stage.function.__module__) + kernel_digest() + (fused_code(dit) if stage.products else "")
 
     def record_use(self, batch: int, size: Size) -> None:
         record_use(self._builder.store.folder, Use(batch, *size))
@@ -133,7 +130,7 @@ class TensorRTBackend(Backend):
         ranked = sorted(times, key=times.__getitem__) or [attentions[0]]
         if self.settings.attention == "auto":  # A variant that is not yet built is built only if the others fail.
             timed = set(map(variant_of, ranked))
-            lasts = [] if dit.typical_call()[0].has_prefix else [IN_ENGINE, ANY_KERNEL]
+            lasts = [ANY_KERNEL] if dit.typical_call()[0].hides_keys else [IN_ENGINE, ANY_KERNEL]
             ranked += [last for last in lasts if variant_of(last) not in timed | set(tried)]
         yield from map(variant, ranked)
 
@@ -174,13 +171,17 @@ class TensorRTBackend(Backend):
         if attention == "hopper":
             runner.normed_attention = choice.load_attention(self._builder.store.folder)
         runner.attention = attention
+        if attention == "fused":
+            runner.attention = fastest_masked_kernel(self._builder.store.folder, dit, shape)
+            runner.is_fused = True
+            self._loader.check_fused(runner, dit, shape, self.code(dit))
         return runner
 
     def _attention_times(
         self, dit: DiT, ranges: Ranges, shape: Shape, attentions: tuple[str, ...], held: list[Engine]
     ) -> dict[str, float]:
         """Return the milliseconds for a whole block in each variant. Empty if there is nothing to choose."""
-        if self.settings.attention in ("engine", "hopper"):
+        if self.settings.attention in ("engine", "hopper") or attentions == ("fused",):
             return {}
 
         def measure() -> dict[str, float]:
@@ -221,5 +222,7 @@ class TensorRTBackend(Backend):
 def _describe(attention: str) -> str:
     if attention == "hopper":
         return f"{choice.TITLE} between engines"
+    if attention == "fused":
+        return "Triton kernels between the engines' products"
     where = "in the engine" if attention == IN_ENGINE else f"by {attention}, between engines"
     return f"self-attention {where}"

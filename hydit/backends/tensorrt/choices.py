@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from hydit.backends.base import can_run_triton
 from hydit.backends.findings import stored_timings, timing_name
 from hydit.backends.hopper import HEAD_SIZE, kernel_digest
 from hydit.backends.hopper.choice import suits
@@ -47,13 +48,25 @@ def candidates(setting: str, dit: DiT, device: torch.device | None) -> tuple[str
             "--trt-attention hopper needs compute capability 9.0, a head size of {head_size} and no fp32; use auto",
             head_size=HEAD_SIZE,
         )
-    if setting == "engine" and stage.has_prefix:
+    if setting == "engine" and stage.hides_keys:
         raise InputError("--trt-attention engine would build for each length of this model's prompts; use auto")
+    if setting == "fused" and not (stage.products and dit.dtype != torch.float32 and (can_run_triton() or not device)):
+        raise InputError("--trt-attention fused needs Triton, a C compiler, no fp32, and not HunyuanDiT; use auto")
     if setting != "auto":
         return (setting,)
-    if stage.hides_keys:  # If TensorRT did not fuse that attention, timing it could take more memory than there is.
-        return ("split",)
+    if stage.hides_keys:
+        return _candidates_with_products(dit, device)
     return ("engine", "hopper") if has_kernel else PORTABLE_ATTENTIONS
+
+
+def _candidates_with_products(dit: DiT, device: torch.device | None) -> tuple[str, ...]:
+    """Triton's kernels between the products beat TensorRT's own by so much that the two are not timed.
+
+    A host with no GPU builds for another, which may lack Triton.
+    """
+    if dit.dtype == torch.float32 or (device and not can_run_triton()):
+        return ("split",)
+    return ("fused",) if device else ("fused", "split")
 
 
 def timing_key(builder: Builder, signature: Signature, *case: object) -> list[object]:
@@ -73,7 +86,7 @@ def attention_timing_key(builder: Builder, setting: str, dit: DiT, ranges: Range
 def contenders(builder: Builder, setting: str, dit: DiT, ranges: Ranges, shape: Shape) -> tuple[str, ...]:
     """Return the variants to build for a shape: the winner of a timing that stands for it, or else every candidate."""
     every = candidates(setting, dit, builder.device)
-    if builder.device is None:
+    if builder.device is None or every == ("fused",):
         return every
     name = timing_name(attention_timing_key(builder, setting, dit, ranges, shape))
     times = stored_timings(builder.store.folder).get(name)
@@ -82,7 +95,7 @@ def contenders(builder: Builder, setting: str, dit: DiT, ranges: Ranges, shape: 
 
 def variant_of(attention: str) -> str:
     """A timing names a split variant after the kernel that it runs."""
-    return attention if attention in ("engine", "hopper") else "split"
+    return attention if attention in ("engine", "hopper", "fused") else "split"
 
 
 def buildable(builder: Builder, dit: DiT, ranges: Ranges, attentions: tuple[str, ...]) -> tuple[str, ...]:

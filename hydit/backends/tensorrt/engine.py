@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib.metadata import version
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,7 +20,7 @@ from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.stages.layers import NormedAttention, Weights
-from hydit.stages.stage import Outputs, Sizes, Stage
+from hydit.stages.stage import DiT, Outputs, Sizes, Stage
 
 ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
 
@@ -85,6 +86,8 @@ class EngineRunner:
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         self.normed_attention: NormedAttention | None = None
         """If set, it does all of a block's attention, between three engines."""
+        self.is_fused = False
+        """Whether engines do only the block's bare products, and its fused form the rest."""
         size = max((context.scratch_size for context in contexts.values()), default=0)
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
 
@@ -95,6 +98,10 @@ class EngineRunner:
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
         if stage.projections and self.normed_attention:
             return stage.projections.function(self, self.normed_attention, weights, *map(Tensor.contiguous, inputs))
+        if stage.products and self.is_fused:
+            from hydit.backends.fused.backend import run_fused  # It needs Triton.
+
+            return run_fused(stage, weights, *inputs, attention=partial(attend_with, self.attention), run_product=self)
         if stage.split and self.attention != IN_ENGINE:
             return stage.run_split(self, partial(attend_with, self.attention), weights, inputs)
         context = self.contexts[Signature.of(stage, self.sizes, weights)]
@@ -135,6 +142,14 @@ class EngineLoader:
         checksum = self._store.manifest(engine.name).sha256
         self._verdicts.pass_once([engine.name, checksum, self._gpu, *case], check)
         engine.save_kernels()
+
+    def check_fused(self, runner: EngineRunner, dit: DiT, shape: Shape, code: str) -> None:
+        """Check the kernels between the engines, whose source has the digest `code`."""
+        stage, like = dit.typical_call()
+        remedy = "Use --trt-attention split"
+        check = partial(require_correct, runner, stage, dit.sizes, like, shape, f"the fused {stage.name}", remedy)
+        names = [engine.name for engine in runner.engines]
+        self._verdicts.pass_once([*names, code, runner.attention, version("triton"), self._gpu, shape], check)
 
     def _check_stage(self, runner: EngineRunner, engine: Engine, shape: Shape) -> None:
         def check() -> None:

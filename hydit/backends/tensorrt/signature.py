@@ -48,6 +48,8 @@ def _stages_for(stage: Stage, attention: str) -> Sequence[Stage]:
         return stage.split
     if attention == "hopper" and stage.projections:
         return stage.projections.stages
+    if attention == "fused" and stage.products:
+        return stage.products
     return [stage]
 
 

@@ -224,6 +224,9 @@ class HunyuanDiT(Network):
     def row_count(self, tokens: int, conditioning: HunyuanConditioning) -> int:
         return tokens
 
+    def warm_up(self, run: Runner, shape: Sequence[int], rows: int) -> None:
+        """There is only one row count, which the first step meets."""
+
     def rehearse(
         self, run: Runner, noise: Tensor, conditioning: HunyuanConditioning, on_step: Callable[[int, int, int], None]
     ) -> None:

@@ -104,9 +104,10 @@ class StreamArchitecture(ABC):
         return []
 
     def port_sizes(self) -> Sizes:
-        """A prefix has any length in a step, and this one in a check on random data."""
+        """The prompt's keys are of any number in a step, and this one in a check on random data."""
         heads = {"heads": self.heads, "key_heads": self.key_heads, "head_size": HEAD_SIZE, "half_head": HEAD_SIZE // 2}
-        return {"width": self.width, "prefix": 80, **heads}
+        qkv_width = self.width + 2 * self.key_heads * HEAD_SIZE
+        return {"width": self.width, "hidden_width": self.hidden_width, "qkv_width": qkv_width, "prompt": 80, **heads}
 
     def step_flops(self, batch: int, tokens: int) -> float:
         """Return the arithmetic of a step for the picture's own tokens."""
@@ -136,9 +137,9 @@ def grid_positions(place: int, rows: int, columns: int) -> Tensor:
 
 
 def without_shifts(projected: Tensor) -> Tensor:
-    """Return a block's modulation from [batch, 4 * width]: a scale less 1 and a gate before its tanh, and two more."""
-    scales, gates = projected.float().unflatten(1, (2, 2, -1)).unbind(2)
-    return torch.stack([1 + scales, torch.zeros_like(scales), gates.tanh()], dim=2).flatten(1, 2)
+    """Return a block's modulation from [..., 4 * width]: a scale less 1 and a gate before its tanh, and two more."""
+    scales, gates = projected.float().unflatten(-1, (2, 2, -1)).unbind(-2)
+    return torch.stack([1 + scales, torch.zeros_like(scales), gates.tanh()], dim=-2).flatten(-3, -2)
 
 
 class JoinedText(NamedTuple):
@@ -149,6 +150,7 @@ class JoinedText(NamedTuple):
     cos: Tensor
     sin: Tensor
     key_bias: Tensor
+    """That of the text's rows."""
 
     @classmethod
     def of(cls, texts: Sequence[Tensor], positions: Sequence[Tensor], rotary: Rotary) -> "JoinedText":
@@ -159,7 +161,7 @@ class JoinedText(NamedTuple):
         for text, own in zip(texts, positions, strict=True):
             spare = (0, 0, 0, text_rows - len(text))
             columns.append(
-                (F.pad(text, spare), F.pad(own, spare), F.pad(torch.zeros(len(own)), spare[2:], value=HIDDEN))
+                (F.pad(text, spare), F.pad(own, spare), F.pad(torch.zeros(len(text)), spare[2:], value=HIDDEN))
             )
         text, joined, key_bias = (torch.stack(column).to(texts[0].device) for column in zip(*columns, strict=True))
         return cls(text, *rotary.tables(joined), key_bias)
@@ -228,6 +230,17 @@ class StreamDiT(ABC):
 
     def row_count(self, tokens: int, conditioning: Any) -> int:
         return conditioning.cos.shape[1]
+
+    def warm_up(self, run: Runner, shape: Sequence[int], rows: int) -> None:
+        """cuDNN takes longer than a step to plan its attention to each number of rows."""
+        _, *longer = self.row_counts(self.token_count(shape))
+        if rows in longer:
+            sizes = {**self.sizes, "batch": shape[0], "tokens": rows, "prompt": TEXT_ROWS[1 + longer.index(rows)]}
+            inputs = (
+                torch.zeros(port.at(sizes), dtype=port.dtype or self.dtype, device=self.device)
+                for port in self.block.inputs
+            )
+            run(self.block, self.on_device(f"{BLOCKS}.0"), *inputs)
 
     def rehearse(self, run: Runner, noise: Tensor, conditioning: Any, on_step: Callable[[int, int, int], None]) -> None:
         latents = noise

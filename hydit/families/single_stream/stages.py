@@ -7,13 +7,15 @@ each branch's output too, and some multiply the attended values by a sigmoid.
 All but the attention treats each token alone, so rows of padding change nothing as long as `key_bias` hides them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.layers import HIDDEN, Weights, attend, rms_norm, rotate
+from hydit.stages.eight_bit import matrix_product
+from hydit.stages.layers import HIDDEN, Weights, attend, rms_norm, rotate, working_dtype_of
 from hydit.stages.rotated import ROTATION, project
 from hydit.stages.stage import KEY_BIAS, PREFIX, AttentionSplit, Outputs, Port, Stage
 
@@ -34,10 +36,10 @@ def epsilon_of(w: Weights) -> float:
     return RMS_EPSILON if "attention_norm1.weight" in w or "ffn_norm1.weight" in w else LAYER_NORM_EPSILON
 
 
-def split_heads(projected: Tensor, width: int, head_size: int) -> list[Tensor]:
+def split_qkv(projected: Tensor, width: int) -> Sequence[Tensor]:
     """Return the queries, the keys and the values. The last two may have fewer heads."""
     key_width = (projected.shape[-1] - width) // 2
-    return [part.unflatten(-1, (-1, head_size)) for part in projected.split([width, key_width, key_width], dim=-1)]
+    return projected.split([width, key_width, key_width], dim=-1)
 
 
 def _modulated(x: Tensor, w: Weights, norm: str, modulation: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ def before_attention(w: Weights, x: Tensor, modulation: Tensor, cos: Tensor, sin
         return rotate(rms_norm(heads, w[f"attention.{norm}.weight"], epsilon_of(w)), cos, sin).to(x.dtype)
 
     (projected,) = project(_modulated(x, w, "attention_norm1", modulation[:, :3]), w, QKV)
-    q, k, v = split_heads(projected, x.shape[-1], head_size=2 * cos.shape[-1])
+    q, k, v = (part.unflatten(-1, (-1, 2 * cos.shape[-1])) for part in split_qkv(projected, x.shape[-1]))
     return turned(q, "q_norm"), turned(k, "k_norm"), v
 
 
@@ -81,12 +83,33 @@ def block(w: Weights, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *
     return after_attention(w, x, modulation, attend(q, k, v, *others))
 
 
+def bare_product(w: Weights, x: Tensor) -> Outputs:
+    """Multiply by the one weight, with no scales. TensorRT-RTX would apply those in a kernel of their own."""
+    (weight,) = w.values()
+    return (matrix_product(x, weight, working_dtype_of(w)),)
+
+
+def _product_stage(name: str, layer: str, inputs: str, outputs: str) -> Stage:
+    x = Port("x", ("batch", "tokens", inputs), like=f"{layer}.weight")
+    return Stage(f"stream_{name}", bare_product, (x,), (Port("y", ("batch", "tokens", outputs)),), (f"{layer}.weight",))
+
+
+PRODUCTS = {
+    QKV: _product_stage("qkv", QKV, "width", "qkv_width"),
+    SIGMOID: _product_stage("sigmoid", SIGMOID, "width", "width"),
+    OUT: _product_stage("out", OUT, "width", "width"),
+    GATE: _product_stage("gate", GATE, "width", "hidden_width"),
+    UP: _product_stage("up", UP, "width", "hidden_width"),
+    DOWN: _product_stage("down", DOWN, "hidden_width", "width"),
+}
+
+
 def _hiding_half(noise: Tensor) -> Tensor:
     return HIDDEN * (noise > 0)
 
 
 def block_stage(has_sigmoid: bool = False, has_prefix: bool = False) -> Stage:
-    """Return the block of a family. With a prefix, `key_bias` is that of the prefix alone."""
+    """Return the block of a family. The prompt's keys are those of the last rows, or else a prefix of their own."""
     x = Port("x", ("batch", "tokens", "width"))
     y = replace(x, name="y")
     modulation = Port("modulation", ("batch", 6, "width"), torch.float32, from_noise=lambda noise: 0.5 + noise / 4)
@@ -94,9 +117,9 @@ def block_stage(has_sigmoid: bool = False, has_prefix: bool = False) -> Stage:
     sin = replace(cos, name="sin", from_noise=torch.sin)
     q = Port("q", ("batch", "tokens", "heads", "head_size"))
     keys = [Port(name, ("batch", "tokens", "key_heads", "head_size")) for name in "kv"]
-    others = [Port(KEY_BIAS, ("batch", "prefix" if has_prefix else "tokens"), torch.float32, from_noise=_hiding_half)]
+    others = [Port(KEY_BIAS, ("batch", "prompt"), torch.float32, from_noise=_hiding_half)]
     if has_prefix:
-        others += [Port(name, ("batch", "prefix", "key_heads", "head_size")) for name in PREFIX]
+        others += [Port(name, ("batch", "prompt", "key_heads", "head_size")) for name in PREFIX]
 
     first_layers = ("attention_norm1", QKV, "attention.q_norm", "attention.k_norm", ROTATION)
     last_layers = (OUT, "attention_norm2", "ffn_norm", "feed_forward", ROTATION)
@@ -112,4 +135,5 @@ def block_stage(has_sigmoid: bool = False, has_prefix: bool = False) -> Stage:
         layers=before.layers + after.layers,
         split=AttentionSplit(before, after),
         fused=f"{__package__}.fused:block",
+        products=tuple(stage for layer, stage in PRODUCTS.items() if has_sigmoid or layer != SIGMOID),
     )

@@ -115,10 +115,13 @@ class ZImageDiT(StreamDiT):
         picture_rows = _padded(tokens)
         time = mlp(timestep_embedding(PURE_NOISE - timestep).to(self.dtype), w, "t_embedder.mlp")
 
+        blocks = self.arch.stepped_blocks
+        projected = torch.stack([linear(time, w, f"{block}.adaLN_modulation.0") for block in blocks])
+        modulations = dict(zip(blocks, without_shifts(projected), strict=True))
+
         def run_blocks(names: Sequence[str], x: Tensor, bias: Tensor) -> Tensor:
-            for block in map(self.on_device, names):
-                modulation = without_shifts(linear(time, block, "adaLN_modulation.0"))
-                (x,) = run(self.block, block, x, modulation, cos, sin, bias)
+            for name in names:
+                (x,) = run(self.block, self.on_device(name), x, modulations[name], cos, sin, bias)
             return x
 
         grid = latents.view(batch, -1, height // PATCH, PATCH, width // PATCH, PATCH)
@@ -126,7 +129,7 @@ class ZImageDiT(StreamDiT):
         padding = w["x_pad_token"].expand(batch, picture_rows - tokens, -1)
         x = torch.cat([linear(patches, w, "x_embedder"), padding, text], dim=1)
         # The refiner sees the picture alone. The text's rows go through it unseen, so that it needs no other engines.
-        without_text = F.pad(key_bias[:, :picture_rows], (0, text.shape[1]), value=HIDDEN)
+        without_text = torch.full_like(key_bias, HIDDEN)
         x = run_blocks(block_names(NOISE_REFINER, self.arch.refiner_depth), x, without_text)
         x[:, picture_rows:] = text
         x = run_blocks(block_names(BLOCKS, self.arch.depth), x, key_bias)

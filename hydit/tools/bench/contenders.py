@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,7 @@ class HyditContender:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.library = pipeline.backend.library
+        self.dtype = pipeline.config.dtype
 
     def __call__(self, request: Request) -> Timed:
         job = self.pipeline.resolve(request)
@@ -51,33 +53,50 @@ class HyditContender:
         return Timed(result.pictures, result.seconds["sample"] / job.steps, whole, note)
 
 
+def _convert_to_fp8(block: torch.nn.Module) -> None:
+    """Give each token and each output channel a scale. As in hydit, the layers that modulate stay in 16 bits."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    def is_converted(module: torch.nn.Module, name: str) -> bool:
+        return isinstance(module, torch.nn.Linear) and "norm" not in name and "modulation" not in name
+
+    quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()), is_converted)
+
+
 class DiffusersContender:
     """The family's stock pipeline in 16 bits. Compiled, it has `torch.compile` on each block."""
 
-    def __init__(self, files: ModelFiles, device: torch.device, compiled: bool, cached: bool = False) -> None:
-        """If `cached`, with cache-dit's default settings."""
+    def __init__(self, files: ModelFiles, device: torch.device, kind: str, precision: str | None = None) -> None:
+        """`kind` is one of PEERS. cache-dit has its default settings. Of the precisions, only bf16 is heeded."""
         import diffusers
 
         require_diffusers_folder(files)
-        self.cached = cached
+        self.cached = kind == "cache-dit"
         self.family = files.family
         self.device = device
         self.defaults = files.defaults
         self.library = f"diffusers {diffusers.__version__}, PyTorch {torch.__version__}"
+        is_bf16 = precision == "bf16" or kind == "torchao"  # Its scales for each row need that.
+        self.dtype = torch.bfloat16 if is_bf16 else working_dtype("auto", device, files.family.features)
         with reading(files.root):
-            options = {"dtype": working_dtype("auto", device, files.family.features), "variant": variant_of(files.dit)}
+            options = {"dtype": self.dtype, "variant": variant_of(files.dit)}
             self.pipe = getattr(diffusers, files.family.stock_pipeline).from_pretrained(files.root, **options)
         self.pipe.to(device).set_progress_bar_config(disable=True)
-        if cached:
+        if self.cached:
             import cache_dit
 
             cache_dit.enable_cache(self.pipe, cache_config=cache_dit.DBCacheConfig())
             self.library += f", cache-dit {cache_dit.__version__}"
-        if compiled:
-            torch.compiler.reset()
-            allow_recompiles(64)
-            for block in files.family.part("diffusers_models").blocks_to_compile(self.pipe.transformer):
-                block.compile(dynamic=False)
+        if kind == "diffusers":
+            return
+        torch.compiler.reset()
+        allow_recompiles(64)
+        for block in files.family.part("diffusers_models").blocks_to_compile(self.pipe.transformer):
+            if kind == "torchao":
+                _convert_to_fp8(block)
+            block.compile(dynamic=False)
+        if kind == "torchao":
+            self.library += f", torchao {version('torchao')}"
 
     def __call__(self, request: Request) -> Timed:
         job: Job = request.resolve(self.defaults)
@@ -96,6 +115,7 @@ class DiffusersContender:
             negative_prompt=job.negative,
             num_inference_steps=job.steps,
             num_images_per_prompt=job.images,
+            generator=torch.Generator().manual_seed(job.seeds[0]),
             callback_on_step_end=mark,
             **self.family.stock_arguments(job),
         ).images

@@ -1,10 +1,10 @@
 """Measurements as speed-ups over a peer from the same run, and as Markdown."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
-from hydit.tools.bench.rows import PEERS
+from hydit.pictures.metrics import psnr
+from hydit.tools.bench.rows import PEERS, in_sixteen_bits
 from hydit.tools.bench.run import Measurement
 
 _COLUMNS = {
@@ -18,6 +18,7 @@ _COLUMNS = {
     "command_speedup": ("Command speed-up", ".2f"),
     "step_speedup": ("Step speed-up", ".2f"),
     "speedup": ("Picture speed-up", ".2f"),
+    "psnr": ("PSNR from 16 bits, dB", ".1f"),
 }
 
 
@@ -36,9 +37,13 @@ def command_report(setup: dict[str, str], rows: Sequence[dict[str, Any]]) -> dic
 def report(setup: dict[str, str], measurements: Sequence[Measurement]) -> dict[str, Any]:
     peer = _peer([measurement.row for measurement in measurements])
     peers = {measurement.case: measurement for measurement in measurements if measurement.row == peer}
+    # In diffusers, a seed's noise depends on the type, so only pictures of one type can be compared.
+    images = {(one.row, one.case, one.dtype): one.image for one in measurements}
     rows = []
     for measurement in measurements:
-        row = asdict(measurement)
+        row = {name: value for name, value in vars(measurement).items() if name != "image"}
+        wide = images.get((in_sixteen_bits(measurement.row) or "", measurement.case, measurement.dtype))
+        row["psnr"] = wide and psnr(measurement.image, wide)
         row["step_speedup"] = peers[measurement.case].step_ms / measurement.step_ms
         row["speedup"] = peers[measurement.case].warm_seconds / measurement.warm_seconds
         rows.append(row)
@@ -50,7 +55,7 @@ def markdown(results: dict[str, Any]) -> str:
     lines = [f"- {name.capitalize()}: {value}" for name, value in results.items() if name != "rows"]
     for case in dict.fromkeys(row["case"] for row in results["rows"]):
         rows = [row for row in results["rows"] if row["case"] == case]
-        columns = {key: column for key, column in _COLUMNS.items() if key in rows[0]}
+        columns = {key: column for key, column in _COLUMNS.items() if any(row.get(key) for row in rows)}
         lines += ["", f"| {case} | {' | '.join(title for title, _ in columns.values())} |"]
         lines.append("|---|" + "--:|" * len(columns))
         for row in rows:

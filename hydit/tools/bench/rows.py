@@ -7,14 +7,17 @@ from typing import Any
 from hydit.errors import InputError, require_choice
 from hydit.request.presets import preset_names
 from hydit.request.request import Request
-from hydit.request.settings import ATTENTIONS, PRECISIONS
+from hydit.request.settings import ATTENTIONS, EIGHT_BIT_PRECISIONS, PRECISIONS
 
 OURS = ("trt", "fa", "torch", "cpu")
 PEERS = {
     "cache-dit": "diffusers, compiled, with cache-dit",
     "diffusers": "diffusers, eager",
     "compiled": "diffusers, compiled",
+    "torchao": "diffusers, compiled, with torchao's FP8",
 }
+PACKAGES = {"cache-dit": "cache_dit", "torchao": "torchao"}
+"""The rows that need the package of their name, with its module."""
 
 
 def _options() -> dict[str, tuple[str, Any]]:
@@ -40,6 +43,14 @@ class Row:
         for word in words:
             require_choice(f"an option of {text}", word, options)
         return cls(PEERS.get(kind, text), kind, dict(options[word] for word in words))
+
+
+def in_sixteen_bits(label: str) -> str | None:
+    """Return the label of the row that differs from an 8-bit one in nothing else."""
+    if label == PEERS["torchao"]:
+        return PEERS["compiled"]
+    wide = "+".join(word for word in label.split("+") if word not in EIGHT_BIT_PRECISIONS)
+    return None if wide == label else wide
 
 
 def parse_case(text: str, steps: int) -> Request:

@@ -15,6 +15,7 @@ from typing import Any
 
 import pynvml
 import torch
+from PIL import Image
 
 from hydit.host.devices import resolve_device
 from hydit.models.locate import ModelFiles
@@ -81,6 +82,9 @@ class Measurement:
     """The most that the process has held since this row began."""
     library: str
     note: str
+    dtype: str
+    image: Image.Image
+    """The first picture of the first warm run, whose prompt and seed are the same in every row."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,7 @@ class Benchmark:
 
     def _contender(self, row: Row, device: torch.device) -> HyditContender | DiffusersContender:
         if row.kind in PEERS:
-            return DiffusersContender(
-                self.files, device, compiled=row.kind != "diffusers", cached=row.kind == "cache-dit"
-            )
+            return DiffusersContender(self.files, device, row.kind, self.settings.precision)
         dit_weight = None if self.files.own_dit else self.files.dit
         settings = vars(self.settings_of(row))
         return HyditContender(
@@ -121,7 +123,8 @@ class Benchmark:
     def _measure(self, row: Row) -> Iterator[Measurement]:
         device = resolve_device("cpu" if row.kind == "cpu" else self.settings.device)
         arch = self.files.read_checkpoint().arch
-        prompts = (self.files.defaults.prompts[0] + "," * count for count in itertools.count(1))  # New to every cache.
+        # Each is new to every cache. All have one length, since a compiled peer would compile again for another.
+        prompts = (f"{self.files.defaults.prompts[0]} {count}" for count in itertools.count(1000))
         start = time.perf_counter()
         memory = PeakMemory(device)
         with memory:
@@ -152,6 +155,8 @@ class Benchmark:
                 peak_gb=memory.gigabytes,
                 library=contender.library,
                 note=example.note,
+                dtype=str(contender.dtype).removeprefix("torch."),
+                image=example.pictures[0].image,
             )
             start = time.perf_counter()
 

@@ -99,7 +99,7 @@ def test_rounding_to_eight_bits_saturates(form):
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 48, 16), (67, 208, 144), (131, 96, 400)])
 @pytest.mark.parametrize("tma", [False, True])
 def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma, monkeypatch):
-    monkeypatch.setattr("hydit.backends.fused.matmul.has_tma", lambda device: tma)
+    monkeypatch.setattr("hydit.backends.fused.matmul.is_hopper", lambda device: tma)
     x = draw(2, tokens, inputs)
     residual = draw(2, tokens, outputs)
     w = layer(outputs, inputs, dtype=form.dtype, output_scale=outputs)

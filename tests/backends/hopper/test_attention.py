@@ -23,8 +23,9 @@ from hydit.families.hunyuandit.dit import HunyuanDiT
 
 GPU = torch.device("cuda", 0)
 HALF = macros(torch.float16, torch.float16)
-KERNELS = ("attention", "prepare_keys")
-SIZES = [(1, 1, 1, 1), (3, 323, 3, 323), (2, 1000, 16, 333), (1, 129, 17, 8), (2, 257, 5, 128), (2, 4096, 16, 4096)]
+KERNELS = ("attention", "attention_to_few_keys", "prepare_keys")
+FEW_KEYS = [(1, 1, 1, 1), (3, 323, 3, 323), (2, 1000, 16, 333), (1, 129, 17, 8), (2, 257, 5, 128), (9, 2500, 16, 384)]
+SIZES = [*FEW_KEYS, (3, 451, 3, 451), (1, 129, 17, 385), (2, 4096, 16, 4096)]
 """Batch, tokens, heads and keys."""
 
 
@@ -74,7 +75,7 @@ def test_the_loop_over_tiles_keeps_its_descriptors_in_uniform_registers():
     tools = pytest.importorskip("triton").knobs.nvidia
     Path("kernel.cubin").write_bytes(nvrtc.compile_cubin("attention.cu", HALF)[0])
     code = run(tools.nvdisasm.path, "kernel.cubin").stdout
-    _, after_first_tile = code.split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
+    _, after_first_tile = code.partition(".text.attention:")[2].split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
     products, _ = after_first_tile.split("WARPGROUP.DEPBAR.LE gsb0, 0x1", 1)
     assert products.count("HGMMA") == 14
     assert "R2UR" not in products
@@ -132,8 +133,9 @@ def test_its_eight_bit_output_is_rounded_and_saturates(form, is_scaled, engine_d
 @on_hopper
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("is_scaled", [False, True])
-def test_it_does_its_inputs_epilogues(dtype, is_scaled, engine_dir):
-    given = arguments(2, 323, 5, 323, dtype)
+@pytest.mark.parametrize("tokens", [323, 451])
+def test_it_does_its_inputs_epilogues(dtype, is_scaled, tokens, engine_dir):
+    given = arguments(2, tokens, 5, tokens, dtype)
     scale, bias = 2 * torch.arange(2 * 3 * 5 * 88, device=GPU).sin().to(dtype).view(2, -1)
     epilogues = Epilogues(*Epilogue(scale if is_scaled else None, bias).chunk(3))
     finished = [one.apply(x.flatten(2).float()).view(x.shape) for one, x in zip(epilogues, given[:3], strict=True)]
