@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from support import pixels
 
 from hydit.backends.probes import error_from_float32, random_arguments, random_like
-from hydit.backends.sdpa import attend_with
 from hydit.families.single_stream.random_parts import EncoderSizes
 from hydit.families.z_image.checkpoint import ZImageCheckpoint
 from hydit.families.z_image.dit import Architecture
@@ -130,13 +129,14 @@ def fused_block_error(meta, has_bare_products):
     """Return the distance of a DiT's fused block from float32. Eager PyTorch gives any bare products."""
     pytest.importorskip("triton")
     from hydit.backends.fused.backend import run_fused
+    from hydit.backends.fused.prompt_attention import attend_in_two
 
     def run_product(stage, weights, x):
         return stage.function(stage.select(weights), x)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     stage, like = meta.typical_call()
-    weights, inputs = random_arguments(stage, meta.sizes, like, 2, 99, device)
+    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": 80}, like, 2, 99, device)
     options = {"run_product": run_product} if has_bare_products else {}
-    outputs = run_fused(stage, weights, *inputs, attention=partial(attend_with, "flash and Triton"), **options)
+    outputs = run_fused(stage, weights, *inputs, attention=partial(attend_in_two, "flash"), **options)
     return error_from_float32(stage, weights, inputs, outputs)

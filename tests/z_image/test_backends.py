@@ -18,7 +18,6 @@ from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.probes import TOLERANCES, random_arguments, relative_error, tolerance
-from hydit.backends.sdpa import attend_with
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.backends.weight_check import compare_stages
@@ -102,14 +101,16 @@ def test_the_fused_block(precision, limit, products):
 @pytest.mark.parametrize("has_prefix", [False, True])
 def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefix):
     pytest.importorskip("triton")
+    from hydit.backends.fused.prompt_attention import attend_in_two
+
     q, k, v = (3 * torch.randn(3, 2, 240, 2, 128, generator=torch.Generator().manual_seed(0))).to(DEVICE, torch.half)
     bias = torch.zeros(2, 200, device=DEVICE)
     bias[0, 70:] = bias[1, :130] = HIDDEN
     if has_prefix:
         q = q[:, :40].contiguous()
-        attended = attend_with("flash and Triton", q, k[:, :40], v[:, :40], bias, k[:, 40:], v[:, 40:])
+        attended = attend_in_two("flash", q, k[:, :40], v[:, :40], bias, k[:, 40:], v[:, 40:])
     else:
-        attended = attend_with("flash and Triton", q, k, v, bias)
+        attended = attend_in_two("flash", q, k, v, bias)
     for row, prompt in enumerate((range(40, 110), range(170, 240))):
         seen = [*range(40), *prompt]
         expected = attend(q[row, None].float(), k[row, None, seen].float(), v[row, None, seen].float())

@@ -17,8 +17,8 @@ from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import Verdicts
 from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.hopper import choice, kernel_digest
+from hydit.backends.masked_attention import ranked_attentions
 from hydit.backends.probes import require_correct, require_decodes
-from hydit.backends.sdpa import attend_with, fastest_masked_kernel
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.host.sources import source_digest
 from hydit.request.sizes import MIN_SIDE, Size
@@ -75,21 +75,20 @@ class FusedBackend(Backend):
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         shape = (batch, tokens)
         folder = self._folder
+        if dit.typical_call()[0].hides_keys:
+            for name, attention in ranked_attentions(folder, dit, shape).items():
+                load = partial(self._checked, partial(run_fused, attention=attention), name, dit, shape)
+                yield Variant(self, f"{self.name} with {name}", self.code(dit), load)
+            return
         is_suited = choice.suits(dit, torch.device("cuda", torch.cuda.current_device()))
         if folder and is_suited and choice.is_fastest(folder, dit, shape):
             run = partial(run_fused, attention=choice.load_attention(folder))
             load = partial(self._checked, run, choice.TITLE, dit, shape)
             yield Variant(self, f"{self.name} with {choice.TITLE}", self.code(dit), load)
-        yield Variant(self, self.name, self.code(dit), partial(self._with_pytorchs_attention, dit, shape))
+        yield Variant(self, self.name, self.code(dit), partial(self._checked, run_fused, PYTORCH_ATTENTION, dit, shape))
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
         return next(self.variants(dit, batch, tokens)).load()
-
-    def _with_pytorchs_attention(self, dit: DiT, shape: tuple[int, int]) -> Runner:
-        if not dit.typical_call()[0].hides_keys:
-            return self._checked(run_fused, PYTORCH_ATTENTION, dit, shape)
-        kernel = fastest_masked_kernel(self._folder, dit, shape)
-        return self._checked(partial(run_fused, attention=partial(attend_with, kernel)), kernel, dit, shape)
 
     def _checked(self, run: Runner, attention: str, dit: DiT, shape: tuple[int, int]) -> Runner:
         examples = {}  # One for each stage and mix of precisions.

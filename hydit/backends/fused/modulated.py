@@ -169,7 +169,7 @@ def _launch_stream_rows(
         BLOCK=block,
         EPSILON=epsilon,
         num_warps=max(block // WARP_COLUMNS, 1),
-        maxnreg=96 if out and out.token_scale is not None else None,  # Left to itself, the assembler may spill.
+        maxnreg=128 if branch and out and out.token_scale is not None else None,  # Or the assembler may spill.
     )
 
 

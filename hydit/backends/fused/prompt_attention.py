@@ -13,8 +13,8 @@ from torch import Tensor
 from hydit.host.private_torch import attend_with_log_totals
 from hydit.stages.layers import HIDDEN
 
-# With heads of 128 channels, two stages of these tiles fit in the 99 KB of a GeForce card.
-TUNE = [64, 64, 4, 2, None]
+QUERIES = tl.constexpr(64)
+KEYS = tl.constexpr(64)
 LOG2_E = tl.constexpr(math.log2(math.e))
 PAST_THE_END = tl.constexpr(HIDDEN)
 
@@ -36,8 +36,6 @@ def _attend_to_prompt(
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     RATE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
     """Go on with the running softmax of Dao's FlashAttention. A ROW is the distance from one token to the next."""
     head = tl.program_id(0)
@@ -77,7 +75,7 @@ def attend_in_two(kernel: str, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor
     out, log_totals = attend_with_log_totals(kernel, q, k[:, :own], v[:, :own])
     k, v = map(Tensor.contiguous, prefix) if prefix else (k[:, own:], v[:, own:])
     assert k.stride() == v.stride()
-    _attend_to_prompt[heads, triton.cdiv(tokens, TUNE[0]), batch](
+    _attend_to_prompt[heads, triton.cdiv(tokens, QUERIES.value), batch](
         q,
         k,
         v,
@@ -93,10 +91,6 @@ def attend_in_two(kernel: str, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor
         HEADS=heads,
         HEAD=size,
         RATE=LOG2_E.value / math.sqrt(size),
-        QUERIES=TUNE[0],
-        KEYS=TUNE[1],
-        num_warps=TUNE[2],
-        num_stages=TUNE[3],
-        maxnreg=TUNE[4],
+        num_stages=2,
     )
     return out.flatten(2)

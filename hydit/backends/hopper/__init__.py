@@ -1,10 +1,11 @@
-"""hydit's own attention kernel for Hopper GPUs, which `fa` and `trt` share."""
+"""hydit's own attention kernels for Hopper GPUs, which `fa` and `trt` share."""
 
 from hydit.host.sources import source_digest
 
 HEAD_SIZE = 88
+MASKED_HEAD_SIZE = 128
 CUBINS = "cubins"
-"""Its folder within the engine folder."""
+"""Their folder within the engine folder."""
 
 
 def kernel_digest() -> str:

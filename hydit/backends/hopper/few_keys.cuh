@@ -9,6 +9,8 @@
 #include "queries.cuh"
 
 constexpr int BLOCK_QUERIES = THREADS / 32 * WARP_QUERIES;
+constexpr int WARPGROUP_QUERIES = 4 * WARP_QUERIES;
+constexpr int OWN_PASSES = WARP_QUERIES / PASS_ROWS;
 constexpr int BOX_KEYS = TILE_KEYS / CLUSTER_BLOCKS;  // The tensor maps are those of the other kernel.
 
 INLINE void load_head(const TensorMap* map, uint32 tiles, uint32 barrier, int keys) {
@@ -42,11 +44,12 @@ attention_to_few_keys(const __grid_constant__ TensorMap key_map, const __grid_co
   __syncthreads();
 
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const int last = problem.tokens - warp / 4 * 4 * WARP_QUERIES;  // From here on, a strip has none for this warpgroup.
+  const int warpgroup = warp / 4;
+  // The warpgroups take a head's queries in turn, so that those left over are spread across the blocks.
 #pragma unroll 1
-  for (int first_token = blockIdx.x * BLOCK_QUERIES; first_token < last; first_token += gridDim.x * BLOCK_QUERIES) {
-    constexpr int OWN_PASSES = WARP_QUERIES / PASS_ROWS;
-    const Job job(blockIdx.z, blockIdx.y, first_token);
+  for (int first = (warpgroup * gridDim.x + blockIdx.x) * WARPGROUP_QUERIES; first < problem.tokens;
+       first += gridDim.x * BLOCK_QUERIES) {
+    const Job job(blockIdx.z, blockIdx.y, first - warpgroup * WARPGROUP_QUERIES);
     Pair queries[PADDED_HEAD / 4];
     float output[HEAD / 2] = {};
     Softmax softmax;
@@ -66,8 +69,10 @@ attention_to_few_keys(const __grid_constant__ TensorMap key_map, const __grid_co
       wgmma_wait<0>();
       pin(scores);
       mask_missing_keys(scores, problem.keys - tile * TILE_KEYS);
-      softmax.move_peak(scores, queries + HEAD / 4, tile == 0 ? NEGATIVE_INFINITY : 0);
-      if (tile > 0) {
+      if (tile == 0) {
+        softmax.move_peak(scores, queries + HEAD / 4, NEGATIVE_INFINITY);
+      } else if (softmax.would_overflow(scores)) {
+        softmax.move_peak(scores, queries + HEAD / 4, 0);
         softmax.rescale(output);
       }
       softmax.weigh(weights, scores);
@@ -77,6 +82,7 @@ attention_to_few_keys(const __grid_constant__ TensorMap key_map, const __grid_co
       pin(output);
       pin(weights);
     }
-    store(problem, job, warp, output, softmax);
+    finish(problem, job, output, softmax);
+    store_through(rows + warp * WARP_QUERIES * HEAD, problem, job, warp, output);
   }
 }

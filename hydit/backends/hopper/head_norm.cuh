@@ -4,9 +4,7 @@
 
 #include "ptx.cuh"
 
-constexpr int HEAD = 88;
 constexpr int HALF_HEAD = HEAD / 2;  // A channel turns with the one this far on.
-constexpr int PADDED_HEAD = 96;
 
 // A key's padding starts with these two numbers, so a query's can add any amount to all of its scores.
 constexpr float COARSE_UNIT = 256;

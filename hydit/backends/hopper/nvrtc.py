@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
+from hydit.backends.hopper import CUBINS, kernel_digest
 from hydit.errors import EngineError
 from hydit.host.files import write_atomically
 
@@ -56,6 +57,13 @@ def cached_cubin(path: Path, file_name: str, macros: Mapping[str, object]) -> by
         with suppress(OSError):  # The folder may be read-only.
             write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
+
+
+def load_module(engine_dir: Path, file_name: str, macros: Mapping[str, object]) -> Any:
+    """Call this within `driver_context`. The engine folder keeps what it compiles."""
+    recipe = hashlib.sha256(f"{kernel_digest()} {torch.version.cuda} {file_name} {macros}".encode())
+    path = engine_dir / CUBINS / f"attention-{recipe.hexdigest()[:12]}"
+    return checked(driver.cuModuleLoadData(cached_cubin(path, file_name, macros)))
 
 
 @cache

@@ -45,7 +45,7 @@ INLINE OutputPair pack_output(const Problem&, float first, float second) {
 #endif
 
 // Every load comes before the first store, which the compiler could not move it past.
-INLINE void store(const Problem& problem, const Job& job, int warp, float (&output)[HEAD / 2], const Softmax& softmax) {
+INLINE void finish(const Problem& problem, const Job& job, float (&output)[HEAD / 2], const Softmax& softmax) {
   float factors[2];
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -64,7 +64,9 @@ INLINE void store(const Problem& problem, const Job& job, int warp, float (&outp
   if ((OUTPUT_FP8 || OUTPUT_INT8) && problem.output_scale) {
     scale_channels(output, job, problem.output_scale);
   }
+}
 
+INLINE void store(const Problem& problem, const Job& job, int warp, const float (&output)[HEAD / 2]) {
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     const int token = job.first_token + strip_row(warp, row);
@@ -78,4 +80,32 @@ INLINE void store(const Problem& problem, const Job& job, int warp, float (&outp
       }
     }
   }
+}
+
+// The same by way of shared memory that has room for the warp's rows, from which whole rows are written at once.
+INLINE void store_through(void* room, const Problem& problem, const Job& job, int warp,
+                          const float (&output)[HEAD / 2]) {
+  struct alignas(4 * sizeof(OutputPair)) Group {
+    OutputPair pairs[4];
+  };
+  constexpr int GROUPS = HEAD / 8;
+  Group* const staged = (Group*)room;
+#pragma unroll
+  for (int i = 0; i < HEAD / 2; i += 2) {
+    Group& group = staged[strip_row(0, row_of(i)) * GROUPS + i / 4];
+    group.pairs[threadIdx.x % 4] = pack_output(problem, output[i], output[i + 1]);
+  }
+  __syncwarp();
+
+  const int first = job.first_token + warp * WARP_QUERIES;
+  const uint64 first_head = ((uint64)job.sample * problem.tokens + first) * problem.heads + job.head;
+  const int count = min(WARP_QUERIES, problem.tokens - first) * GROUPS;
+#pragma unroll
+  for (int start = 0; start < WARP_QUERIES * GROUPS; start += 32) {
+    const int at = start + threadIdx.x % 32;
+    if (at < count) {
+      ((Group*)problem.out)[first_head * GROUPS + (at / GROUPS * problem.heads * GROUPS + at % GROUPS)] = staged[at];
+    }
+  }
+  __syncwarp();
 }

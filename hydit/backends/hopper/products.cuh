@@ -1,7 +1,14 @@
 // A warpgroup's two products with a tile of keys or values, which is named by its address in shared memory.
 #pragma once
 
-#include "softmax.cuh"
+#include "ptx.cuh"
+
+#define NEGATIVE_INFINITY __int_as_float(0xFF800000)
+
+// A lane's sums go in fours: two neighbouring columns of its first row, then the same two of its second.
+INLINE constexpr int row_of(int sum) {
+  return sum / 2 % 2;
+}
 
 constexpr int CHUNK_BYTES = TILE_KEYS * CHUNK_CHANNELS * sizeof(Element);
 constexpr int CHUNKS = PADDED_HEAD / CHUNK_CHANNELS;
@@ -15,8 +22,8 @@ INLINE void start_scores(float (&scores)[TILE_KEYS / 2], Pair (&queries)[PADDED_
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < PADDED_HEAD / 16; i++) {
-    const int offset = i / 2 * CHUNK_BYTES + i % 2 * 16 * sizeof(Element);
-    wgmma_128_columns(scores, queries + 4 * i, tile + (offset >> 4), i > 0);
+    const int offset = 16 * i / CHUNK_CHANNELS * CHUNK_BYTES + 16 * i % CHUNK_CHANNELS * sizeof(Element);
+    wgmma_128_columns<false>(scores, queries + 4 * i, tile + (offset >> 4), i > 0);
   }
   wgmma_commit();
 }
@@ -29,7 +36,11 @@ INLINE void start_mixing(float (&output)[HEAD / 2], Pair (&weights)[TILE_KEYS / 
 #pragma unroll
   for (int i = 0; i < TILE_KEYS / 16; i++) {
     const int offset = i * 16 * CHUNK_CHANNELS * sizeof(Element);
+#if HEAD == 88
     wgmma_88_columns(output, weights + 4 * i, tile + (offset >> 4));
+#else
+    wgmma_128_columns<true>(output, weights + 4 * i, tile + (offset >> 4), true);
+#endif
   }
   wgmma_commit();
 }

@@ -140,12 +140,12 @@ INLINE void multicast_box(const TensorMap* map, uint32 destination, uint32 barri
 
 // Warpgroup products. They run in the background, from `wgmma_commit` until `wgmma_wait`.
 
-// For a matrix with the 64-byte swizzle, whose groups of 8 rows are 512 bytes apart.
+// For a matrix whose rows have CHUNK_CHANNELS elements, and are swizzled in groups of 8.
 INLINE uint64 matrix_descriptor(uint32 address, uint32 leading_bytes) {
   const uint64 start = (address & 0x3FFFF) >> 4;
   const uint64 leading = leading_bytes >> 4;
-  const uint64 stride = 512 >> 4;
-  const uint64 swizzle = 2;
+  const uint64 stride = 8 * CHUNK_CHANNELS * sizeof(Element) >> 4;
+  const uint64 swizzle = CHUNK_CHANNELS == 32 ? 2 : 1;
   return start | leading << 16 | stride << 32 | swizzle << 62;
 }
 
@@ -189,13 +189,15 @@ INLINE void wgmma_wait() {
   OPERANDS_44 ", %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // sums[64 x 128] = left[64 x 16] @ right[128 x 16].T, plus the old sums if `accumulate`.
+// If BY_ROWS, `right` is [16 x 128], and is not transposed.
+template <bool BY_ROWS>
 INLINE void wgmma_128_columns(float (&sums)[64], const Pair* left, uint64 right, int accumulate) {
   asm volatile(
       "{.reg .pred add; setp.ne.b32 add, %69, 0;"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT
-      " {" OPERANDS_64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0;}"
+      " {" OPERANDS_64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70;}"
       : SUMS_20(0), SUMS_20(20), SUMS_20(40), SUMS_4(60)
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(accumulate));
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(accumulate), "n"((int)BY_ROWS));
 }
 
 // sums[64 x 88] += left[64 x 16] @ right[16 x 88]

@@ -3,9 +3,9 @@
 
 #include "head_norm.cuh"
 #include "job.cuh"
+#include "ring.cuh"
 
 constexpr int QUERY_WARPS = 3;  // The producer's warpgroup, but for its first.
-constexpr int CONSUMER_WARPS = 8;
 constexpr int STRIP_BYTES = STRIP_QUERIES * HEAD * sizeof(Element);
 constexpr int PASS_ROWS = 4;  // A warp normalises these at once.
 constexpr int PASSES = STRIP_QUERIES / PASS_ROWS;

@@ -1,21 +1,16 @@
 // The running softmax of Dao's FlashAttention, over the two rows that a lane has of a warpgroup's product.
-// A lane's sums go in fours: two neighbouring columns of its first row, then the same two of its second.
 //
 // A score is a power of two, less its row's peak: the queries are scaled, and their padding holds the peak. A tile's
 // own maximum is looked for only in the first tile, and where the weights come out too large for fp16.
 #pragma once
 
 #include "head_norm.cuh"
-
-#define NEGATIVE_INFINITY __int_as_float(0xFF800000)
-
-INLINE constexpr int row_of(int sum) {
-  return sum / 2 % 2;
-}
+#include "products.cuh"
 
 struct Softmax {
   static constexpr int SCORES = TILE_KEYS / 2;
   static constexpr float LARGEST_SUM = 32768;
+  static constexpr float LARGEST_SCORE = 15;
 
   float peak[2] = {0, 0};
   float total[2] = {0, 0};  // Of this lane's columns, in the tiles that were accepted.
@@ -35,6 +30,16 @@ struct Softmax {
   // In any row of the warp.
   INLINE bool may_have_overflowed() const {
     return __any_sync(ALL_LANES, fmaxf(sum[0], sum[1]) > LARGEST_SUM);
+  }
+
+  // The same before `weigh`, for a caller that has no registers to keep the scores in.
+  INLINE bool would_overflow(const float (&scores)[SCORES]) const {
+    float tops[4] = {};
+#pragma unroll
+    for (int i = 0; i < SCORES; i++) {
+      tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+    }
+    return __any_sync(ALL_LANES, fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])) > LARGEST_SCORE);
   }
 
   INLINE void accept() {

@@ -10,8 +10,9 @@ import torch
 from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.hopper import choice, kernel_digest
+from hydit.backends.masked_attention import ranked_attentions
 from hydit.backends.probes import random_arguments
-from hydit.backends.sdpa import ANY_KERNEL, fastest_masked_kernel, time_kernels
+from hydit.backends.sdpa import ANY_KERNEL, time_kernels
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import (
     attention_timing_key,
@@ -121,6 +122,8 @@ class TensorRTBackend(Backend):
                 held.clear()
             profile = "fixed" if ranges.is_static else "dynamic"
             measured = "".join(f"; {name} {ms:.2f} ms a block" for name, ms in times.items())
+            if runner.fused_attention:
+                measured = f", self-attention by {runner.attention}"
             self.notes[shape] = f"{profile} profile, {_describe(attention)}{measured}"
             return runner
 
@@ -172,8 +175,8 @@ class TensorRTBackend(Backend):
             runner.normed_attention = choice.load_attention(self._builder.store.folder)
         runner.attention = attention
         if attention == "fused":
-            runner.attention = fastest_masked_kernel(self._builder.store.folder, dit, shape)
-            runner.is_fused = True
+            ranked = ranked_attentions(self._builder.store.folder, dit, shape)
+            runner.attention, runner.fused_attention = next(iter(ranked.items()))
             self._loader.check_fused(runner, dit, shape, self.code(dit))
         return runner
 

@@ -86,8 +86,8 @@ class EngineRunner:
         """Or the name of the PyTorch kernel that runs between the block's two halves."""
         self.normed_attention: NormedAttention | None = None
         """If set, it does all of a block's attention, between three engines."""
-        self.is_fused = False
-        """Whether engines do only the block's bare products, and its fused form the rest."""
+        self.fused_attention: Callable[..., Tensor] | None = None
+        """If set, engines do only the block's bare products, and its fused form does the rest with this attention."""
         size = max((context.scratch_size for context in contexts.values()), default=0)
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
 
@@ -98,10 +98,10 @@ class EngineRunner:
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
         if stage.projections and self.normed_attention:
             return stage.projections.function(self, self.normed_attention, weights, *map(Tensor.contiguous, inputs))
-        if stage.products and self.is_fused:
+        if stage.products and self.fused_attention:
             from hydit.backends.fused.backend import run_fused  # It needs Triton.
 
-            return run_fused(stage, weights, *inputs, attention=partial(attend_with, self.attention), run_product=self)
+            return run_fused(stage, weights, *inputs, attention=self.fused_attention, run_product=self)
         if stage.split and self.attention != IN_ENGINE:
             return stage.run_split(self, partial(attend_with, self.attention), weights, inputs)
         context = self.contexts[Signature.of(stage, self.sizes, weights)]

@@ -60,7 +60,9 @@ def _convert_to_fp8(block: torch.nn.Module) -> None:
     def is_converted(module: torch.nn.Module, name: str) -> bool:
         return isinstance(module, torch.nn.Linear) and "norm" not in name and "modulation" not in name
 
-    quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()), is_converted)
+    # Inductor keeps the settings of the row `compiled`. torchao's own would stay for every later row.
+    config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    quantize_(block, config, is_converted)
 
 
 class DiffusersContender:
