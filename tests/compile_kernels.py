@@ -46,7 +46,7 @@ def empty(ports, sizes, weights):
 
 
 def empty_outputs(sizes, stage, weights, *inputs):
-    return empty(stage.outputs, sizes, stage.select(weights))
+    return empty(stage.outputs, sizes, weights)
 
 
 def attention(q, *others):

@@ -4,13 +4,14 @@ A backend decides how a stage runs. Because weights are arguments, one engine se
 module is all that a backend knows of a model.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from hydit.stages.eight_bit import matrix_product
 from hydit.stages.layers import Weights, working_dtype_of
 
 DIMENSIONS = ("batch", "tokens")
@@ -23,6 +24,8 @@ PREFIX = ("prefix_k", "prefix_v")
 The length of all three is free, so no engine can take them.
 """
 
+WEIGHT = "weight"
+
 Sizes = Mapping[str, int]
 Shapes = dict[str, tuple[int, ...]]
 Outputs = tuple[Tensor, ...]
@@ -34,7 +37,7 @@ class Port:
 
     name: str
     shape: tuple[int | str, ...]
-    """A name stands for one of DIMENSIONS, or for one of the DiT's own `sizes`."""
+    """A name stands for one of DIMENSIONS, for one of the DiT's own `sizes`, or for a side of the weight of PRODUCT."""
     dtype: torch.dtype | None = None
     """None is the type of the weight `like`, or else the DiT's working type."""
     like: str | None = None
@@ -43,6 +46,8 @@ class Port:
 
     def settled(self, sizes: Sizes, weights: Weights) -> "Port":
         """Return the port with a definite type, and with no names in its shape but DIMENSIONS."""
+        if WEIGHT in weights:
+            sizes = dict(zip(("outputs", "inputs"), weights[WEIGHT].shape, strict=True))
         shape = tuple(sizes.get(size, size) if isinstance(size, str) else size for size in self.shape)
         dtype = self.dtype or (weights[self.like].dtype if self.like else working_dtype_of(weights))
         return Port(self.name, shape, dtype, from_noise=self.from_noise)
@@ -71,8 +76,8 @@ class Stage:
     projections: "Projections | None" = None
     fused: str | None = None
     """Its form in Triton kernels, as "module:function". That takes its attention, or None, before the weights."""
-    products: tuple["Stage", ...] = ()
-    """Its bare products with weights, which the fused form leaves to a `Runner` if given one as `run_product`."""
+    products: Callable[[Weights], Iterable[Tensor]] | None = None
+    """Gives the matrices that its fused form multiplies by with PRODUCT, if it is given a `Runner` as `run_product`."""
     is_light: bool = False
     """Whether it does so little arithmetic that float32 costs no time."""
 
@@ -107,6 +112,20 @@ class Stage:
     ) -> Outputs:
         named = {port.name: tensor for port, tensor in zip(self.inputs, inputs, strict=True)} | more
         return run(part, weights, *(named[port.name] for port in part.inputs))
+
+
+def bare_product(w: Weights, x: Tensor) -> Outputs:
+    """Multiply by one matrix, with no scales. TensorRT-RTX would apply those in a kernel of their own."""
+    return (matrix_product(x, w[WEIGHT], working_dtype_of(w)),)
+
+
+PRODUCT = Stage(
+    "product",
+    bare_product,
+    inputs=(Port("x", ("batch", "tokens", "inputs"), like=WEIGHT),),
+    outputs=(Port("y", ("batch", "tokens", "outputs")),),
+    layers=(WEIGHT,),
+)
 
 
 class AttentionSplit(NamedTuple):

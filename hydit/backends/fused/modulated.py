@@ -17,14 +17,23 @@ FLOOR = tl.constexpr(LEAST_PEAK)
 ROUNDER = tl.constexpr(1.5 * 2**23)
 """A float32 that this is added to has the nearest whole number in its last bits, sooner than by a conversion."""
 WARP_COLUMNS = 1024
-BRANCH_CHUNK = 2048
+WIDE_CHUNK = 2048
 HEADS_AT_ONCE = 32
 
 
 class Rows(NamedTuple):
-    """A row for each sample and token, which stands for `values` times any scales."""
+    """The input of a linear layer."""
 
     values: Tensor
+    token_scale: Tensor | None = None
+    """In INT8, the scale of each token."""
+
+
+class Product(NamedTuple):
+    """The output of a linear layer, once it is multiplied by any scales."""
+
+    slices: tuple[Tensor, ...]
+    """Its columns. Only `gated_rows` takes more than one slice, and those are of one width."""
     token_scale: Tensor | None = None
     channel_scale: Tensor | None = None
 
@@ -50,16 +59,15 @@ class Gate(NamedTuple):
 
 @triton.jit
 def _read(
-    data: tl.tensor,
+    pointers: tl.tensor,
     token_scale: tl.tensor,
     channel_scale: tl.tensor,
     row: tl.tensor,
     columns: tl.tensor,
     valid: tl.tensor,
-    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """It takes the fields of `Rows` one by one, since Triton 3.6 fails on tuples that hold None."""
-    values = tl.load(data + row * STRIDE + columns, valid, 0.0).to(tl.float32)
+    """It takes the fields of a `Product` one by one, since Triton 3.6 fails on tuples that hold None."""
+    values = tl.load(pointers, valid, 0.0).to(tl.float32)
     if token_scale is not None:
         values *= tl.load(token_scale + row)
     if channel_scale is not None:
@@ -128,7 +136,7 @@ def _stream_rows(
     valid = columns < WIDTH
     values = tl.load(x + row * WIDTH + columns, valid, 0.0).to(tl.float32)
     if branch is not None:
-        added = _read(branch, branch_token_scale, branch_channel_scale, row, columns, valid, WIDTH)
+        added = _read(branch + row * WIDTH + columns, branch_token_scale, branch_channel_scale, row, columns, valid)
         if branch_weight is not None:
             added = _norm(added, branch_weight, columns, WIDTH, EPSILON)
         values += added * tl.load(gate + sample * SAMPLE + columns, valid, 0.0)
@@ -146,7 +154,7 @@ def _stream_rows(
 def _launch_stream_rows(
     x: Tensor,
     epsilon: float,
-    branch: Rows | None = None,
+    branch: Product | None = None,
     gate: Gate | None = None,
     stream: Tensor | None = None,
     norm: ModulatedNorm | None = None,
@@ -158,11 +166,11 @@ def _launch_stream_rows(
     block = triton.next_power_of_2(width)
     _stream_rows[tokens, batch](
         x,
-        *(branch or [None] * 3),
+        *((*branch.slices, *branch[1:]) if branch else [None] * 3),
         *(gate or [None] * 2),
         stream,
         *(norm or [None] * 3),
-        *(out[:2] if out else [None] * 2),
+        *(out or [None] * 2),
         tokens,
         SAMPLE=either[1].stride(0),
         WIDTH=width,
@@ -173,10 +181,10 @@ def _launch_stream_rows(
     )
 
 
-def _empty_rows(like: Tensor, rounded: bool) -> Rows:
-    if not rounded:
-        return Rows(torch.empty_like(like))
-    return Rows(torch.empty_like(like, dtype=INT8.dtype), like.new_empty(like.shape[:-1], dtype=torch.float32))
+def _empty_rows(like: Tensor, rounded: bool, slices: int = 1) -> Rows:
+    batch, tokens, width = like.shape
+    values = like.new_empty(batch, tokens, slices * width, dtype=INT8.dtype if rounded else like.dtype)
+    return Rows(values, like.new_empty(batch, tokens, dtype=torch.float32) if rounded else None)
 
 
 def normed_rows(x: Tensor, norm: ModulatedNorm, epsilon: float, rounded: bool) -> Rows:
@@ -186,7 +194,7 @@ def normed_rows(x: Tensor, norm: ModulatedNorm, epsilon: float, rounded: bool) -
     return out
 
 
-def add_branch(x: Tensor, branch: Rows, gate: Gate, epsilon: float) -> Tensor:
+def add_branch(x: Tensor, branch: Product, gate: Gate, epsilon: float) -> Tensor:
     """Return x plus the gated branch."""
     stream = torch.empty_like(x)
     _launch_stream_rows(x, epsilon, branch, gate, stream)
@@ -194,7 +202,7 @@ def add_branch(x: Tensor, branch: Rows, gate: Gate, epsilon: float) -> Tensor:
 
 
 def add_branch_and_norm(
-    x: Tensor, branch: Rows, gate: Gate, norm: ModulatedNorm, epsilon: float, rounded: bool
+    x: Tensor, branch: Product, gate: Gate, norm: ModulatedNorm, epsilon: float, rounded: bool
 ) -> tuple[Tensor, Rows]:
     """Return what `add_branch` does, and the `normed_rows` of that."""
     stream = torch.empty_like(x)
@@ -205,15 +213,16 @@ def add_branch_and_norm(
 
 @triton.jit
 def _branch_rows(
-    x: tl.tensor,
+    slices: tl.tuple,
     token_scale: tl.tensor,
     channel_scale: tl.tensor,
-    gates: tl.tensor,
+    gates: tl.tuple,
     gate_token_scale: tl.tensor,
     gate_channel_scale: tl.tensor,
     out: tl.tensor,
     out_scale: tl.tensor,
     WIDTH: tl.constexpr,
+    SLICE: tl.constexpr,
     CHUNK: tl.constexpr,
     SILU: tl.constexpr,
 ) -> None:
@@ -221,39 +230,42 @@ def _branch_rows(
     row = tl.program_id(0).to(tl.int64)
     chunks = ()  # type: tuple[tl.tensor, ...]
     magnitudes = tl.zeros([CHUNK], tl.float32)
-    for start in tl.static_range(0, WIDTH, CHUNK):
-        columns = start + tl.arange(0, CHUNK)
-        values = _read(x, token_scale, channel_scale, row, columns, columns < WIDTH, WIDTH)
-        if gates is not None:
-            gate = _read(gates, gate_token_scale, gate_channel_scale, row, columns, columns < WIDTH, WIDTH)
-            values *= gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
-        if out_scale is not None:
-            values = _turned(values, CHUNK)
-            magnitudes = tl.maximum(magnitudes, tl.abs(values))
-        chunks += (values,)
+    for index in tl.static_range(WIDTH // SLICE):
+        for start in tl.static_range(0, SLICE, CHUNK):
+            within = start + tl.arange(0, CHUNK)
+            columns = index * SLICE + within
+            at = row * SLICE + within
+            values = _read(slices[index] + at, token_scale, channel_scale, row, columns, within < SLICE)
+            if gates is not None:
+                gate = _read(gates[index] + at, gate_token_scale, gate_channel_scale, row, columns, within < SLICE)
+                values *= gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
+            if out_scale is not None:
+                values = _turned(values, CHUNK)
+                magnitudes = tl.maximum(magnitudes, tl.abs(values))
+            chunks += (values,)
     if out_scale is not None:
         factor = _rounding_factor(magnitudes, out_scale + row)
-    for start in tl.static_range(0, WIDTH, CHUNK):
-        columns = start + tl.arange(0, CHUNK)
-        chunk = chunks[start // CHUNK]
-        if out_scale is not None:
-            chunk = _rounded(chunk * factor)
-        tl.store(out + row * WIDTH + columns, chunk, columns < WIDTH)
+    for index in tl.static_range(WIDTH // SLICE):
+        for start in tl.static_range(0, SLICE, CHUNK):
+            within = start + tl.arange(0, CHUNK)
+            chunk = chunks[index * ((SLICE + CHUNK - 1) // CHUNK) + start // CHUNK]
+            if out_scale is not None:
+                chunk = _rounded(chunk * factor)
+            tl.store(out + row * WIDTH + index * SLICE + within, chunk, within < SLICE)
 
 
-def gated_rows(rows: Rows, gates: Rows | None, silu: bool, rounded: bool) -> Rows:
-    """Return `rows` times the SiLU or else the sigmoid of any `gates`, as a linear layer takes them.
+def gated_rows(product: Product, gates: Product | None, silu: bool, rounded: bool) -> Rows:
+    """Return a product times the SiLU or else the sigmoid of any `gates`, as a linear layer takes it.
 
-    Unless they are `rounded`, that is done in place.
+    Where it can be, that is done in place.
     """
-    if gates is None and not rounded:
-        return rows
-    values = rows.values
-    width = values.shape[-1]
-    out = _empty_rows(values, rounded) if rounded else Rows(values)
-    _branch_rows[values.numel() // width,](
-        *rows, *(gates or [None] * 3), *out[:2], width, BRANCH_CHUNK, silu, num_warps=8
-    )
+    first, *others = product.slices
+    batch, tokens, width = first.shape
+    out = _empty_rows(first, rounded, len(product.slices)) if rounded or others else Rows(first)
+    if gates or out.values is not first:
+        chunk = WIDE_CHUNK if width % WIDE_CHUNK == 0 else WIDE_CHUNK // 2
+        sizes = (out.values.shape[-1], width, chunk)
+        _branch_rows[batch * tokens,](*product, *(gates or [None] * 3), *out, *sizes, silu, num_warps=chunk // 256)
     return out
 
 
@@ -276,8 +288,9 @@ def _heads(
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channels = tl.arange(0, HALF)[None, :]
     columns = head * (2 * HALF) + channels
-    first = _read(x, token_scale, channel_scale, row, columns, head < HEADS, STRIDE)
-    second = _read(x, token_scale, channel_scale, row, columns + HALF, head < HEADS, STRIDE)
+    at = row * STRIDE + columns
+    first = _read(x + at, token_scale, channel_scale, row, columns, head < HEADS)
+    second = _read(x + at + HALF, token_scale, channel_scale, row, columns + HALF, head < HEADS)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + EPSILON)
         first *= factor * tl.load(weight + channels)
@@ -285,21 +298,22 @@ def _heads(
         cosines = tl.load(cos + row * HALF + channels)
         sines = tl.load(sin + row * HALF + channels)
         first, second = first * cosines - second * sines, second * cosines + first * sines
-    tl.store(out + row * STRIDE + columns, first, head < HEADS)
-    tl.store(out + row * STRIDE + columns + HALF, second, head < HEADS)
+    tl.store(out + at, first, head < HEADS)
+    tl.store(out + at + HALF, second, head < HEADS)
 
 
 def finished_heads(
-    rows: Rows, dtype: torch.dtype, weight: Tensor | None, cos: Tensor, sin: Tensor, epsilon: float
+    product: Product, dtype: torch.dtype, weight: Tensor | None, cos: Tensor, sin: Tensor, epsilon: float
 ) -> Tensor:
-    """Return [batch, tokens, heads, head size] of `dtype`, in the place of `rows`, which may be part of a projection.
+    """Return [batch, tokens, heads, head size] of `dtype`, in the place of a product, or of some of its columns.
 
     With a `weight`, each head gets its RMS norm and its rotation. The tables have a row for each sample and token.
     """
     half = cos.shape[-1]
-    heads = rows.values.view(dtype).unflatten(-1, (-1, 2 * half))
+    (values,), *scales = product
+    heads = values.view(dtype).unflatten(-1, (-1, 2 * half))
     batch, tokens, count, _ = heads.shape
-    if weight is not None or rows.token_scale is not None:
+    if weight is not None or product.token_scale is not None:
         grid = (batch * tokens, triton.cdiv(count, HEADS_AT_ONCE))
-        _heads[grid](*rows, weight, cos, sin, heads, heads.stride(1), count, HEADS_AT_ONCE, half, epsilon)
+        _heads[grid](values, *scales, weight, cos, sin, heads, heads.stride(1), count, HEADS_AT_ONCE, half, epsilon)
     return heads

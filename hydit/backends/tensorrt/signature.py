@@ -11,7 +11,7 @@ import torch
 from hydit.components.vae import PLAIN, VaeDecoder
 from hydit.request.sizes import Size
 from hydit.stages.layers import Weights
-from hydit.stages.stage import DiT, Port, Sizes, Stage, weight_ports
+from hydit.stages.stage import PRODUCT, WEIGHT, DiT, Port, Sizes, Stage, weight_ports
 
 PORTABLE_ATTENTIONS = ("engine", "split")
 """The values of --trt-attention that run on every GPU."""
@@ -48,13 +48,13 @@ def _stages_for(stage: Stage, attention: str) -> Sequence[Stage]:
         return stage.split
     if attention == "hopper" and stage.projections:
         return stage.projections.stages
-    if attention == "fused" and stage.products:
-        return stage.products
     return [stage]
 
 
 def stage_signatures(stage: Stage, sizes: Sizes, weights: Weights, attention: str) -> list[Signature]:
     """`attention` is a value of --trt-attention other than "auto"."""
+    if attention == "fused" and stage.products:
+        return [Signature.of(PRODUCT, sizes, {WEIGHT: matrix}) for matrix in stage.products(weights)]
     return [Signature.of(one, sizes, weights) for one in _stages_for(stage, attention)]
 
 

@@ -106,14 +106,7 @@ class StreamArchitecture(ABC):
     def port_sizes(self) -> Sizes:
         """The prompt's keys are of any number in a step, and this one in a check on random data."""
         heads = {"heads": self.heads, "key_heads": self.key_heads, "head_size": HEAD_SIZE, "half_head": HEAD_SIZE // 2}
-        qkv_width = self.width + 2 * self.key_heads * HEAD_SIZE
-        return {
-            "width": self.width,
-            "hidden_width": self.hidden_width,
-            "qkv_width": qkv_width,
-            "prompt": TEXT_ROWS[0],
-            **heads,
-        }
+        return {"width": self.width, "prompt": TEXT_ROWS[0], **heads}
 
     def step_flops(self, batch: int, tokens: int) -> float:
         """Return the arithmetic of a step for the picture's own tokens."""

@@ -10,6 +10,7 @@ from hydit.backends.fused.matmul import project
 from hydit.backends.fused.modulated import (
     Gate,
     ModulatedNorm,
+    Product,
     Rows,
     add_branch,
     add_branch_and_norm,
@@ -17,31 +18,31 @@ from hydit.backends.fused.modulated import (
     gated_rows,
     normed_rows,
 )
-from hydit.families.single_stream.stages import DOWN, GATE, OUT, PRODUCTS, QKV, SIGMOID, UP, epsilon_of, split_qkv
+from hydit.families.single_stream.stages import DOWN, GATE, OUT, QKV, SIGMOID, UP, epsilon_of, slices, split_qkv
 from hydit.stages.eight_bit import OutputQuantization
 from hydit.stages.layers import Weights, attend
 from hydit.stages.rotated import ROTATION
-from hydit.stages.stage import Outputs, Runner
+from hydit.stages.stage import PRODUCT, WEIGHT, Outputs, Runner
 
 
-def _linear(run_product: Runner | None, w: Weights, rows: Rows, name: str) -> Rows:
+def _linear(run_product: Runner | None, w: Weights, rows: Rows, name: str) -> Product:
     if run_product:
-        (bare,) = run_product(PRODUCTS[name], w, rows.values)
-        return Rows(bare, rows.token_scale, w.get(f"{name}.output_scale"))
+        parts = (run_product(PRODUCT, {WEIGHT: matrix}, rows.values)[0] for matrix in slices(w, name))
+        return Product(tuple(parts), rows.token_scale, w.get(f"{name}.output_scale"))
     if rows.token_scale is not None:
         plain = OutputQuantization(w[ROTATION].dtype)
-        return Rows(project(rows.values, w, name, plain, token_scale=rows.token_scale))
-    return Rows(F.linear(rows.values, w[f"{name}.weight"]))
+        return Product((project(rows.values, w, name, plain, token_scale=rows.token_scale),))
+    return Product((F.linear(rows.values, w[f"{name}.weight"]),))
 
 
-def _queries_keys_values(projected: Rows, w: Weights, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    values, token_scale, channel_scale = projected
+def _queries_keys_values(projected: Product, w: Weights, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     width = x.shape[-1]
-    channel_scales = [None] * 3 if channel_scale is None else split_qkv(channel_scale, width)
+    parts = split_qkv(projected.slices[0], width) if len(projected.slices) == 1 else projected.slices
+    scales = [None] * 3 if projected.channel_scale is None else split_qkv(projected.channel_scale, width)
     norms = (w["attention.q_norm.weight"], w["attention.k_norm.weight"], None)
     return [
-        finished_heads(Rows(part, token_scale, scale), x.dtype, norm, cos, sin, epsilon_of(w))
-        for part, scale, norm in zip(split_qkv(values, width), channel_scales, norms, strict=True)
+        finished_heads(Product((part,), projected.token_scale, scale), x.dtype, norm, cos, sin, epsilon_of(w))
+        for part, scale, norm in zip(parts, scales, norms, strict=True)
     ]
 
 
@@ -58,13 +59,12 @@ def block(
     second_norm = ModulatedNorm(w.get("ffn_norm1.weight"), modulation[:, 3], modulation[:, 4])
     second_gate = Gate(w.get("ffn_norm2.weight"), modulation[:, 5])
 
-    # Each step's result takes the name of the one before, which frees that.
     rows = normed_rows(x, first_norm, epsilon, rounded)
     attended = (attention or attend)(*_queries_keys_values(linear(rows, QKV), w, x, cos, sin), *others)
     gates = linear(rows, SIGMOID) if f"{SIGMOID}.weight" in w else None
-    rows = linear(gated_rows(Rows(attended.contiguous()), gates, silu=False, rounded=rounded), OUT)
+    rows = gated_rows(Product((attended.contiguous(),)), gates, silu=False, rounded=rounded)
     del attended, gates
 
-    x, rows = add_branch_and_norm(x, rows, first_gate, second_norm, epsilon, rounded)
+    x, rows = add_branch_and_norm(x, linear(rows, OUT), first_gate, second_norm, epsilon, rounded)
     rows = gated_rows(linear(rows, UP), linear(rows, GATE), silu=True, rounded=rounded)
     return (add_branch(x, linear(rows, DOWN), second_gate, epsilon),)

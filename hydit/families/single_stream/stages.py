@@ -7,6 +7,7 @@ each branch's output too, and some multiply the attended values by a sigmoid.
 All but the attention treats each token alone, so rows of padding change nothing as long as `key_bias` hides them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.eight_bit import matrix_product
-from hydit.stages.layers import HIDDEN, Weights, attend, rms_norm, rotate, working_dtype_of
-from hydit.stages.rotated import ROTATION, project
+from hydit.stages.layers import HIDDEN, Weights, attend, rms_norm, rotate
+from hydit.stages.rotated import GROUP, ROTATION, project
 from hydit.stages.stage import KEY_BIAS, PREFIX, AttentionSplit, Outputs, Port, Stage
 
 RMS_EPSILON = 1e-5
@@ -83,25 +83,19 @@ def block(w: Weights, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *
     return after_attention(w, x, modulation, attend(q, k, v, *others))
 
 
-def bare_product(w: Weights, x: Tensor) -> Outputs:
-    """Multiply by the one weight, with no scales. TensorRT-RTX would apply those in a kernel of their own."""
-    (weight,) = w.values()
-    return (matrix_product(x, weight, working_dtype_of(w)),)
+def slices(w: Weights, layer: str) -> Sequence[Tensor]:
+    """Return a layer's weight in slices of its outputs. TensorRT-RTX is faster with one that stays in the cache."""
+    weight = w[f"{layer}.weight"]
+    if layer == QKV:
+        return [part.T for part in split_qkv(weight.T, weight.shape[1])]
+    if layer in (GATE, UP):
+        wanted = 2 * weight.element_size()
+        return weight.chunk(max(math.gcd(wanted * GROUP, len(weight)) // GROUP, 1))  # Each has whole groups.
+    return [weight]
 
 
-def _product_stage(name: str, layer: str, inputs: str, outputs: str) -> Stage:
-    x = Port("x", ("batch", "tokens", inputs), like=f"{layer}.weight")
-    return Stage(f"stream_{name}", bare_product, (x,), (Port("y", ("batch", "tokens", outputs)),), (f"{layer}.weight",))
-
-
-PRODUCTS = {
-    QKV: _product_stage("qkv", QKV, "width", "qkv_width"),
-    SIGMOID: _product_stage("sigmoid", SIGMOID, "width", "width"),
-    OUT: _product_stage("out", OUT, "width", "width"),
-    GATE: _product_stage("gate", GATE, "width", "hidden_width"),
-    UP: _product_stage("up", UP, "width", "hidden_width"),
-    DOWN: _product_stage("down", DOWN, "hidden_width", "width"),
-}
+def _all_slices(w: Weights) -> list[Tensor]:
+    return [part for layer in MATRICES if f"{layer}.weight" in w for part in slices(w, layer)]
 
 
 def _hiding_half(noise: Tensor) -> Tensor:
@@ -135,5 +129,5 @@ def block_stage(has_sigmoid: bool = False, has_prefix: bool = False) -> Stage:
         layers=before.layers + after.layers,
         split=AttentionSplit(before, after),
         fused=f"{__package__}.fused:block",
-        products=tuple(stage for layer, stage in PRODUCTS.items() if has_sigmoid or layer != SIGMOID),
+        products=_all_slices,
     )
