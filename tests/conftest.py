@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,11 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from adapter_files import save_lora
+from filelock import FileLock
 from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
-from hydit.families.hunyuandit.random_model import ModelSizes, save_random_model
+from hydit.families import family_named
+from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.models.locate import DEMO_ROOT
 
 os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the user's.
@@ -47,12 +50,31 @@ def upstream_root(tiny_root, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def full_root(tmp_path_factory):
-    """Random weights of the real size, for GPU tests."""
-    root = tmp_path_factory.mktemp("models") / "full"
-    save_random_model(root, ModelSizes(), torch.device("cuda"))
-    yield root
-    shutil.rmtree(root)
+def full_model(tmp_path_factory):
+    """Lends the folder of a family's random weights of the real size, for GPU tests.
+
+    Set HYDIT_TEST_MODELS to keep them between runs, or to share them between workers.
+    """
+    kept = os.environ.get("HYDIT_TEST_MODELS")
+
+    @contextmanager
+    def lend(name):
+        root = Path(kept or tmp_path_factory.mktemp("models")) / f"full-{name[0].lower()}"
+        with FileLock(f"{root}.lock"):
+            if not (root / "model_index.json").exists():
+                random_model = family_named(name).part("random_model")
+                random_model.save_random_model(root, random_model.ModelSizes(), torch.device("cuda", 0))
+        yield root
+        if not kept:
+            shutil.rmtree(root)
+
+    return lend
+
+
+@pytest.fixture(scope="session")
+def full_root(full_model):
+    with full_model("HunyuanDiT") as root:
+        yield root
 
 
 @pytest.fixture(scope="session")

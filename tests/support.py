@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -216,3 +218,14 @@ def onnx_session(signature):
         return map(torch.from_numpy, runtime.run(None, {name: tensor.numpy() for name, tensor in feeds.items()}))
 
     return run
+
+
+def peak_memory(card, request, **settings):
+    """Return the gigabytes of the GPU and of the host that `peak_memory.py` finds."""
+    path = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    arguments = (json.dumps(argument, default=str) for argument in (card, settings, request))
+    reply = run(sys.executable, ROOT / "tests/peak_memory.py", *arguments, env=os.environ | path)
+    assert reply.returncode == 0, reply.stderr
+    print(reply.stdout)
+    found = json.loads(reply.stdout)
+    return found["gpu"], found["host"]

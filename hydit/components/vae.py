@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hydit.components.frame_layers import use_frame_layers
 from hydit.components.precision import wider_precision
 from hydit.errors import InputError, NonFiniteError
 from hydit.families.protocol import VaeKind
@@ -124,6 +125,10 @@ class VaeDecoder(torch.nn.Module):
 
 class FrameDecoder(VaeDecoder):
     """The decoding half of one of Qwen-Image's VAEs, which take a picture for the first frame of a video."""
+
+    def __init__(self, model: Any, kind: VaeKind) -> None:
+        super().__init__(model, kind)
+        use_frame_layers(self.layers)
 
     def require_kind(self, folder: Path) -> None:
         _require_sizes(folder, self.config.z_dim, 2 ** len(self.config.temperal_downsample), self.kind)

@@ -1,11 +1,10 @@
 """Krea 2 and Qwen-Image 2.1 at full size on a GPU, with random weights."""
 
-import shutil
-
 import pytest
 import torch
 from adapter_files import photo
 from stream_models import KREA, QWEN, hard_checkpoint, step_arguments
+from support import peak_memory
 
 from hydit import Pipeline
 from hydit.backends.choose import choose_backend
@@ -26,12 +25,9 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def root(name, tmp_path_factory):
-    root = tmp_path_factory.mktemp("models") / "full"
-    random_model = family_named(name).part("random_model")
-    random_model.save_random_model(root, random_model.ModelSizes(), GPU)
-    yield root
-    shutil.rmtree(root)
+def root(name, full_model):
+    with full_model(name) as root:
+        yield root
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
@@ -60,3 +56,12 @@ def test_other_prompts_and_pictures_to_edit_build_nothing(name, mode, root, engi
         result = pipeline("a red fox in the snow, " * 5 * repeats, edit=pictures, size=(1024, 1024), steps=2)
         assert result.pictures[0].settings["backend"] == mode
     assert set(engine_dir.glob("*.plan")) == plans
+
+
+def test_peak_memory_in_int8(name, mode, root):
+    settings = {"model_root": root, "mode": mode, "precision": "int8"}
+    card, limit = (16, 15.5) if name == KREA else (12, 11.5)
+    assert peak_memory(card, {}, **settings)[0] <= limit
+    if name == QWEN:
+        photo(1024, 1024).save("photo.png")
+        assert peak_memory(16, {"edit": ["photo.png"]}, **settings)[0] <= 14

@@ -1,22 +1,23 @@
 """Z-Image at full size on a GPU, with its full-size text encoder and random weights."""
 
-import json
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, run
+from support import IS_HOPPER, ROOT, peak_memory, run
 from z_models import hard_checkpoint, prompt_of, save_z_lora, step_arguments
 
 from hydit import Pipeline
 from hydit.backends.choose import choose_backend
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import relative_error
+from hydit.backends.masked_attention import ranked_attentions
+from hydit.backends.probes import error_from_float32, random_arguments, relative_error, tolerance
+from hydit.components.graphs import time_ms
+from hydit.families.z_image import FAMILY
 from hydit.families.z_image.checkpoint import ZImageCheckpoint
 from hydit.families.z_image.dit import Architecture
-from hydit.families.z_image.random_model import ModelSizes, save_random_model
 from hydit.pictures import read_settings
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
@@ -29,11 +30,9 @@ PRECISIONS = ["bf16", "int8"]
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models") / "full-z"
-    save_random_model(root, ModelSizes(), GPU)
-    yield root
-    shutil.rmtree(root)
+def root(full_model):
+    with full_model("Z-Image") as root:
+        yield root
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -93,14 +92,30 @@ def test_streamed_blocks_change_no_latents(root, engine_dir, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("options", "limit"), [("", 24), ("+low-vram", 15), ("+int8+low-vram", 8)])
-def test_peak_memory(mode, options, limit, root, engine_dir):
-    """This is in a process of its own, which streams as it would on a card of that size."""
-    card = f"import hydit.components.memory as memory; memory.card_bytes = lambda device: {limit} * 2**30"
-    script = f"{card}; from hydit.cli import main; raise SystemExit(main())"
-    flags = ("--model-root", root, "--engine-dir", engine_dir, "--rows", mode + options, "--infer-steps", 2, "--json")
-    reply = run(sys.executable, "-c", script, "bench", *flags)
-    assert reply.returncode == 0, reply.stderr
-    peak = json.loads(reply.stdout)["rows"][0]["peak_gb"]
-    print(f"{mode}{options}: {peak:.2f} GB")
-    assert peak <= limit
+@pytest.mark.parametrize(("precision", "card", "limit"), [("bf16", 24, 24), ("bf16", 16, 15), ("int8", 8, 8)])
+def test_peak_memory_with_a_lora(mode, precision, card, limit, root):
+    """Each card turns --low-vram on or off by itself. The engine folder is empty, so a first run's checks count."""
+    request = {"loras": [save_z_lora(Path("style.safetensors"), Architecture(), rank=64)]}
+    gpu, host = peak_memory(card, request, model_root=root, mode=mode, precision=precision)
+    assert gpu <= limit
+    assert host <= 16
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_the_kernels_of_other_gpus_give_the_same_block(precision, engine_dir, monkeypatch):
+    """With -s, it prints the time of a block with each attention, and on Hopper with the others' products too."""
+    from hydit.backends.fused import matmul
+    from hydit.backends.fused.backend import run_fused
+
+    dit = FAMILY.released_checkpoint().meta_dit(torch.bfloat16, precision)
+    dit.device = GPU
+    stage, like = dit.typical_call()
+    weights, inputs = random_arguments(stage, dit.sizes, like, 1, 4224, GPU)
+    attentions = ranked_attentions(engine_dir, dit, (1, 4224))
+    assert "flash and Triton" in attentions
+    for is_hopper in dict.fromkeys([IS_HOPPER and bool(precision), False]):
+        monkeypatch.setattr(matmul, "is_hopper", lambda device, is_hopper=is_hopper: is_hopper)
+        for name, attention in attentions.items():
+            block = partial(run_fused, stage, weights, *inputs, attention=attention)
+            assert error_from_float32(stage, weights, inputs, block()) < tolerance(weights) / 2
+            print(f"{precision}, {name}, {is_hopper=}: {time_ms(block, repeats=150):.2f} ms")

@@ -59,6 +59,7 @@ class Krea2Checkpoint(StreamCheckpoint):
     marker = "img_in.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
     zero_centred = ("norm",)
+    headroom = 5.4e9
 
 
 CHECKPOINT = Krea2Checkpoint

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hydit.families.krea2 import FAMILY
+from hydit.families.krea2.conditioner import BEFORE, DROPPED
 from hydit.families.krea2.diffusers_models import Transformer
 from hydit.families.krea2.dit import Architecture
 from hydit.families.single_stream.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
@@ -21,6 +23,14 @@ class ModelSizes:
     vae_width: int = 96
 
 
+def _tokenizer() -> Any:
+    """The system prompt takes as many tokens as in Qwen's own, so that a short prompt is as short for the DiT."""
+    tokenizer = byte_tokenizer()
+    excess = len(tokenizer(BEFORE).input_ids) - DROPPED
+    tokenizer.add_tokens([BEFORE.splitlines()[1][: excess + 1]])
+    return tokenizer
+
+
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:
     """Save a whole Turbo with seeded random weights. It is as fast as a trained one, and draws noise."""
     from diffusers import AutoencoderKLQwenImage, FlowMatchEulerDiscreteScheduler
@@ -32,7 +42,7 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
         "vae": partial(AutoencoderKLQwenImage, base_dim=sizes.vae_width),
     }
     small: Makers = {
-        "tokenizer": byte_tokenizer,
+        "tokenizer": _tokenizer,
         "scheduler": partial(FlowMatchEulerDiscreteScheduler, use_dynamic_shifting=True, max_image_seq_len=6400),
     }
     spacing = sizes.encoder.layers // sizes.arch.text_layers

@@ -51,12 +51,15 @@ class Conditioner(QwenConditioner):
                     "the processor in {vocabulary} resizes the pictures to edit; give the model's own",
                     vocabulary=self.vocabulary,
                 )
+        if self.config.low_vram:
+            torch.cuda.empty_cache()
         vision = self._vision.to(self.config.device)
         try:
             return [self._encode(prompt, latents, seen) for prompt in prompts]
         finally:
             if self.config.low_vram:
                 vision.cpu()
+                torch.cuda.empty_cache()  # The pictures' keys and values come next, in one piece.
 
     @cached_property
     def _processor(self) -> Any:

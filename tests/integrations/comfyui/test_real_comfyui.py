@@ -24,6 +24,7 @@ from z_models import lora_pairs
 from hydit.backends.probes import random_like, relative_error
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
+from hydit.families.single_stream.stages import MATRICES
 from hydit.families.z_image.dit import Architecture as ZArchitecture
 
 COMFYUI = os.environ.get("HYDIT_TEST_COMFYUI")
@@ -67,11 +68,21 @@ class Workflow:
         return self("RandomText", seed=seed, bert=bert, t5=t5)
 
     def sample(
-        self, model, positive=None, latent=None, size=(256, 256), batch=1, seed=0, steps=3, denoise=1.0, **texts
+        self,
+        model,
+        positive=None,
+        latent=None,
+        size=(256, 256),
+        batch=1,
+        seed=0,
+        steps=3,
+        denoise=1.0,
+        cfg=3.0,
+        negative=None,
     ):
         latent = latent or self("EmptyLatentImage", height=size[0], width=size[1], batch_size=batch)
-        settings = {"seed": seed, "steps": steps, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple"}
-        texts = {"positive": positive or self.text(1), "negative": texts.get("negative") or self.text(2)}
+        settings = {"seed": seed, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple"}
+        texts = {"positive": positive or self.text(1), "negative": negative or self.text(2)}
         return self("KSampler", model=model, latent_image=latent, denoise=denoise, **settings, **texts)
 
 
@@ -334,3 +345,48 @@ def test_at_full_size_the_weights_are_there_once(comfyui, mode):
         f"{mode}: {1000 * step:.1f} ms a step and {memory / 1e9:.1f} GB, against ComfyUI's {1000 * stock_step:.1f} ms"
     )
     assert memory < stock_memory + 2e9  # A second copy would be 3 GB.
+
+
+def save_z_image_in_both_precisions(folder, arch):
+    """Its INT8 is ComfyUI's own kind, with rotation."""
+    from comfy_kitchen.tensor import TensorWiseINT8Layout
+
+    checkpoint = checkpoint_of("Z-Image", arch)
+    generator = torch.Generator("cuda" if HAS_GPU else "cpu").manual_seed(0)
+    weights = random_like(checkpoint.meta_dit(torch.bfloat16).weights, generator)
+    state = {key: tensor.bfloat16() for key, tensor in checkpoint.namings[-1].state(weights).items()}
+    save_file(state, folder / "whole bf16.safetensors")
+    rotation = {"convrot": True, "convrot_groupsize": 256}
+    layers = [f"{block}.{layer}" for block in arch.stepped_blocks for layer in MATRICES]
+    layers = [layer for layer in layers if f"{layer}.weight" in state]
+    for layer in layers:
+        stored, described = TensorWiseINT8Layout.quantize(state[f"{layer}.weight"], per_channel=True, **rotation)
+        state |= {f"{layer}.weight": stored, f"{layer}.weight_scale": described.scale}
+    formats = {"layers": {layer: {"format": "int8_tensorwise", **rotation} for layer in layers}}
+    save_file(state, folder / "whole int8.safetensors", {"_quantization_metadata": json.dumps(formats)})
+
+
+@pytest.mark.gpu
+def test_z_image_at_full_size_beside_comfyuis_own(comfyui):
+    """With -s, it prints the time of a step."""
+    arch = ZArchitecture()
+    save_z_image_in_both_precisions(comfyui.folder / "models/diffusion_models", arch)
+    torch.cuda.empty_cache()
+
+    def sample(precision, mode, steps):
+        flow = Workflow()
+        model = flow.hydit(flow.load("whole bf16"), mode, precision) if mode else flow.load(f"whole {precision}")
+        text = flow("RandomStates", seed=0, tokens=45, width=arch.text_width)
+        latent = flow("EmptySD3LatentImage", height=1024, width=1024, batch_size=1)
+        start = time.perf_counter()
+        (latents,) = comfyui.run(flow, flow.sample(model, text, latent, negative=text, steps=steps, cfg=1.0))
+        return latents, time.perf_counter() - start
+
+    expected = None
+    for precision, mode in (("bf16", None), ("int8", None), ("bf16", "fa"), ("int8", "fa")):
+        latents, _ = sample(precision, mode, 2)
+        expected = latents if expected is None else expected
+        step = (sample(precision, mode, 33)[1] - sample(precision, mode, 3)[1]) / 30
+        error = relative_error(latents, expected)
+        print(f"{mode or 'ComfyUI'} in {precision}: {1000 * step:.1f} ms a step, {error:.1e} from ComfyUI in bf16")
+        assert error < 0.15
