@@ -123,7 +123,7 @@ class LoadedDiT:
 
     def _write(self, checkpoint: Checkpoint, names: Collection[str], replacements: Weights, updates: Updates) -> None:
         def tensor_of(name: str) -> Tensor:
-            tensor = replacements[name] if name in replacements else checkpoint.weights[name]
+            tensor = replacements[name] if name in replacements else checkpoint.read(name, self._device)
             if name in updates:
                 tensor = merged(tensor.to(self._device), updates[name])
             return tensor.to(self._device, self._dtype)

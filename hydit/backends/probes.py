@@ -11,6 +11,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError
 from hydit.request.sizes import Size
@@ -136,7 +137,8 @@ def random_latents(vae: VaeDecoder, size: Size) -> Tensor:
 
 def require_decodes(decoder: Decoder, vae: VaeDecoder, size: Size, subject: str, remedy: str) -> None:
     latents = random_latents(vae, size)
-    expected, _ = vae(latents)
+    torch.cuda.empty_cache()
+    expected, _ = decode_leanly(vae, latents)
     torch.cuda.empty_cache()  # PyTorch's pieces are too small for an engine's scratch buffer.
     actual, _ = decoder(latents)
     error = float((actual.float() - expected).square().mean().sqrt())

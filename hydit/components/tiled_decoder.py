@@ -42,11 +42,19 @@ def _decode_tile(vae: VaeDecoder, latents: Tensor, top: int, left: int) -> Tenso
     scale = vae.kind.scale
     rows = slice(top // scale, (top + TILE) // scale)
     columns = slice(left // scale, (left + TILE) // scale)
-    tile = latents[..., rows, columns]
-    if not (tile.is_cuda and vae.kind.is_plain):
-        return vae.pixels(tile)
+    return _lean_pixels(vae, latents[..., rows, columns])
+
+
+def decode_leanly(vae: VaeDecoder, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what `VaeDecoder.forward` does, in one piece but in less memory."""
+    return to_bytes(_lean_pixels(vae, latents))
+
+
+def _lean_pixels(vae: VaeDecoder, latents: Tensor) -> Tensor:
+    if not (latents.is_cuda and vae.kind.is_plain):
+        return vae.pixels(latents)
     with _lean_upsamplers(vae.layers[-1]):
-        return vae.pixels(tile)
+        return vae.pixels(latents)
 
 
 def _fade_in(tile: Tensor, neighbor: Tensor, dim: int) -> None:

@@ -29,9 +29,9 @@ def _turned(x: Tensor, rotation: Tensor) -> Tensor:
     return (x.unflatten(-1, (-1, GROUP)) @ rotation).flatten(-2)
 
 
-def convert_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+def convert_weight(weight: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
     """Return a layer's INT8 weight, and the scale of each of its output channels in the type that it had."""
-    turned = _turned(weight.float(), hadamard().to(weight.device) / GROUP)
+    turned = _turned(weight.float(), rotation / GROUP)
     peaks = turned.abs().amax(dim=1).clamp(min=LEAST_PEAK)
     scale = (peaks / (INT8.limit * INT8.weight_step)).to(weight.dtype)
     return INT8.encode(turned.div_(scale[:, None]), INT8.weight_step), scale

@@ -61,6 +61,10 @@ class Checkpoint(ABC):
         """Two checkpoints with the same value can share their text encoders."""
         return self.arch
 
+    def read(self, name: str, device: torch.device) -> Tensor:
+        """Return one of the weights on the device."""
+        return self.weights[name].to(device)
+
     @abstractmethod
     def kept_on_host(self, card_bytes: float, precision: str) -> tuple[str, ...]:
         """Return the endings of the weights' names that --low-vram keeps on the host, beside a GPU of this size."""

@@ -10,6 +10,7 @@ from hydit import Pipeline
 from hydit.backends.choose import choose_backend
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.probes import relative_error
+from hydit.backends.tensorrt.pool import WorkerPool
 from hydit.families import family_named
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
@@ -47,15 +48,16 @@ def test_the_hard_model_stays_within_three_times_eager_bf16s_error(name, mode, p
     assert relative_error(denoiser(*step_arguments(name, loaded.dit, 1024, [40, 9])).output, exact) < limit
 
 
-def test_other_prompts_and_pictures_to_edit_build_nothing(name, mode, root, engine_dir):
+def test_other_prompts_and_pictures_to_edit_build_nothing(name, mode, root, engine_dir, monkeypatch):
     pipeline = Pipeline(root, mode=mode, precision="int8", engine_dir=engine_dir)
     pipeline("a", steps=2)
-    plans = set(engine_dir.glob("*.plan"))
+    built = []
+    monkeypatch.setattr(WorkerPool, "submit", lambda self, task: built.append(task))
     edits = [[photo(512, 512)], [photo(300, 500), photo(640, 480)]] if name == QWEN else [[], []]
     for repeats, pictures in enumerate(edits, 1):
         result = pipeline("a red fox in the snow, " * 5 * repeats, edit=pictures, size=(1024, 1024), steps=2)
         assert result.pictures[0].settings["backend"] == mode
-    assert set(engine_dir.glob("*.plan")) == plans
+    assert not built
 
 
 def test_peak_memory_in_int8(name, mode, root):

@@ -6,7 +6,6 @@ import statistics
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -182,8 +181,7 @@ def test_int8_on_the_activations_of_a_trained_model():
 
     def measure(layer, inputs, expected):
         for name, matrix in (("rotated", hadamard()), ("plain", torch.eye(GROUP) * GROUP**0.5)):
-            with patch("hydit.stages.rotated.hadamard", return_value=matrix):
-                weight, scale = convert_weight(layer.weight)
+            weight, scale = convert_weight(layer.weight, matrix)
             (ours,) = project(inputs[0], {"l.weight": weight, "l.output_scale": scale, ROTATION: matrix}, "l")
             errors[name].append(float(((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).mean()))
 

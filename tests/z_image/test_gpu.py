@@ -11,9 +11,10 @@ from z_models import hard_checkpoint, prompt_of, save_z_lora, step_arguments
 
 from hydit import Pipeline
 from hydit.backends.choose import choose_backend
+from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.masked_attention import ranked_attentions
 from hydit.backends.probes import error_from_float32, random_arguments, relative_error, tolerance
+from hydit.backends.tensorrt.pool import WorkerPool
 from hydit.components.graphs import time_ms
 from hydit.families.z_image import FAMILY
 from hydit.families.z_image.checkpoint import ZImageCheckpoint
@@ -73,12 +74,13 @@ def test_twenty_prompts_build_and_compile_nothing_after_the_first(mode, precisio
 
     pipeline = Pipeline(root, mode=mode, precision=precision, engine_dir=engine_dir)
     pipeline("a", steps=2)
-    plans = set(engine_dir.glob("*.plan"))
+    built = []
     compiled = []
+    monkeypatch.setattr(WorkerPool, "submit", lambda self, task: built.append(task))
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
     for tokens in range(25, 525, 25):
         print(tokens, pipeline(prompt_of(tokens), steps=2).seconds)
-    assert (compiled, set(engine_dir.glob("*.plan"))) == ([], plans)
+    assert (built, compiled) == ([], [])
 
 
 def test_streamed_blocks_change_no_latents(root, engine_dir, monkeypatch):

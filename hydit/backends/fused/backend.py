@@ -15,9 +15,9 @@ from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import Verdicts
+from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.hopper import choice, kernel_digest
-from hydit.backends.masked_attention import ranked_attentions
 from hydit.backends.probes import require_correct, require_decodes
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.host.sources import source_digest

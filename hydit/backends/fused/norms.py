@@ -1,5 +1,7 @@
 """Layer norms with the element-wise work around them, and the conversion into the next linear layer's format."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -56,7 +58,8 @@ def _norm_rows(
     weight: tl.tensor,
     bias: tl.tensor,
     shift: tl.tensor,
-    carry: tl.tensor,
+    added: tl.tuple,
+    ahead: tl.tuple,
     stream: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -73,8 +76,14 @@ def _norm_rows(
         at = row * (WIDTH // 2) + columns
         left = columns < WIDTH // 2
         values = (tl.load(x + at, left, 0) + tl.load(right + at - WIDTH // 2, valid & ~left, 0)).to(tl.float32)
-    if carry is not None:
-        tl.store(stream + row * WIDTH + columns, values + tl.load(carry + columns, valid), valid)
+    if added is not None:
+        carried = values
+        for index in tl.static_range(len(added)):
+            carried += tl.load(added[index] + columns, valid, 0)
+        tl.store(stream + row * WIDTH + columns, carried, valid)
+    if ahead is not None:
+        for index in tl.static_range(len(ahead)):
+            values -= tl.load(ahead[index] + columns, valid, 0)
     centred = tl.where(valid, values - tl.sum(values) / WIDTH, 0)
     values = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + EPSILON)
     values = values * tl.load(weight + columns, valid) + tl.load(bias + columns, valid)
@@ -91,16 +100,18 @@ def norm_rows(
     *,
     right: Tensor | None = None,
     shift: Tensor | None = None,
-    carry: Tensor | None = None,
+    added: Sequence[Tensor] = (),
+    ahead: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Return the norm of x, or of [x, right], plus a shift for each sample; and x + carry.
+    """Return the norm of x, or of [x, right], plus a shift for each sample; and x plus the `added` vectors.
 
-    With the next layer's bias as `carry`, that layer's matrix product can add itself to the residual in place.
+    With the biases of later layers added, each of their products can add itself to that sum in place. `ahead` are the
+    biases that x already holds, of layers that have yet to run. They are taken out for the norm.
     """
     batch, tokens, _ = x.shape
     width = len(w[f"{name}.weight"])
     out = torch.empty(batch, tokens, width, dtype=quantization.dtype, device=x.device)
-    stream = x if carry is None else torch.empty_like(x)
+    stream = torch.empty_like(x) if added else x
     block = triton.next_power_of_2(width)
     _norm_rows[batch * tokens,](
         x,
@@ -108,7 +119,8 @@ def norm_rows(
         w[f"{name}.weight"],
         w[f"{name}.bias"],
         shift,
-        carry,
+        tuple(added) or None,
+        tuple(ahead) or None,
         stream,
         out,
         tokens,

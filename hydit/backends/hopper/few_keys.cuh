@@ -11,6 +11,7 @@
 constexpr int BLOCK_QUERIES = THREADS / 32 * WARP_QUERIES;
 constexpr int WARPGROUP_QUERIES = 4 * WARP_QUERIES;
 constexpr int OWN_PASSES = WARP_QUERIES / PASS_ROWS;
+constexpr int STAGGER_NANOSECONDS = 1200;  // Warpgroups that start together go on to want the same unit together.
 constexpr int BOX_KEYS = TILE_KEYS / CLUSTER_BLOCKS;  // The tensor maps are those of the other kernel.
 
 INLINE void load_head(const TensorMap* map, uint32 tiles, uint32 barrier, int keys) {
@@ -23,6 +24,13 @@ INLINE void load_head(const TensorMap* map, uint32 tiles, uint32 barrier, int ke
       copy_box(map, box + chunk * CHUNK_BYTES, barrier, {chunk * CHUNK_CHANNELS, (int)blockIdx.y, key, (int)blockIdx.z});
     }
   }
+}
+
+// Two lanes ask for the two ends of each of a warp's rows.
+INLINE void prefetch_queries(const Problem& problem, const Job& job, int first_token) {
+  const int token = min(first_token + (int)threadIdx.x % WARP_QUERIES, problem.tokens - 1);
+  const Element* row = problem.queries + (uint64)(job.sample * problem.tokens + token) * problem.query_stride;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(row + job.head * HEAD + threadIdx.x % 32 / WARP_QUERIES * (HEAD - 1)));
 }
 
 // The grid is [any number of blocks that share a head's queries, heads, batch].
@@ -45,6 +53,7 @@ attention_to_few_keys(const __grid_constant__ TensorMap key_map, const __grid_co
 
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int warpgroup = warp / 4;
+  __nanosleep(warpgroup * STAGGER_NANOSECONDS);
   // The warpgroups take a head's queries in turn, so that those left over are spread across the blocks.
 #pragma unroll 1
   for (int first = (warpgroup * gridDim.x + blockIdx.x) * WARPGROUP_QUERIES; first < problem.tokens;
@@ -56,6 +65,7 @@ attention_to_few_keys(const __grid_constant__ TensorMap key_map, const __grid_co
 
     const QueryNormalizer normalizer = {problem, query_norm, job};
     normalizer.run<OWN_PASSES>(rows, warp * OWN_PASSES);
+    prefetch_queries(problem, job, job.first_token + gridDim.x * BLOCK_QUERIES + warp * WARP_QUERIES);
     __syncwarp();
     read_queries(rows, warp, queries);
     __syncwarp();

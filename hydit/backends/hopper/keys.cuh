@@ -4,14 +4,20 @@
 #include "head_norm.cuh"
 
 // A warp takes one token. `out` has PADDED_HEAD channels a head. With a null `norm`, keys are only padded.
-extern "C" __global__ void __launch_bounds__(128, 5)
+// Heads go in and out by way of shared memory, so that global memory is read and written 16 bytes to a lane.
+extern "C" __global__ void __launch_bounds__(128, 8)
 prepare_keys(const Element* keys, Element* out, Epilogue epilogue, HeadNorm norm,
              int stride, int batch, int tokens, int heads) {
   using Lanes = HeadLanes<8>;
   constexpr int HEADS_AT_ONCE = 32 / 8;
-  constexpr int ROUNDS = 4;  // Their loads are in flight together.
+  constexpr int ROUNDS = 4;
+  constexpr int HEADS = ROUNDS * HEADS_AT_ONCE;
+  constexpr int PIECES = HEAD / 8;
+  constexpr int PADDED_PIECES = PADDED_HEAD / 8;
+  __shared__ uint4 room[4][HEADS * PADDED_PIECES];
+  uint4* const staged = room[threadIdx.x / 32];
   const int row = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  const int lane = threadIdx.x % 8;
+  const int lane = threadIdx.x % 32;
   if (row >= batch * tokens) {
     return;
   }
@@ -23,37 +29,41 @@ prepare_keys(const Element* keys, Element* out, Epilogue epilogue, HeadNorm norm
     bias = Lanes::load(norm.bias);
     angles = Lanes::load_angles(norm, row % tokens);
   }
-  for (int start = 0; start < heads; start += ROUNDS * HEADS_AT_ONCE) {
-    const int first_head = start + threadIdx.x % 32 / 8;
-    Lanes::Part parts[ROUNDS];
+  for (int start = 0; start < heads; start += HEADS) {
+    const int count = min(HEADS, heads - start);
+    const uint4* source = (const uint4*)(keys + (uint64)row * stride + start * HEAD);
+    uint4 pieces[HEADS * PADDED_PIECES / 32];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      const int head = min(first_head + round * HEADS_AT_ONCE, heads - 1);
-      parts[round] = Lanes::load(keys + (uint64)row * stride + head * HEAD);
+    for (int i = 0; i < HEADS * PADDED_PIECES / 32; i++) {
+      const int head = min((32 * i + lane) / PADDED_PIECES, count - 1);
+      const int piece = (32 * i + lane) % PADDED_PIECES;
+      pieces[i] = piece < PIECES ? source[head * PIECES + piece] : uint4{pack(COARSE_UNIT, FINE_UNIT), 0, 0, 0};
     }
-    if (epilogue.bias) {
+#pragma unroll
+    for (int i = 0; i < HEADS * PADDED_PIECES / 32; i++) {
+      staged[32 * i + lane] = pieces[i];
+    }
+    __syncwarp();
+    if (epilogue.bias || norm.weight) {
 #pragma unroll
       for (int round = 0; round < ROUNDS; round++) {
-        const int head = min(first_head + round * HEADS_AT_ONCE, heads - 1);
-        parts[round] = Lanes::load_epilogue(epilogue, head).apply(parts[round]);
+        const int head = round * HEADS_AT_ONCE + lane / 8;
+        Element* const own = (Element*)staged + head * PADDED_HEAD;
+        Lanes::Part part = Lanes::load(own);
+        if (epilogue.bias) {
+          part = Lanes::load_epilogue(epilogue, min(start + head, heads - 1)).apply(part);
+        }
+        Lanes::store(own, norm.weight ? Lanes::normalize(part, weight, bias, angles, 1) : part);
       }
     }
-    if (norm.weight) {
+    __syncwarp();
+    uint4* destination = (uint4*)(out + ((uint64)row * heads + start) * PADDED_HEAD);
 #pragma unroll
-      for (int round = 0; round < ROUNDS; round++) {
-        parts[round] = Lanes::normalize(parts[round], weight, bias, angles, 1);
+    for (int i = 0; i < HEADS * PADDED_PIECES / 32; i++) {
+      if (32 * i + lane < count * PADDED_PIECES) {
+        destination[32 * i + lane] = staged[32 * i + lane];
       }
     }
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      const int head = first_head + round * HEADS_AT_ONCE;
-      Element* padded = out + ((uint64)row * heads + head) * PADDED_HEAD;
-      if (head < heads) {
-        Lanes::store(padded, parts[round]);
-      }
-      if (head < heads && HEAD + 2 * lane < PADDED_HEAD) {
-        *(Pair*)(padded + HEAD + 2 * lane) = lane == 0 ? pack(COARSE_UNIT, FINE_UNIT) : 0;
-      }
-    }
+    __syncwarp();
   }
 }

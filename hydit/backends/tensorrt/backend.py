@@ -9,8 +9,8 @@ import torch
 
 from hydit.backends.base import Backend, Variant, fused_code
 from hydit.backends.findings import alone_on_gpu, remembered
+from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.hopper import choice, kernel_digest
-from hydit.backends.masked_attention import ranked_attentions
 from hydit.backends.probes import random_arguments
 from hydit.backends.sdpa import ANY_KERNEL, time_kernels
 from hydit.backends.tensorrt.build import Builder

@@ -16,6 +16,7 @@ from hydit.backends.tensorrt.engine import IN_ENGINE, Context, Engine, EngineLoa
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
 from hydit.backends.tensorrt.signature import Signature, decoder_signature
 from hydit.components.graphs import side_stream, time_once_ms
+from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError
 from hydit.messages import Message
@@ -68,10 +69,12 @@ def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Si
     try:
         if not loader.builder.ensure_optional([(signature, ONE_SHAPE)], WITHOUT_ENGINE):
             return vae
-        decoders: dict[str, Decoder] = {IN_ENGINE: _engine_decoder(loader, signature, vae, size), "torch": vae}
+        engine = _engine_decoder(loader, signature, vae, size)
     except EngineError as error:
         log.warning(Message("{without_engine}, because {error}", without_engine=WITHOUT_ENGINE, error=error))
         return vae
+
+    decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}
 
     def measure() -> dict[str, float]:
         latents = random_latents(vae, size)

@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections import deque
@@ -38,11 +39,13 @@ def worker_count() -> int:
 
 class _Worker:
     def __init__(self, gpu: str, *arguments: str) -> None:
+        # The standard library stays first. ComfyUI puts a folder with a `logging.py` at the head of its path.
+        path = [sysconfig.get_path("stdlib"), *sys.path]
         environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": gpu,
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONPATH": os.pathsep.join(path),
         }
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,16 +14,15 @@ from hydit.stages.eight_bit import FORMATS, OutputQuantization
 from hydit.stages.layers import HeadNorm, NormedAttention, Weights, attend, linear
 from hydit.stages.stage import Outputs
 
-if TYPE_CHECKING:
-    pass
-
+_CLOSING = ("attn1.out_proj", "attn2.out_proj", "mlp.fc2")
 _BY_SPEED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class _Branch:
     """One residual branch: a norm, an opening linear layer, some work of the caller's, and a closing one.
 
-    In 16 bits the products are cuBLAS's, which is faster there than Triton.
+    In 16 bits the products are cuBLAS's, which is faster there than Triton, and the closing one adds itself to the
+    stream in place. So the first branch copies the stream, with all the block's closing biases in it.
     """
 
     def __init__(
@@ -35,8 +33,11 @@ class _Branch:
         self.closing = closing
         self.eight_bit = w[f"{opening}.weight"].dtype in FORMATS
         self.quantization = OutputQuantization.into(w, closing)
-        carry = None if self.eight_bit else w[f"{closing}.bias"]
-        self.normed, self.stream = norm_rows(x, w, norm, OutputQuantization.into(w, opening), shift=shift, carry=carry)
+        to_come = _CLOSING[_CLOSING.index(closing) :]
+        biases = [w[f"{layer}.bias"] for layer in to_come if w[f"{layer}.weight"].dtype not in FORMATS]
+        added, ahead = (biases, []) if to_come == _CLOSING else ([], biases)
+        into = OutputQuantization.into(w, opening)
+        self.normed, self.stream = norm_rows(x, w, norm, into, shift=shift, added=added, ahead=ahead)
 
     def open(self) -> Tensor:
         if self.eight_bit:

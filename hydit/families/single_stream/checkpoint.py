@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from hydit.components.memory import upload
 from hydit.components.precision import DTYPES
 from hydit.errors import InputError
 from hydit.families.single_stream.dit import HEAD_SIZE, StreamArchitecture, StreamDiT
@@ -105,6 +107,12 @@ class StreamCheckpoint(Checkpoint):
             on_host |= self._matrices(blocks[: math.ceil(excess / block_bytes)])
         return tuple(on_host)
 
+    def read(self, name: str, device: torch.device) -> Tensor:
+        """Parts are joined on the device, which spares the host a copy."""
+        if isinstance(self.weights, OwnNames):
+            return self.weights.joined(name, partial(upload, device=device))
+        return super().read(name, device)
+
     def dit(self, weights: Weights) -> StreamDiT:
         return self.dit_class(self.arch, weights)
 
@@ -131,14 +139,16 @@ class StreamCheckpoint(Checkpoint):
     ) -> Iterator[tuple[str, Tensor]]:
         """In INT8 each matrix is converted by itself, so the 16-bit DiT is never there, and a LoRA costs its layers."""
         converted = self._matrices(self.arch.stepped_blocks) if scales else {}
+        rotation = None
         for name in names:
             tensor = _as_halves(name, tensor_of(name))
             if _is_norm(name, tensor) and any(part in name for part in self.zero_centred):
                 tensor = tensor.float() + 1
             if name in converted:
-                tensor, scale = convert_weight(tensor)
+                rotation = hadamard().to(tensor.device) if rotation is None else rotation
+                tensor, scale = convert_weight(tensor, rotation)
                 yield name.replace(".weight", ".output_scale"), scale
-                yield f"{converted[name]}.{ROTATION}", hadamard()
+                yield f"{converted[name]}.{ROTATION}", rotation
             yield name, tensor
 
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -112,7 +112,11 @@ class OwnNames(Mapping[str, Tensor]):
         return result
 
     def __getitem__(self, name: str) -> Tensor:
-        parts = [self.stored[part.name].chunk(part.shares)[part.share] for part in self.parts[name]]
+        return self.joined(name, lambda part: part)
+
+    def joined(self, name: str, move: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return a tensor whose parts have each been moved."""
+        parts = [move(self.stored[part.name].chunk(part.shares)[part.share]) for part in self.parts[name]]
         joined = torch.cat([part.to(parts[0].device) for part in parts]) if len(parts) > 1 else parts[0]
         return joined.view(self.shapes[name])
 

@@ -47,10 +47,13 @@ def test_norm_with_shift_and_residual(batch, tokens, width):
     x = draw(batch, tokens, width) * 300 + 50
     w = layer(width)
     shift = draw(batch, width)
-    carry = draw(width) * 300
-    normed, stream = norm_rows(x, w, "l", HALF, shift=shift, carry=carry)
+    first, second = draw(2, width) * 300
+    normed, stream = norm_rows(x, w, "l", HALF, shift=shift, added=[first, second])
     assert relative_error(normed, layers.norm(x, w, "l") + shift[:, None]) < 1e-3
-    assert relative_error(stream, x + carry) < 1e-3
+    assert relative_error(stream, x + first + second) < 1e-3
+    normed, same = norm_rows(stream, w, "l", HALF, ahead=[second])
+    assert relative_error(normed, layers.norm(x + first, w, "l")) < 2e-3
+    assert same is stream
 
 
 @pytest.mark.parametrize("width", [50, 1408])

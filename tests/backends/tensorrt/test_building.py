@@ -190,3 +190,11 @@ def test_a_watcher_stops_the_wait_and_the_build_is_taken_up_later(tmp_path):
         builder.ensure(wanted)
     assert not builder.is_built(*wanted[0])
     assert builder.ensure(wanted) == 1
+
+
+def test_a_worker_starts_whatever_stands_before_the_standard_library_on_the_path(tmp_path, monkeypatch):
+    """ComfyUI's path begins with a folder that has a `logging.py`."""
+    (tmp_path / "logging.py").write_text("raise SystemExit(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    builder = Builder(tmp_path / "engines", None)
+    assert builder.ensure([(BLOCK, FIRST)]) == 1

@@ -98,7 +98,8 @@ def _allow_narrow_models():
         return config
 
     comfy.model_detection.detect_unet_config = narrowed
-    comfy.supported_models.ZImage.unet_config = {"image_model": "lumina2", "dim": 1024}
+    small = {"unet_config": {"image_model": "lumina2", "dim": 1024}}
+    comfy.supported_models.models.insert(0, type("ZImage", (comfy.supported_models.ZImage,), small))
 
 
 _allow_narrow_models()

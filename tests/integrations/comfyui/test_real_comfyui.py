@@ -228,28 +228,32 @@ def test_a_controlnet(comfyui, mode):
 def sample_stream(flow, name, model, **options):
     width = STREAMS[name][1]
     positive, negative = (flow("RandomStates", seed=tokens, tokens=tokens, width=width) for tokens in (45, 9))
-    latent = flow("EmptySD3LatentImage", height=128, width=176, batch_size=options.pop("batch", 1))
+    latent = flow("EmptySD3LatentImage", height=256, width=272, batch_size=options.pop("batch", 1))
     return flow.sample(model, positive, latent, negative=negative, steps=2, **options)
 
 
 @pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
 @pytest.mark.parametrize("name", STREAMS)
 def test_the_newer_families_with_a_lora_and_from_a_quantised_file(comfyui, name, mode):
+    """On a GPU both run in bf16, so hydit must be as near its float32, which the CPU checks, as ComfyUI is."""
     flow = Workflow()
-    results = {}
-    for kind, stock in {"plain": flow.load(name), "fp8": flow.load(f"{name} fp8")}.items():
-        ours = flow.hydit(stock, mode)
-        models = (stock, ours, flow.lora(stock, name), flow.lora(ours, name))
-        results[kind] = comfyui.run(flow, *(sample_stream(flow, name, model) for model in models))
-    stock, ours, stock_with_lora, ours_with_lora = results["plain"]
-    assert max(relative_error(ours, stock), relative_error(ours_with_lora, stock_with_lora)) < LIMIT
-    change = relative_error(stock_with_lora, stock)
-    assert change > 5 * LIMIT
-
-    # ComfyUI rounds a quantised weight again once a LoRA is in it, and hydit does not.
-    stock, ours, stock_with_lora, ours_with_lora = results["fp8"]
-    assert relative_error(ours, stock) < max(LIMIT, 5e-3)
-    assert relative_error(ours_with_lora, stock_with_lora) < change / 3
+    for kind, loaded in {"plain": flow.load(name), "fp8": flow.load(f"{name} fp8")}.items():
+        models = (loaded, flow.hydit(loaded, mode), flow.hydit(loaded, "torch", "fp32"))
+        with_lora = [flow.lora(model, name) for model in models]
+        plain, changed = (
+            comfyui.run(flow, *(sample_stream(flow, name, one) for one in row)) for row in (models, with_lora)
+        )
+        change = relative_error(changed[0], plain[0])
+        assert change > 0.1
+        # ComfyUI rounds a quantised weight again once a LoRA is in it, and hydit does not.
+        limits = (LIMIT, LIMIT) if kind == "plain" else (5e-3, change / 3)
+        for (stock, ours, exact), limit in zip((plain, changed), limits, strict=True):
+            if HAS_GPU:
+                own, theirs = relative_error(ours, exact), relative_error(stock, exact)
+                print(f"{kind}: {own:.1e} from float32, and ComfyUI {theirs:.1e}; the LoRA changes {change:.1e}")
+                assert own < min(1.5 * theirs, change / 3)
+            else:
+                assert relative_error(ours, stock) < limit
 
 
 def test_a_dynamic_patcher_gives_a_plain_one_whose_weights_comfyui_can_free(comfyui):
@@ -257,7 +261,7 @@ def test_a_dynamic_patcher_gives_a_plain_one_whose_weights_comfyui_can_free(comf
     stock = flow.load("Z-Image")
     ours = flow("RequirePlainPatcher", model=flow.hydit(flow("AsDynamic", model=stock)))
     latents = comfyui.run(flow, *(sample_stream(flow, "Z-Image", model, batch=9) for model in (ours, stock)))
-    assert relative_error(*latents) < LIMIT
+    assert relative_error(*latents) < (0.1 if HAS_GPU else LIMIT)  # There, both run in bf16.
 
 
 def test_hires_with_another_schedule_and_after_unloading(comfyui):
