@@ -128,6 +128,7 @@ def norm_rows(
         BLOCK=block,
         STEP=quantization.step,
         num_warps=max(block // 1024, 1),
+        maxnreg=64 if ahead else None,  # Or the assembler may spill.
     )
     return out, stream
 
