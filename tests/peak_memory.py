@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import torch
+from PIL import Image
 
 from hydit.components import memory
 
@@ -19,6 +20,7 @@ def main(card, settings, request):
     from hydit import Pipeline, Request
     from hydit.tools.bench.run import PeakMemory
 
+    request["edit"] = [Image.open(path) for path in request.get("edit", ())]
     reserved = {}
 
     def on_phase(name):

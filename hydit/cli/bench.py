@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
     settings = shared.make_settings(options, mode="auto")
 
     from hydit.backends.choose import require_runnable, runnable_modes
+    from hydit.components.precision import eight_bit_precisions
     from hydit.host.devices import describe, resolve_device
     from hydit.tools.bench.contenders import is_diffusers_folder
     from hydit.tools.bench.report import command_report, markdown, report
@@ -74,6 +75,8 @@ def run(options: argparse.Namespace) -> None:
         require_runnable(row.kind, device)
         if row.kind in PACKAGES and not find_spec(PACKAGES[row.kind]):
             raise InputError(f"the row {row.kind} needs that package. Run: {pip_install(row.kind)}")
+        if row.kind == "torchao" and "fp8" not in eight_bit_precisions(device, family_named(None).features):
+            raise InputError(f"the row torchao needs a GPU with FP8, and this is {describe(device)}; leave it out")
     if options.whole_command:
         require_commands(rows)
 

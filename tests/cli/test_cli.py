@@ -156,6 +156,7 @@ def test_phases_are_shown_and_add_up(tiny_root):
     [
         "--whole-command --rows compiled",
         "--rows onnx",
+        "--rows torchao --device cpu",
         "--rows fa+fp4",
         "--rows compiled+fp8",
         "--cases 1024",

@@ -17,6 +17,7 @@ from hydit.backends.base import Backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.probes import TOLERANCES, random_arguments, relative_error, tolerance
+from hydit.backends.tensorrt.choices import candidates
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.backends.weight_check import compare_stages
@@ -192,6 +193,19 @@ def test_int8_on_the_activations_of_a_trained_model():
     print({name: (statistics.median(values), max(values)) for name, values in errors.items()})
     assert statistics.median(errors["rotated"]) < 0.012
     assert max(errors["rotated"]) < min(0.02, 0.7 * max(errors["plain"]))
+
+
+def test_engines_hold_bare_products_where_triton_can_run_between_them(monkeypatch):
+    pytest.importorskip("triton")
+    dit = FAMILY.released_checkpoint().meta_dit(torch.bfloat16, "int8")
+    gpu = torch.device("cuda", 0)
+    assert candidates("auto", dit, gpu) == ("fused",)
+    assert candidates("auto", dit, None) == ("fused", "split")
+    assert [one.weights[0].shape for one in signatures(dit, "fused")] == [(3840, 3840), (5120, 3840), (3840, 10240)]
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert candidates("auto", dit, gpu) == ("split",)
+    with pytest.raises(InputError, match="needs Triton, a C compiler"):
+        candidates("fused", dit, gpu)
 
 
 def test_a_card_that_is_too_old_or_too_small_is_told_why():

@@ -113,7 +113,7 @@ def test_the_kernels_of_other_gpus_give_the_same_block(precision, engine_dir, mo
     dit.device = GPU
     stage, like = dit.typical_call()
     weights, inputs = random_arguments(stage, dit.sizes, like, 1, 4224, GPU)
-    attentions = ranked_attentions(engine_dir, dit, (1, 4224))
+    attentions = ranked_attentions(engine_dir, dit, 4224)
     assert "flash and Triton" in attentions
     for is_hopper in dict.fromkeys([IS_HOPPER and bool(precision), False]):
         monkeypatch.setattr(matmul, "is_hopper", lambda device, is_hopper=is_hopper: is_hopper)

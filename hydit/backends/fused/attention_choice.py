@@ -28,13 +28,13 @@ Attentions = dict[str, Callable[..., Tensor]]
 LAST_RESORT = "memory-efficient"
 
 
-def ranked_attentions(folder: Path | None, dit: DiT, shape: tuple[int, int]) -> Attentions:
+def ranked_attentions(folder: Path | None, dit: DiT, tokens: int) -> Attentions:
     """Return those that run on this GPU, fastest first. They are timed once for large pictures, and once for small."""
     attentions = _candidates(folder, dit)
     if len(attentions) == 1:
         return attentions
-    measure = partial(_measure, folder, attentions, dit, shape)
-    key = [*attentions, kernel_digest(), describe(dit.device), torch.__version__, dit.sizes, shape[1] >= LARGE_PICTURE]
+    measure = partial(_measure, folder, attentions, dit, tokens)
+    key = [*attentions, kernel_digest(), describe(dit.device), torch.__version__, dit.sizes, tokens >= LARGE_PICTURE]
     times = remembered(folder, key, measure) if folder else measure()
     return {name: attentions[name] for name in sorted(times, key=times.__getitem__) if name in attentions}
 
@@ -58,13 +58,12 @@ def _attend_on_hopper(folder: Path, *arguments: Tensor) -> Tensor:
         return masked_attention(folder, *arguments)
 
 
-def _measure(folder: Path | None, attentions: Attentions, dit: DiT, shape: tuple[int, int]) -> Timings:
-    batch, tokens = shape
+def _measure(folder: Path | None, attentions: Attentions, dit: DiT, tokens: int) -> Timings:
     sizes = dit.sizes
     draw = partial(torch.randn, generator=torch.Generator(dit.device).manual_seed(0), device=dit.device)
     counts = [sizes["heads"], sizes["key_heads"], sizes["key_heads"]]
-    q, k, v = draw(batch, tokens, sum(counts), sizes["head_size"], dtype=dit.dtype).split(counts, dim=2)
-    key_bias = draw(batch, sizes["prompt"])
+    q, k, v = draw(1, tokens, sum(counts), sizes["head_size"], dtype=dit.dtype).split(counts, dim=2)
+    key_bias = draw(1, sizes["prompt"])
     times: Timings = {}
     with alone_on_gpu(folder) if folder else nullcontext():
         for name, attention in attentions.items():

@@ -76,7 +76,7 @@ class FusedBackend(Backend):
         shape = (batch, tokens)
         folder = self._folder
         if dit.typical_call()[0].hides_keys:
-            for name, attention in ranked_attentions(folder, dit, shape).items():
+            for name, attention in ranked_attentions(folder, dit, tokens).items():
                 load = partial(self._checked, partial(run_fused, attention=attention), name, dit, shape)
                 yield Variant(self, f"{self.name} with {name}", self.code(dit), load)
             return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.base import Backend, Variant, fused_code
+from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, missing_toolchain
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.hopper import choice, kernel_digest
@@ -89,6 +89,10 @@ class TensorRTBackend(Backend):
         ranges, reason = choose_ranges(self._builder, self.settings, shapes, dit, shape)
         if reason:
             log.info("Batch %d x %d tokens runs on the slower, dynamic profile: %s.", batch, tokens, reason)
+        if self.settings.attention == "auto" and dit.typical_call()[0].products and not can_run_triton():
+            log.info(
+                "Whole blocks run in engines, which is slower. %s.", missing_toolchain() or "Triton is not installed"
+            )
         wanted = signatures(dit, *contenders(self._builder, self.settings.attention, dit, ranges, shape))
         self._builder.start((signature, ranges) for signature in wanted)
         self._prefetched[shape] = ranges
@@ -175,7 +179,7 @@ class TensorRTBackend(Backend):
             runner.normed_attention = choice.load_attention(self._builder.store.folder)
         runner.attention = attention
         if attention == "fused":
-            ranked = ranked_attentions(self._builder.store.folder, dit, shape)
+            ranked = ranked_attentions(self._builder.store.folder, dit, shape[1])
             runner.attention, runner.fused_attention = next(iter(ranked.items()))
             self._loader.check_fused(runner, dit, shape, self.code(dit))
         return runner

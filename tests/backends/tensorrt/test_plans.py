@@ -14,8 +14,10 @@ from hydit.backends.tensorrt.signature import Signature, decoder_signature
 from hydit.components.vae import VaeDecoder
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.dit import HunyuanDiT
+from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.random_model import ModelSizes
-from hydit.families.hunyuandit.stages import BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
+from hydit.families.hunyuandit.stages import BLOCK_IP_ADAPTER, EMBED, FEED_FORWARD, FINAL, MERGE
+from hydit.stages.eight_bit import INT8
 
 pytestmark = [pytest.mark.tensorrt, pytest.mark.parametrize("capability", [TURING, (8, 6), (8, 9), (12, 0)], ids=str)]
 DIT = HunyuanDiT.meta(Architecture(), torch.float16)
@@ -29,7 +31,7 @@ def decoder():
         return decoder_signature(VaeDecoder(ModelSizes().vae()).half(), (1024, 1024))
 
 
-def plan_text(signature, capability):
+def plan_text(signature, capability, batch=2):
     """A plan holds its compiler's intermediate form, and the source of its generated kernels, as text."""
     library = load_library()
     if not library.is_rtx or library.version < (1, 7):
@@ -38,7 +40,7 @@ def plan_text(signature, capability):
 
     profile = Profile()
     for port in signature.inputs + signature.weights:
-        shape = port.at({"batch": 2, "tokens": 4096})
+        shape = port.at({"batch": batch, "tokens": 4096})
         profile.add(port.name, shape, shape, shape)
     network = NetworkFromOnnxBytes(exported(signature, capability != TURING), strongly_typed=True)
     plan = EngineBytesFromNetwork(network, rtx_config(library, [profile], [capability]))()
@@ -74,3 +76,13 @@ def test_the_decoders_attention_and_norms_sum_in_float32(capability):
     text = plan_text(decoder(), capability)
     assert sums_of_products(text)["float32"] == 2
     assert set(re.findall(r"(\w+)\*>\(&smem\[__BLK_SUM_OFFSET__", text)) == {"__myln_float"}
+
+
+def test_in_int8_a_batch_of_one_transposes_no_weight(capability):
+    """The product that follows such a transposition takes five times as long."""
+    if capability == TURING:
+        pytest.skip("TensorRT-RTX has no 8-bit products for Turing")
+    dit = convert_meta_dit(DIT, [], INT8)
+    text = plan_text(Signature.of(FEED_FORWARD, dit.sizes, dit.blocks[0]), capability, batch=1)
+    assert "__myl_" in text
+    assert "__myl_Tran" not in text
