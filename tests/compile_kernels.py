@@ -1,4 +1,4 @@
-"""Compile each form of the shared block for a compute capability, with no GPU, and print what each kernel takes.
+"""Compile each family's block for a compute capability, with no GPU, and print what each kernel takes.
 
 python tests/compile_kernels.py 8 6
 """
@@ -12,7 +12,6 @@ from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)
 
-import itertools
 from functools import partial
 
 import torch
@@ -54,6 +53,11 @@ def attention(q, *others):
     return prompt_attention.attend_in_two("flash", q, *others)
 
 
+def run_block(dit, **options):
+    stage, weights = dit.typical_call()
+    run_fused(stage, weights, *empty(stage.inputs, dit.sizes, weights), **options)
+
+
 def main(major, minor):
     target = GPUTarget("cuda", 10 * major + minor, 32)
     triton.runtime.driver.set_active(
@@ -61,15 +65,18 @@ def main(major, minor):
     )
     JITFunction.run = compile_only
     matmul.is_hopper = lambda device: (major, minor) == (9, 0)
-    for tiling in [matmul.HOPPER_TILING] if (major, minor) == (9, 0) else matmul.OTHER_TILINGS:
-        matmul.tilings = lambda device, tiling=tiling: (tiling,)
-        for family, precision in itertools.product(("Z-Image", "Krea 2", "Qwen-Image 2.1"), ("bf16", "int8")):
-            dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
-            stage, weights = dit.typical_call()
-            inputs = empty(stage.inputs, dit.sizes, weights)
-            run_fused(stage, weights, *inputs, attention=attention)
-            run_product = partial(empty_outputs, dit.sizes)
-            run_fused(stage, weights, *inputs, attention=attention, run_product=run_product)
+    own = matmul.tilings
+    gpu = torch.device("cuda")
+    for index in range(len(own(gpu, has_residual=False))):  # Each tiling by itself, so that none has to be timed.
+        matmul.tilings = lambda _, has_residual, index=index: own(gpu, has_residual)[: index + 1][-1:]
+        # The three newer families' products differ only in their sizes.
+        for family in ("Z-Image", "Krea 2", "Qwen-Image 2.1")[: 1 if index else 3]:
+            for precision in ("bf16", "int8"):
+                dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
+                run_block(dit, attention=attention)
+                run_block(dit, attention=attention, run_product=partial(empty_outputs, dit.sizes))
+        for precision in ("fp16", "int8", "fp8") if (major, minor) >= (8, 9) else ("fp16", "int8"):
+            run_block(family_named("HunyuanDiT").released_checkpoint().meta_dit(torch.float16, precision))
 
 
 if __name__ == "__main__":

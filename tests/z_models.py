@@ -136,7 +136,7 @@ def fused_block_error(meta, has_bare_products):
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     stage, like = meta.typical_call()
-    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": 80}, like, 2, 99, device)
+    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": 11}, like, 2, 19, device)
     options = {"run_product": run_product} if has_bare_products else {}
     outputs = run_fused(stage, weights, *inputs, attention=partial(attend_in_two, "flash"), **options)
     return error_from_float32(stage, weights, inputs, outputs)

@@ -116,7 +116,7 @@ def test_bench_compares_with_a_peer_from_the_same_run(capsys):
 
 
 def test_bench_gives_each_eight_bit_row_its_distance_from_sixteen_bits(z_root, capsys):
-    flags = ("--model-root", z_root, "--device", "cpu", "--precision", "bf16", "--repeats", 1, "--cases", "256x256@2")
+    flags = ("--model-root", z_root, "--device", "cpu", "--repeats", 1, "--cases", "256x256@2")
     assert hydit("bench", *flags, "--rows", "torch+int8", "torch", "--json") == 0
     narrow, wide = json.loads(capsys.readouterr().out)["rows"]
     assert 25 < narrow["psnr"] < 70

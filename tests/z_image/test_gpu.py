@@ -9,7 +9,7 @@ import torch
 from support import IS_HOPPER, ROOT, peak_memory, run
 from z_models import hard_checkpoint, prompt_of, save_z_lora, step_arguments
 
-from hydit import Pipeline
+from hydit import Pipeline, Request
 from hydit.backends.choose import choose_backend
 from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.loaded_dit import LoadedDiT
@@ -19,6 +19,7 @@ from hydit.components.graphs import time_ms
 from hydit.families.z_image import FAMILY
 from hydit.families.z_image.checkpoint import ZImageCheckpoint
 from hydit.families.z_image.dit import Architecture
+from hydit.host.devices import PhaseTimer
 from hydit.pictures import read_settings
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
@@ -81,6 +82,20 @@ def test_twenty_prompts_build_and_compile_nothing_after_the_first(mode, precisio
     for tokens in range(25, 525, 25):
         print(tokens, pipeline(prompt_of(tokens), steps=2).seconds)
     assert (built, compiled) == ([], [])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_loras_are_swapped_and_leave_no_trace(precision, root, engine_dir):
+    """With -s, it prints the time of each swap."""
+    pipeline = Pipeline(root, mode="fa", precision=precision, engine_dir=engine_dir)
+    before = pipeline("a fox", steps=2).latents
+    for seed in range(2):
+        lora = save_z_lora(Path(f"{seed}.safetensors"), Architecture(), seed, rank=64)
+        timer = PhaseTimer(GPU)
+        with timer("swap"):
+            pipeline.model.use_adapters(pipeline.resolve(Request("a fox", loras=[lora])))
+        print(precision, timer.seconds)
+    assert torch.equal(pipeline("a fox", steps=2).latents, before)
 
 
 def test_streamed_blocks_change_no_latents(root, engine_dir, monkeypatch):

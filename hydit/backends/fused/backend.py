@@ -1,4 +1,4 @@
-"""`--infer-mode fa`: fused attention and Triton kernels, under a CUDA graph.
+"""`--infer-mode fa`: fused attention and Triton kernels.
 
 The kernels take the batch and the token count as arguments, so a new size compiles nothing. Triton keeps what it has
 compiled on disk for later processes.

@@ -127,10 +127,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
 
 
-def tilings(device: torch.device) -> tuple[triton.Config, ...]:
+def tilings(device: torch.device, has_residual: bool) -> tuple[triton.Config, ...]:
+    """Beside a tile of the residual, all but the first of the others would spill."""
     if is_hopper(device):
         return (HOPPER_TILING,)
-    return OTHER_TILINGS if device.type == "cuda" else OTHER_TILINGS[:1]
+    return OTHER_TILINGS if device.type == "cuda" and not has_residual else OTHER_TILINGS[:1]
 
 
 @cache
@@ -166,8 +167,8 @@ def project(
     def grid(tiling: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(rows, tiling["ROWS"]) * triton.cdiv(len(weight), tiling["COLUMNS"]),)
 
-    band = 1 if tma and weight.nbytes <= LARGE_WEIGHT else HOPPER_BAND if tma else OTHER_BAND
-    _tuned_matmul(tilings(x.device))[grid](
+    hopper_band = HOPPER_BAND if weight.nbytes > LARGE_WEIGHT else 1
+    _tuned_matmul(tilings(x.device, residual is not None))[grid](
         tiled(x),
         tiled(weight),
         w.get(f"{name}.bias"),
@@ -184,6 +185,6 @@ def project(
         GELU=gelu,
         STEP=quantization.step,
         TMA=tma,
-        BAND=band,
+        BAND=hopper_band if tma else OTHER_BAND,
     )
     return out

@@ -5,6 +5,8 @@
 // head's queries, and share each load. Clusters of four, tiles of 176 keys, and warpgroups that take turns are all
 // slower. So is mixing the values in FP8, once they have been transposed for it.
 //
+// The text's few keys go to the kernel of `few_keys.cuh` instead.
+//
 // `attention.py` sets the constants in capitals that these files do not define, since it launches with them too.
 
 #include "few_keys.cuh"

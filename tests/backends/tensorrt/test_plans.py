@@ -81,7 +81,7 @@ def test_the_decoders_attention_and_norms_sum_in_float32(capability):
 def test_in_int8_a_batch_of_one_transposes_no_weight(capability):
     """The product that follows such a transposition takes five times as long."""
     if capability == TURING:
-        pytest.skip("TensorRT-RTX has no 8-bit products for Turing")
+        pytest.skip("hydit refuses int8 on Turing")
     dit = convert_meta_dit(DIT, [], INT8)
     text = plan_text(Signature.of(FEED_FORWARD, dit.sizes, dit.blocks[0]), capability, batch=1)
     assert "__myl_" in text
