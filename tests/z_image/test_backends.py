@@ -150,7 +150,8 @@ def test_the_full_size_plans_build_for_each_generation_of_cards(precision):
             profile.add(port.name, *[port.at({"batch": 1, "tokens": 4224})] * 3)
         network = NetworkFromOnnxBytes(export(signature), strongly_typed=True)
         plan = bytes(EngineBytesFromNetwork(network, rtx_config(library, [profile], TARGETS))())
-        assert 1e4 < len(plan) < 20e6
+        assert b"fully_connected" in plan
+        assert len(plan) < 20e6
         assert b"__myl_Tran" not in plan, f"{signature.stage.name} transposes a weight at each call"
 
 

@@ -21,7 +21,8 @@ INLINE void load_head(const TensorMap* map, uint32 tiles, uint32 barrier, int ke
     const uint32 box = tiles + key / TILE_KEYS * TILE_BYTES + key % TILE_KEYS * (CHUNK_BYTES / TILE_KEYS);
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      copy_box(map, box + chunk * CHUNK_BYTES, barrier, {chunk * CHUNK_CHANNELS, (int)blockIdx.y, key, (int)blockIdx.z});
+      const int4 corner = {chunk * CHUNK_CHANNELS, (int)blockIdx.y, key, (int)blockIdx.z};
+      copy_box(map, box + chunk * CHUNK_BYTES, barrier, corner);
     }
   }
 }
