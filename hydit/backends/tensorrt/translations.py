@@ -45,7 +45,7 @@ def float32_linear(x: Value, weight: Value, bias: Value) -> Value:
     return op.CastLike(op.Add(product, _float32(bias)), x)
 
 
-def attention(query: Value, key: Value, value: Value, attn_mask: Value = None) -> Value:
+def attention(query: Value, key: Value, value: Value) -> Value:
     """Return the pattern that TensorRT fuses into one kernel.
 
     Tensors are [batch, heads, tokens, head size].
@@ -60,13 +60,11 @@ def attention(query: Value, key: Value, value: Value, attn_mask: Value = None) -
     query = op.Mul(query, scale)
     keys = key.shape[2]
     key = op.Transpose(key, perm=[0, 1, 3, 2])
-    if isinstance(keys, int) and keys <= FEW_KEYS and attn_mask is None:
+    if isinstance(keys, int) and keys <= FEW_KEYS:
         # The text and the IP-Adapter share their queries, and a shared cast would keep both from being fused.
         logits = op.MatMul(query, key)
         return _mix_normalized_values(_softmax(logits), value, keys)
     logits = _matmul_summed_in_float32(query, key)
-    if attn_mask is not None:
-        logits = op.Add(logits, attn_mask)
     return _matmul_summed_in_float32(_softmax(logits), value)
 
 
