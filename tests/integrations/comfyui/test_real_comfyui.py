@@ -387,10 +387,11 @@ def test_z_image_at_full_size_beside_comfyuis_own(comfyui):
         return latents, time.perf_counter() - start
 
     expected = None
+    errors = []
     for precision, mode in (("bf16", None), ("int8", None), ("bf16", "fa"), ("int8", "fa")):
         latents, _ = sample(precision, mode, 2)
         expected = latents if expected is None else expected
         step = (sample(precision, mode, 33)[1] - sample(precision, mode, 3)[1]) / 30
-        error = relative_error(latents, expected)
-        print(f"{mode or 'ComfyUI'} in {precision}: {1000 * step:.1f} ms a step, {error:.1e} from ComfyUI in bf16")
-        assert error < 0.15
+        errors.append(relative_error(latents, expected))
+        print(f"{mode or 'ComfyUI'} in {precision}: {1000 * step:.1f} ms a step, {errors[-1]:.1e} from ComfyUI in bf16")
+    assert max(errors) < 0.15
