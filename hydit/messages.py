@@ -1,5 +1,6 @@
 """Messages that keep their template and their values, so that the page can say them in another language."""
 
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from string import Formatter
@@ -56,3 +57,8 @@ def joined(separator: str, messages: Iterable[object]) -> Message:
     """Join messages, so that each can still be translated."""
     values = {f"part{index}": message for index, message in enumerate(messages)}
     return Message(separator.join(f"{{{name}}}" for name in values), **values)
+
+
+def warn(template: str, /, **values: object) -> None:
+    """Log a warning that the page can translate. The arguments are those of a `Message`."""
+    logging.getLogger("hydit").warning(Message(template, **values))

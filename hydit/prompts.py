@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hydit.errors import InputError
+from hydit.messages import warn
 
 MAX_WEIGHT = 10.0
 
@@ -105,6 +106,17 @@ def token_weights(prompt: str, tokenize: Callable[[str], list[int]], length: int
         if len(weights) >= len(whole) - 1:
             break
     return weights + [1.0] * (length - len(weights))
+
+
+def warn_if_cut(name: str, prompt: str, count: int, limit: int) -> None:
+    if count > limit:
+        warn(
+            "{name} reads only {limit} of the {count} tokens of {prompt!r}...",
+            name=name,
+            limit=limit,
+            count=count,
+            prompt=prompt[:30],
+        )
 
 
 def take_lora_tags(prompt: str) -> tuple[str, list[tuple[str, float]]]:

@@ -5,7 +5,6 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import torch
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError, first_line, is_out_of_memory
 from hydit.host.sources import source_digest
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.request.sizes import Size
 from hydit.stages.stage import DiT, Runner, run_eagerly
 
@@ -46,14 +45,14 @@ class Backend:
 
     def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
         """Do the one-time work for this shape."""
-        return run_eagerly
+        return next(self.variants(dit, batch, tokens)).load()
 
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         """Yield the variants, fastest first.
 
         The next takes over if one fails to load, or is wrong on the user's weights.
         """
-        yield Variant(self, self.name, "", partial(self.runner, dit, batch, tokens))
+        yield Variant(self, self.name, "", lambda: run_eagerly)
 
     def prefetch(self, dit: DiT, batch: int, tokens: int) -> None:
         """Start a shape's one-time work in the background."""
@@ -118,3 +117,13 @@ def backend_failures(name: str) -> Iterator[None]:
             cause=first_line(error),
             remedy=remedy,
         ) from error
+
+
+@contextmanager
+def ruling_out(title: str) -> Iterator[None]:
+    """Turn the failure of one of several ways to run into a warning, so that the next gets its turn."""
+    try:
+        with backend_failures(title):
+            yield
+    except HyditError as error:
+        warn("{title} is ruled out: {error}", title=title, error=error)

@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hydit.backends.base import Backend, Variant, backend_failures
+from hydit.backends.base import Backend, Variant, backend_failures, ruling_out
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.probes import random_arguments
 from hydit.backends.tensorrt.library import installed_flavors
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError, InputError
-from hydit.host.activity import activity
+from hydit.host.activity import announce
 from hydit.host.devices import describe, device_guard
 from hydit.host.installation import tensorrt_command
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size, token_count
-from hydit.stages.stage import DiT, Outputs, Runner
+from hydit.stages.stage import DiT, Outputs
 
 log = logging.getLogger(__name__)
 
@@ -57,18 +57,12 @@ class AutoBackend(Backend):
     def record_use(self, batch: int, size: Size) -> None:
         self._first.record_use(batch, size)
 
-    def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
-        return next(self.variants(dit, batch, tokens)).load()
-
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         for backend in self._backends:
-            try:
-                with backend_failures(backend.name):
-                    variants = list(backend.variants(dit, batch, tokens))
-            except HyditError as error:
-                log.warning(Message("{backend} is ruled out: {error}", backend=backend.name, error=error))
-            else:
-                yield from variants
+            variants = []
+            with ruling_out(backend.name):
+                variants = list(backend.variants(dit, batch, tokens))
+            yield from variants
 
     def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         fast: Decoder = vae
@@ -90,7 +84,7 @@ class AutoBackend(Backend):
             with backend_failures(self.name):
                 yield
         except EngineError as error:
-            log.warning(Message("PyTorch will decode the pictures, because {error}", error=error))
+            warn("PyTorch will decode the pictures, because {error}", error=error)
             self._decodes = False
 
 
@@ -143,7 +137,7 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
 
     backends = {}
     for mode in runnable_modes(device)[:-1]:
-        with _ruling_out(mode):
+        with ruling_out(mode):
             backends[mode] = _create(mode, settings, device, usual_size)
     times = {}
     ranked = list(backends)
@@ -159,15 +153,6 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
     return AutoBackend([backends[mode] for mode in ranked]) if ranked else Backend()
 
 
-@contextmanager
-def _ruling_out(mode: str) -> Iterator[None]:
-    try:
-        with backend_failures(mode):
-            yield
-    except HyditError as error:
-        log.warning(Message("{mode} is ruled out: {error}", mode=mode, error=error))
-
-
 def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usual_size: Size) -> dict[str, float]:
     """Return the milliseconds for each backend that runs."""
     shape = (dit.typical_batch, dit.row_counts(token_count(usual_size))[0])
@@ -181,13 +166,13 @@ def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usu
 
 
 def _time_blocks(backends: dict[str, Backend], dit: DiT, shape: tuple[int, int], folder: Path) -> dict[str, float]:
-    activity.info(Message("Timing {backends}, once for this GPU ...", backends=" against ".join(backends)))
+    announce("Timing {backends}, once for this GPU ...", backends=" against ".join(backends))
     times = {}
     with device_guard(dit.device), side_stream():
         stage, like = dit.typical_call()
         weights, inputs = random_arguments(stage, dit.sizes, like, *shape, dit.device)
         for mode, backend in backends.items():
-            with _ruling_out(mode):
+            with ruling_out(mode):
                 run = backend.runner(dit, *shape)
                 with alone_on_gpu(folder):
                     times[mode] = time_ms(partial(run, stage, weights, *inputs))

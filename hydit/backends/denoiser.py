@@ -1,6 +1,5 @@
 """A DiT on a backend: the one signature that the sampler calls."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,10 +14,8 @@ from hydit.components.precision import wider_precision
 from hydit.errors import EngineError
 from hydit.host.devices import device_guard, synchronize
 from hydit.host.private_torch import flatten_tensors
-from hydit.messages import Message, as_message
+from hydit.messages import Message, as_message, warn
 from hydit.stages.stage import Conditioning, DiT, Runner, Step
-
-log = logging.getLogger(__name__)
 
 KEPT_SHAPES = 2  # With guidance and without. Each holds engines and activation memory.
 
@@ -167,9 +164,7 @@ class Denoiser:
         """Keep the first variant that loads and is not known to be wrong. `failure` is why the last one went."""
         for variant in variants:
             if failure:
-                log.warning(
-                    Message("Using {variant} instead, because {failure}", variant=variant.title, failure=failure)
-                )
+                warn("Using {variant} instead, because {failure}", variant=variant.title, failure=failure)
             tokens = self.dit.token_count(shape.latents)
             verdict = self.check.known_verdict(self.dit, variant, tokens) if self.check else PASSED
             try:

@@ -26,23 +26,18 @@ Timings = dict[str, float]
 class Verdicts:
     """Each is PASSED or the description of a fault, under a key of all that it depends on."""
 
-    def __init__(self, folder: Path | None) -> None:
-        """With no `folder`, they last as long as this object."""
-        self._path = folder / VERDICTS_FILE if folder else None
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / VERDICTS_FILE
         self._known: dict[str, str] = {}
 
     def get(self, key: Sequence[object]) -> str | None:
         name = _name(key)
-        if name in self._known or self._path is None:
-            return self._known.get(name)
-        verdict = read_observations(self._path, FORMAT).get(name)
+        verdict = self._known.get(name) or read_observations(self._path, FORMAT).get(name)
         return verdict if isinstance(verdict, str) else None
 
     def put(self, key: Sequence[object], verdict: str) -> None:
         name = _name(key)
         self._known[name] = verdict
-        if self._path is None:
-            return
         with editing_record(self._path, FORMAT) as record:
             record[name] = verdict
             for oldest in list(record)[:-MAX_ENTRIES]:

@@ -16,9 +16,8 @@ from hydit.backends.weight_check import WeightCheck
 from hydit.components.memory import allocate_like, can_pin
 from hydit.components.precision import DTYPES
 from hydit.errors import InputError
-from hydit.host.activity import activity
+from hydit.host.activity import announce
 from hydit.host.files import require_writable, stamp
-from hydit.messages import Message
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT
@@ -52,12 +51,8 @@ def calibrated(
     if scales is None:
         path = default_path(settings.engine_dir, dit_digest(checkpoint) + ending, precision)
         require_writable(path.parent, "--engine-dir")
-        activity.info(
-            Message(
-                "Calibrating {precision} for these weights, once. The scales go to {path}",
-                precision=precision,
-                path=path,
-            )
+        announce(
+            "Calibrating {precision} for these weights, once. The scales go to {path}", precision=precision, path=path
         )
         scales = measure()
         scales.write(path)

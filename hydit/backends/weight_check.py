@@ -17,9 +17,8 @@ from hydit.backends.findings import PASSED, Verdicts
 from hydit.backends.probes import float32_outputs, tolerance
 from hydit.components.precision import wider_precision
 from hydit.errors import WeightsOverflowError
-from hydit.host.activity import activity, report_progress
+from hydit.host.activity import announce, report_progress
 from hydit.host.devices import describe
-from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Conditioning, DiT, Outputs, Runner, Stage
 from hydit.weights.digests import tensor_digest
@@ -130,9 +129,7 @@ class WeightCheck:
         tokens = dit.token_count(shape)
         verdict = self.known_verdict(dit, variant, tokens)
         if verdict is None:
-            activity.info(
-                Message("Checking {variant} against float32, once for these weights ...", variant=variant.title)
-            )
+            announce("Checking {variant} against float32, once for these weights ...", variant=variant.title)
             torch.cuda.empty_cache()
             finding = compare_stages(dit, runner, shape, conditioning)
             torch.cuda.empty_cache()

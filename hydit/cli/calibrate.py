@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     config = ModelConfig.resolve(files, Settings(mode="torch"), device, {})
     with enough_memory(device, "the model"):
         conditioner = files.family.load_conditioner(config)
-        scales = files.family.calibrate(conditioner, config, precision, prompts or config.defaults.prompts)
+        scales = conditioner.calibrate(config, precision, prompts or config.defaults.prompts)
     path = options.output or default_path(options.engine_dir, scales.weights, precision)
     scales.write(path)
     print(f"The {precision} scales are in {path}")

@@ -21,6 +21,7 @@ from hydit.request.settings import (
     PREDICTIONS,
     PROFILES,
     SCHEDULE_OPTIONS,
+    SETTING_FLAGS,
     SPACINGS,
     Settings,
 )
@@ -144,13 +145,8 @@ def add_runtime(parser: Parser, with_mode: bool = True) -> None:
 
 
 def make_settings(options: argparse.Namespace, **overrides: Any) -> Settings:
-    names = ("device", "precision", "scales", "engine_dir", "low_vram")
-    fields = {name: getattr(options, name) for name in names}
-    fields["preset"] = str(options.preset)
-    fields["mode"] = str(getattr(options, "infer_mode", "auto"))
-    fields["attention"] = options.trt_attention
-    fields["vae"] = options.trt_vae
-    fields["profiles"] = options.trt_profiles
+    fields = {name: getattr(options, flag.replace("-", "_"), "auto") for name, flag in SETTING_FLAGS.items()}
+    fields |= {"mode": str(fields["mode"]), "preset": str(fields["preset"]), "low_vram": options.low_vram}
     return Settings(**{**fields, **overrides})
 
 

@@ -1,6 +1,7 @@
 """What `hydit sample` puts out: its phases as they begin, its pictures, and a sweep's sheet."""
 
 import argparse
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -55,19 +56,21 @@ class Output:
     """Making one checks that it can be written. Leaving it waits for the last file."""
 
     def __init__(self, options: argparse.Namespace, sweep: Sweep | None, requests: Sequence[Request]) -> None:
-        from hydit.pictures.saver import NamedSaver, Saver
+        from hydit.pictures.png import NumberedFolder
+        from hydit.pictures.saver import Saver
 
         self._sweep = sweep
         self._file = options.output and _checked_file(options.output, () if sweep else requests)
         self._first: Path | None = None
         self._tiles: list[Image.Image] = []
-        self._saver: Saver
+        self._numbers = itertools.count(1)
         if self._file and not sweep:
             _require_free_names(self._file, options.count * requests[0].images, [options.source, *_inputs(requests[0])])
-            self._saver = NamedSaver(self._file, self._on_saved)
+            self._saver = Saver(self._write_named, self._on_saved)
         else:
             require_writable(options.results_dir, "--results-dir")
-            self._saver = Saver(options.results_dir, self._on_saved)
+            folder = NumberedFolder(options.results_dir)
+            self._saver = Saver(lambda picture: folder.add(picture.png()), self._on_saved)
 
     def __enter__(self) -> "Output":
         return self
@@ -84,6 +87,13 @@ class Output:
         if self._sweep:
             self._tiles.append(tile(pictures[0].image, tile_side(self._sweep.rows, self._sweep.columns)))
         self._saver.submit(pictures)
+
+    def _write_named(self, picture: "Picture") -> Path:
+        from hydit.pictures.png import numbered_name
+
+        path = numbered_name(self._file, next(self._numbers))
+        picture.write(path)
+        return path
 
     def _on_saved(self, path: Path, seed: int) -> None:
         self._first = self._first or path

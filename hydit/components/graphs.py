@@ -1,7 +1,6 @@
 """CUDA graphs: record the launches of a function once, and replay them with no Python in between."""
 
 import itertools
-import logging
 import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +12,7 @@ import torch
 from torch import Tensor
 
 from hydit.errors import first_line, is_out_of_memory
-from hydit.messages import Message
-
-log = logging.getLogger(__name__)
+from hydit.messages import Message, warn
 
 Replay = Callable[..., tuple[Tensor, ...]]
 """A function from tensors to tensors, as a graph or not."""
@@ -110,9 +107,7 @@ def capture(function: Replay, inputs: Sequence[Tensor], what: str, pool: Any = N
     try:
         return Graph(function, inputs, pool)
     except CaptureError as error:
-        log.warning(
-            Message("Running {what} without a CUDA graph, which is slower, because {error}", what=what, error=error)
-        )
+        warn("Running {what} without a CUDA graph, which is slower, because {error}", what=what, error=error)
     return partial(_on_side_stream, function)
 
 

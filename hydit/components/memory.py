@@ -1,6 +1,5 @@
 """Using little memory: whether a GPU needs --low-vram, and many tensors cut from few allocations."""
 
-import logging
 import math
 import platform
 from collections.abc import Iterator
@@ -14,8 +13,6 @@ from hydit.messages import Message
 from hydit.request.features import Features
 from hydit.request.settings import Settings
 from hydit.stages.layers import Weights
-
-log = logging.getLogger(__name__)
 
 
 def card_bytes(device: torch.device) -> float:

@@ -63,6 +63,9 @@ class Conditioner(Protocol):
     def condition(self, job: "Job", dit: Any, adapters: "AdapterFiles", vae: "FullVae") -> "Conditioning":
         """Return a row for each image of the negative branch, if there is one, and then for each of the prompt's."""
 
+    def calibrate(self, config: "ModelConfig", precision: str, prompts: Sequence[str]) -> "Scales":
+        """Measure what converting the config's DiT to this 8-bit precision needs, if its features say `calibrates`."""
+
 
 class Family(ABC):
     name: str
@@ -83,25 +86,22 @@ class Family(ABC):
     """Whether its schedule is a `FlowSchedule`, and not the `Schedule` of diffusion."""
     vae: VaeKind
 
-    @abstractmethod
     def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
         """Return the DiT that these tensors make, under any naming. Raises an InputError if they make none."""
+        return self.part("checkpoint").CHECKPOINT.from_state(state, source)
 
-    @abstractmethod
     def released_checkpoint(self) -> "Checkpoint":
         """Return a checkpoint with the released models' sizes and no tensors, to build engines for."""
+        kind = self.part("checkpoint").CHECKPOINT
+        return kind(kind.architecture(), {})
 
-    @abstractmethod
     def load_conditioner(self, config: "ModelConfig") -> Conditioner:
         """Load the text encoders onto the config's device."""
+        return self.part("conditioner").Conditioner(config)
 
     @abstractmethod
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count."""
-
-    def calibrate(self, conditioner: Any, config: "ModelConfig", precision: str, prompts: Sequence[str]) -> "Scales":
-        """Measure what converting the config's DiT to this 8-bit precision needs, if its features say `calibrates`."""
-        raise NotImplementedError
 
     def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
         """Return the fields of its schedule that one of its models' configs state."""
@@ -116,9 +116,10 @@ class Family(ABC):
         return Message("Fetch them from where this folder came.")
 
     def part(self, name: str) -> Any:
-        """Import a module of its folder that one feature alone needs.
+        """Import a module of its folder, which needs PyTorch or more.
 
-        Those are `single_file`, `diffusers_models`, `comfyui` and `random_model`.
+        Those are `checkpoint`, with a `CHECKPOINT` class, `conditioner`, with a `Conditioner`, and `single_file`,
+        `diffusers_models`, `comfyui` and `random_model`, which one feature alone needs.
         """
         return import_module(f"{type(self).__module__}.{name}")
 

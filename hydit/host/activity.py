@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from hydit.messages import Message
+
 activity = logging.getLogger("hydit.activity")
 """The page shows its latest line to whoever is waiting."""
 
@@ -19,6 +21,11 @@ class _Stopping(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def announce(template: str, /, **values: object) -> None:
+    """Say what slow work begins. The arguments are those of a `Message`."""
+    activity.info(Message(template, **values))
 
 
 @contextmanager

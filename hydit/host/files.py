@@ -1,5 +1,6 @@
 """hydit's home, files that are either whole or absent, paths that come from users, and temporary folders."""
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -70,6 +71,17 @@ def staged(folder: Path, data: bytes) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with staged(path.parent, data) as part:
         part.replace(path)
+
+
+def write_sealed(path: Path, data: bytes) -> None:
+    """Write machine code behind its checksum, so that a damaged file is never run."""
+    write_atomically(path, hashlib.sha256(data).hexdigest().encode() + data)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """Return what `write_sealed` wrote, or None if that is missing or damaged."""
+    stored = path.read_bytes() if path.is_file() else b""
+    return stored[64:] if stored[:64] == hashlib.sha256(stored[64:]).hexdigest().encode() else None
 
 
 def require_writable(folder: Path, option: str) -> None:

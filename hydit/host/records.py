@@ -1,7 +1,6 @@
 """JSON records with a format version."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,9 +9,7 @@ from typing import Any
 
 from hydit.errors import InputError, NewerFormatError
 from hydit.host.files import write_atomically
-from hydit.messages import Message
-
-log = logging.getLogger(__name__)
+from hydit.messages import Message, warn
 
 _START = b'{"format":'
 
@@ -85,43 +82,40 @@ def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
     from filelock import FileLock
 
     with ExitStack() as stack:
-        try:
+        record = None
+        with _tolerating_failure(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path.with_name(".records.lock")))
-        except OSError as error:
-            log.warning(
-                Message(
-                    "Cannot update {path} ({strerror}), so the next run will not learn from this one.",
-                    path=path,
-                    strerror=error.strerror,
-                )
-            )
-            yield {}
-            return
-        try:
-            record = read_record(path, version) if path.is_file() else {}
-        except NewerFormatError:
-            log.warning(Message("A newer hydit wrote {path}, so this one neither uses nor updates it.", path=path))
-            yield {}
-            return
-        except InputError:
-            if is_foreign(path):
-                log.warning(Message("{path} is not hydit's, so it is neither used nor updated.", path=path))
-                yield {}
-                return
-            log.warning(Message("{path} is damaged, and starts afresh.", path=path))
-            record = {}
-        yield record
-        try:
-            write_record(path, version, record)
-        except OSError as error:
-            log.warning(
-                Message(
-                    "Cannot update {path} ({strerror}), so the next run will not learn from this one.",
-                    path=path,
-                    strerror=error.strerror,
-                )
-            )
+            record = _record_to_edit(path, version)
+        yield {} if record is None else record
+        if record is not None:
+            with _tolerating_failure(path):
+                write_record(path, version, record)
+
+
+@contextmanager
+def _tolerating_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warn(
+            "Cannot update {path} ({cause}), so the next run will not learn from this one.",
+            path=path,
+            cause=error.strerror,
+        )
+
+
+def _record_to_edit(path: Path, version: int) -> dict[str, Any] | None:
+    try:
+        return read_record(path, version) if path.is_file() else {}
+    except NewerFormatError:
+        warn("A newer hydit wrote {path}, so this one neither uses nor updates it.", path=path)
+    except InputError:
+        if not is_foreign(path):
+            warn("{path} is damaged, and starts afresh.", path=path)
+            return {}
+        warn("{path} is not hydit's, so it is neither used nor updated.", path=path)
+    return None
 
 
 def is_count(value: object) -> bool:

@@ -1,28 +1,42 @@
 """A DiT that another framework's sampling loop calls, with that framework's text encoders and VAE."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from hydit.backends.base import Backend
 from hydit.backends.choose import choose_backend
+from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT, calibrated
 from hydit.components.memory import needs_low_vram
 from hydit.components.precision import DTYPES, resolve_precision, working_dtype
 from hydit.host.devices import device_guard, synchronize
 from hydit.request.presets import find_preset
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
+from hydit.request.sizes import MAX_IMAGES
 from hydit.stages.layers import Weights
-from hydit.stages.stage import DiT
+from hydit.stages.stage import Conditioning, DiT
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.lora import Updates
 from hydit.weights.scales import Scales
 
+MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit.
+
+
+def predict_in_parts(denoiser: Denoiser, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
+    """Return the prediction for a batch of any size."""
+    parts = (slice(start, start + MAX_BATCH) for start in range(0, len(latents), MAX_BATCH))
+    return torch.cat([denoiser(latents[rows], timesteps[rows], conditioning.rows(rows)).output for rows in parts])
+
 
 class HostedDiT:
     """The checkpoint stays on the host. Its copy on the device is made at the first call, and lasts until `unload`."""
+
+    kept_prompts: ClassVar[int]
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint = checkpoint
@@ -31,10 +45,12 @@ class HostedDiT:
         self._changes: tuple[Weights, Updates, str] = ({}, {}, "")
         self._is_current = False
         self._backends: dict[str, Backend] = {}
+        self._prompts: list[tuple[object, list[Tensor], Any]] = []
 
     def change(self, replacements: Weights, updates: Updates, encoders: str = "") -> None:
         """Change the weights from the next call on. `encoders` is a digest of the LoRAs' effect on the encoders."""
         self._changes = (replacements, updates, encoders)
+        self._prompts.clear()
         self._is_current = False
 
     def unload(self) -> None:
@@ -42,6 +58,17 @@ class HostedDiT:
             synchronize(self.loaded.dit.device)  # Its graphs may still be running.
         self.loaded = None
         self._backends.clear()
+        self._prompts.clear()
+
+    def conditioning_for(self, key: object, given: Sequence[Tensor], make: Callable[[], Any]) -> Any:
+        """Frameworks pass the prompt at every step, so `make` runs only for a new `key` or other `given` tensors."""
+        for known_key, known, conditioning in self._prompts:
+            if known_key == key and len(known) == len(given) and all(map(torch.equal, known, given)):
+                return conditioning
+        del self._prompts[: 1 - self.kept_prompts]
+        conditioning = make()
+        self._prompts.append((key, [tensor.clone() for tensor in given], conditioning))
+        return conditioning
 
     @property
     def backend(self) -> Backend | None:

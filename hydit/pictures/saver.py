@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from hydit.pictures.png import NumberedFolder, Picture, numbered_name
+from hydit.pictures.png import Picture
 
 
 class Saver:
     """Saves batches in order on another thread, while the next one is made. Leaving it waits for the last."""
 
-    def __init__(self, folder: str | Path, on_saved: Callable[[Path, int], object] | None = None) -> None:
-        """`on_saved` is given each file and its seed."""
-        self._folder = NumberedFolder(Path(folder))
+    def __init__(self, write: Callable[[Picture], Path], on_saved: Callable[[Path, int], object]) -> None:
+        """`on_saved` is given each file that `write` has made, and its seed."""
+        self._write = write
         self._on_saved = on_saved
         self._thread = ThreadPoolExecutor(1)
         self._last: Future[None] | None = None
@@ -36,24 +36,4 @@ class Saver:
 
     def _save(self, pictures: Sequence[Picture]) -> None:
         for picture in pictures:
-            path = self._write(picture)
-            if self._on_saved:
-                self._on_saved(path, picture.settings["request"]["seed"])
-
-    def _write(self, picture: Picture) -> Path:
-        return self._folder.add(picture.png())
-
-
-class NamedSaver(Saver):
-    """The first picture gets the name `file`, and later ones that name with -2, -3 and so on."""
-
-    def __init__(self, file: Path, on_saved: Callable[[Path, int], object] | None = None) -> None:
-        super().__init__(file.parent, on_saved)
-        self._file = file
-        self._count = 0
-
-    def _write(self, picture: Picture) -> Path:
-        self._count += 1
-        path = numbered_name(self._file, self._count)
-        picture.write(path)
-        return path
+            self._on_saved(self._write(picture), picture.settings["request"]["seed"])

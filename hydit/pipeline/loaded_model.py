@@ -132,9 +132,10 @@ class LoadedModel:
             log.info("%s also holds %s, which --dit-weight does not read.", files.dit.name, parts)
         self.conditioner.change({})  # It may still hold the last model's LoRAs.
         if loaded is None:
-            measure = partial(
-                files.family.calibrate, self.conditioner, config, config.precision, config.defaults.prompts
-            )
+
+            def measure() -> Scales:
+                return self.conditioner.calibrate(config, config.precision, config.defaults.prompts)
+
             loaded = _upload(config, calibrated(config.settings, files.read_checkpoint(), config.precision, measure))
         return ActiveAdapters(AdapterReader(files, config.checkpoint), loaded, self.conditioner)
 

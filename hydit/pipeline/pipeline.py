@@ -19,7 +19,7 @@ from hydit.components.memory import card_bytes
 from hydit.errors import InputError
 from hydit.host.devices import describe, device_guard, enough_memory, resolve_device, synchronize
 from hydit.host.file_index import remember_places
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.models.adapters import AdapterIndex
 from hydit.models.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 from hydit.models.places import changed_loras, remember_model
@@ -204,26 +204,16 @@ class Pipeline:
         if self.config.defaults.is_far(job.size):
             sizes = ", ".join(f"{height}x{width}" for height, width in self.config.defaults.sizes)
             size = "{}x{}".format(*job.size)
-            log.warning(
-                Message(
-                    "{size} is far from the trained sizes and may look poor. Good ones: {sizes}.",
-                    size=size,
-                    sizes=sizes,
-                )
-            )
+            warn("{size} is far from the trained sizes and may look poor. Good ones: {sizes}.", size=size, sizes=sizes)
         tuned_on = self.config.preset.dit_digest
         if tuned_on not in (None, self.config.identity["dit"]) and tuned_on != self.config.setup("", 1).identity["dit"]:
-            log.warning(
-                Message(
-                    "The preset {preset} was tuned on other weights; check it with `hydit verify`.",
-                    preset=self.config.settings.preset,
-                )
+            warn(
+                "The preset {preset} was tuned on other weights; check it with `hydit verify`.",
+                preset=self.config.settings.preset,
             )
         family = self.config.files.family
         if not family.features.weights_words and (has_weights(job.prompt) or has_weights(job.negative)):
-            log.warning(
-                Message("{family} cannot weight words, so it reads the prompt without its weights.", family=family.name)
-            )
+            warn("{family} cannot weight words, so it reads the prompt without its weights.", family=family.name)
         note = self.config.files.card.vocabulary_note(f"{bare(job.prompt)} {bare(job.negative)}")
         if note:
             log.warning(note)

@@ -73,27 +73,17 @@ def join_sides(values: Values) -> dict[str, Any]:
     return joined
 
 
-def request_arguments(values: Values) -> dict[str, Any]:
-    """Return the keyword arguments for a `Request`."""
-    arguments = _arguments_of(None, values)
-    for group, record in GROUPS.items():
-        members = _arguments_of(group, values)
-        if members:
-            _require_image(group, members)
-            arguments[group] = record(**members)
+def request_arguments(values: Values, known: Mapping[str, Field] = BY_COLUMN) -> dict[str, Any]:
+    """Return the keyword arguments for a `Request`, from values that have the names of the `known` fields."""
+    records: dict[str | None, dict[str, Any]] = {None: {}}
+    names = {}
+    for name, field in known.items():
+        names[field.group, field.name] = field.option.flag if known is BY_COLUMN else name
+        if name in values:
+            records.setdefault(field.group, {})[field.name] = values[name]
+    arguments = records.pop(None)
+    for group, members in records.items():
+        if "image" not in members:
+            raise InputError(f"{names[group, next(iter(members))]} needs a picture; give {names[group, 'image']} too")
+        arguments[str(group)] = GROUPS[str(group)](**members)
     return arguments
-
-
-def _arguments_of(group: str | None, values: Values) -> dict[str, Any]:
-    arguments = {}
-    for column, field in BY_COLUMN.items():
-        if field.group == group and column in values:
-            arguments[field.name] = values[column]
-    return arguments
-
-
-def _require_image(group: str, members: Mapping[str, Any]) -> None:
-    if "image" not in members:
-        flags = {field.name: field.option.flag for field in FIELDS if field.group == group}
-        given = next(iter(members))
-        raise InputError(f"{flags[given]} needs a picture; give {flags['image']} too")

@@ -132,17 +132,20 @@ def _plain_digits(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Integer(Kind):
-    low: int
-    high: int
-    json_type = int
-    form = "a whole number"
+class Range(Kind):
+    low: float
+    high: float
 
     def check(self, what: str, value: Any) -> None:
         require_range(what, value, self.low, self.high)
 
     def limits(self) -> str:
         return f"From {self.low} to {self.high}."
+
+
+class Integer(Range):
+    json_type = int
+    form = "a whole number"
 
     def flag_options(self) -> dict[str, Any]:
         return {"type": int, "metavar": "N"}
@@ -152,18 +155,9 @@ class Integer(Kind):
         return int(re.sub(r"[.,]00?$", "", _plain_digits(text)))
 
 
-@dataclass(frozen=True)
-class Number(Kind):
-    low: float
-    high: float
+class Number(Range):
     json_type = float
     form = "a number"
-
-    def check(self, what: str, value: Any) -> None:
-        require_range(what, value, self.low, self.high)
-
-    def limits(self) -> str:
-        return f"From {self.low} to {self.high}."
 
     def flag_options(self) -> dict[str, Any]:
         return {"type": float, "metavar": "X"}
@@ -175,12 +169,9 @@ class Number(Kind):
         return float(text.replace(",", "."))
 
 
-@dataclass(frozen=True)
-class Pair(Kind):
+class Pair(Range):
     """Two whole numbers. One stands for both."""
 
-    low: int
-    high: int
     json_type = list[int]
     form = "two whole numbers, as in 768x1280"
 
@@ -276,19 +267,27 @@ class PictureFile(File):
     """In Python, a PIL image too. The APIs take the file's bytes."""
 
 
-class PictureFiles(Kind):
-    """A list of what `PictureFile` takes. In a cell, a | stands between them."""
+class ListOf(Kind):
+    """In a cell, a | stands between the items."""
 
     json_type = list[str]
+    limit: int
 
     def check(self, what: str, value: Any) -> None:
-        if not isinstance(value, tuple | list) or len(value) > MAX_EDITED:
+        if not isinstance(value, tuple | list) or len(value) > self.limit:
+            shown = str(value)[:80]
             raise InputError(
-                "{what} are {value!r}; give a list of at most {max_edited}",
-                what=what,
-                value=str(value)[:80],
-                max_edited=MAX_EDITED,
+                "{what} are {value!r}; give a list of at most {limit}", what=what, value=shown, limit=self.limit
             )
+
+    def from_cell(self, text: str) -> list[str]:
+        return [part.strip() for part in text.split("|")]
+
+
+class PictureFiles(ListOf):
+    """A list of what `PictureFile` takes."""
+
+    limit = MAX_EDITED
 
     def limits(self) -> str:
         return f"Up to {MAX_EDITED} files, each in base64 or a data URL."
@@ -296,24 +295,12 @@ class PictureFiles(Kind):
     def flag_options(self) -> dict[str, Any]:
         return {"type": Path, "nargs": "+", "action": "extend", "metavar": "PICTURE"}
 
-    def from_cell(self, text: str) -> list[str]:
-        return [part.strip() for part in text.split("|")]
-
     def from_list(self, cell: list[Any]) -> list[str]:
         return list(map(str, cell))
 
 
-class LoraList(Kind):
-    json_type = list[str]
-
-    def check(self, what: str, value: Any) -> None:
-        if not isinstance(value, tuple | list) or len(value) > MAX_LORAS:
-            raise InputError(
-                "{what} are {value!r}; give a list of at most {max_loras}",
-                what=what,
-                value=str(value)[:80],
-                max_loras=MAX_LORAS,
-            )
+class LoraList(ListOf):
+    limit = MAX_LORAS
 
     def flag_options(self) -> dict[str, Any]:
         return {"action": "append", "metavar": "PATH[:STRENGTH]"}
@@ -322,9 +309,7 @@ class LoraList(Kind):
         return [] if value == [NOTHING] else value
 
     def from_cell(self, text: str) -> list[str]:
-        if text.lower() == NOTHING:
-            return []
-        return [part.strip() for part in text.split("|")]
+        return [] if text.lower() == NOTHING else super().from_cell(text)
 
     def from_list(self, cell: list[Any]) -> list[Any]:
         return cell

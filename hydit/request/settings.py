@@ -20,6 +20,15 @@ PROFILES = ("auto", "fixed", "dynamic")
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
 SPACINGS = ("leading", "trailing", "linspace")
+SETTING_FLAGS = {
+    "mode": "infer-mode",
+    "attention": "trt-attention",
+    "vae": "trt-vae",
+    "profiles": "trt-profiles",
+    "engine_dir": "engine-dir",
+    **{name: name for name in ("precision", "preset", "scales", "device")},
+}
+"""For each field of `Settings` that takes a value on the command line, its flag without the dashes."""
 SCHEDULE_OPTIONS = {
     "beta_start": "beta_start",
     "beta_end": "beta_end",

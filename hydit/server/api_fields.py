@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from hydit.errors import InputError
-from hydit.request.fields import BY_API_NAME
+from hydit.request.fields import BY_API_NAME, request_arguments
 from hydit.request.kinds import PictureFile
 from hydit.request.request import Request
-from hydit.request.table import GROUPS
 
 API_DEFAULTS: dict[str, Any] = {"seed": -1}
 """Where the APIs differ from `Request`."""
@@ -31,19 +30,12 @@ def picture_bytes(name: str, text: str) -> bytes:
 
 def make_request(values: Mapping[str, Any]) -> Request:
     """`values` go by `Field.api_name`, and None is the same as no value."""
-    records: dict[str | None, dict[str, Any]] = {None: dict(API_DEFAULTS), **{group: {} for group in GROUPS}}
+    given = dict(API_DEFAULTS)
     for name, value in values.items():
         if name in PICTURE_FIELDS and value is not None and not isinstance(value, bytes):
             value = picture_bytes(name, str(value))
         if name == "edit" and isinstance(value, list):
             value = [one if isinstance(one, bytes) else picture_bytes(name, str(one)) for one in value]
         if value is not None or name == "prompt":
-            field = BY_API_NAME[name]
-            records[field.group][field.name] = value
-    arguments = records[None]
-    for group, record in GROUPS.items():
-        if records[group] and "image" not in records[group]:
-            raise InputError(f"{group}_{next(iter(records[group]))} needs a picture; give {group}_image too")
-        if records[group]:
-            arguments[group] = record(**records[group])
-    return Request(**arguments)
+            given[name] = value
+    return Request(**request_arguments(given, BY_API_NAME))

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hydit.components.rewriting import enhance
-from hydit.host.activity import activity
-from hydit.messages import Message
+from hydit.host.activity import announce
 from hydit.models.locate import ModelFiles
 from hydit.pictures.png import Picture
 from hydit.pipeline import Pipeline
@@ -31,7 +30,7 @@ def make_pictures(run: WorkerRequest, preview: bool, pipeline: Pipeline, monitor
     if (files, mode, preset) != (config.files, config.settings.mode, config.settings.preset):
         pipeline.switch(files, mode=mode, preset=preset)
     if rewriter:
-        activity.info(Message("Rewriting the prompt ..."))
+        announce("Rewriting the prompt ...")
         request = enhance(request, rewriter, str(pipeline.device))
     monitor.check()
     result = pipeline.generate(request, monitor.advance, monitor.show if preview else None)
@@ -50,7 +49,7 @@ def warm_up(requests: Sequence[Request], pipeline: Pipeline, monitor: RunMonitor
         raise _Prepared
 
     for request in reversed(requests):
-        activity.info(Message("Warming up {size} ...", size="{}x{}".format(*pipeline.resolve(request).size)))
+        announce("Warming up {size} ...", size="{}x{}".format(*pipeline.resolve(request).size))
         monitor.check()
         with suppress(_Prepared):
             pipeline.generate(request, stop_at_first_step)

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -151,19 +151,8 @@ class Epilogues(NamedTuple):
 NO_EPILOGUES = Epilogues()
 
 
-class NormedAttention(Protocol):
-    """What `normed_attention` does, by any means."""
-
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        query_norm: HeadNorm,
-        key_norm: HeadNorm | None = None,
-        quantization: OutputQuantization | None = None,
-        epilogues: Epilogues = NO_EPILOGUES,
-    ) -> Tensor: ...
+NormedAttention = Callable[..., Tensor]
+"""What `normed_attention` does, by any means."""
 
 
 def normed_attention(

@@ -161,10 +161,10 @@ def _triton() -> LevelAndText:
         return NOTE, missing_toolchain() or Message(
             "installed, with a C compiler and Python.h; running a kernel needs a GPU"
         )
-    with backend_failures("fa"), side_stream():
+    with backend_failures("fa"), side_stream(), tempfile.TemporaryDirectory() as folder:
         from hydit.backends.fused.backend import FusedBackend
 
-        backend = FusedBackend()
+        backend = FusedBackend(Path(folder))
         backend.runner(_demo_dit(), 2, 256)
     missing = missing_toolchain()
     if missing:

@@ -130,6 +130,9 @@ def encoder_shapes(class_name: str, folder: Path) -> Shapes:
     model_class = getattr(transformers, class_name)
     with reading(folder), torch.device("meta"):
         config = model_class.config_class.from_pretrained(folder, local_files_only=True)
-        encoder = model_class(config).encoder
-    parameters = encoder.named_parameters(prefix="encoder")
+        return layer_shapes(model_class(config))
+
+
+def layer_shapes(model: Any) -> Shapes:
+    parameters = model.encoder.named_parameters(prefix="encoder")
     return {name: tuple(tensor.shape) for name, tensor in parameters if "embed_tokens" not in name}

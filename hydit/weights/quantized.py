@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,23 @@ def formats_in_header(path: Path) -> dict[str, Tensor]:
     return {layer + _COMFY: torch.tensor(text, dtype=torch.uint8) for layer, text in encoded.items()}
 
 
-class Dequantized(Mapping[str, Tensor]):
-    """A state dict of plain tensors. Each is worked out when it is asked for."""
+class LazyWeights(Mapping[str, Tensor]):
+    """A state dict whose tensors are worked out when they are asked for, so that they are never all in memory."""
+
+    names: Collection[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class Dequantized(LazyWeights):
+    """A state dict of plain tensors."""
 
     def __init__(self, state: Weights, source: object) -> None:
         """This raises an InputError that names `source` if the weights are quantised in any other way."""
@@ -71,6 +86,7 @@ class Dequantized(Mapping[str, Tensor]):
                 self._gguf[stem] = tensor.tolist()
             elif not name.endswith(_FOR_FP8_KERNELS):
                 self._stored[name] = tensor
+        self.names = self._stored
         self._rotation_groups = {
             name: self._rotation_group(name)
             for name, tensor in self._stored.items()
@@ -105,15 +121,6 @@ class Dequantized(Mapping[str, Tensor]):
         if self._rotation_groups.get(name):
             return _from_convrot(tensor, scale, self._rotation_groups[name])
         return tensor.to(torch.float32) * scale
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
 
     def _rotation_group(self, name: str) -> int:
         """Return the group in which ComfyUI rotated an integer weight, or 0. Without its word, that is unknown."""

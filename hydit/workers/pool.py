@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from hydit.errors import HyditError, InputError, StoppedError, first_line
 from hydit.host.files import HOME_VARIABLE, home
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.pipeline import Pipeline
 from hydit.workers.local import PipelineInfo, RunMonitor, RunState, Value, Work
 
@@ -135,7 +135,7 @@ class RayWorkerPool:
                 return self._run_on(actor, work, monitor)
             except RayError as error:
                 cause = first_line(error)
-                log.warning(Message("A worker died. Starting another."))
+                warn("A worker died. Starting another.")
                 self._ready.discard(actor)
                 ray.kill(actor)
                 self._start_worker()
@@ -160,7 +160,7 @@ class RayWorkerPool:
             self._last_warning = time.monotonic()
         elif time.monotonic() - self._last_warning > PATIENCE_SECONDS:
             self._last_warning = time.monotonic()
-            log.warning(Message("No worker is ready yet: they are loading, or the cluster has no GPU free."))
+            warn("No worker is ready yet: they are loading, or the cluster has no GPU free.")
 
     def _run_on(self, actor: Any, work: Work[Value], monitor: RunMonitor) -> Value:
         token = uuid.uuid4().hex

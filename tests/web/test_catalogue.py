@@ -27,7 +27,7 @@ OUT_OF_REACH = re.compile(
 """The command line, the APIs, and what runs before a server starts. A new module is within reach until it is here."""
 SPEAKS = re.compile(
     r"(?<!Value)(?<!Key)(?<!Type)(?<!Assertion)(?<!Runtime)(?<!Attribute)(?<!Http)(?<!Memory)Error$"
-    r"|^Message$|\b_?say$|log\.warning$|activity\.info$"
+    r"|^(Message|warn|announce)$|\b_?say$|log\.warning$"
 )
 
 
@@ -61,7 +61,7 @@ def test_each_message_has_a_translation_with_the_same_fields_and_none_is_spare()
 def test_no_message_is_put_together_before_it_can_be_translated():
     def is_finished(call):
         first = call.args[0]
-        is_logged_text = re.search("warning|info", ast.unparse(call.func)) and isinstance(first, ast.Constant)
+        is_logged_text = "warning" in ast.unparse(call.func) and isinstance(first, ast.Constant)
         values = [keyword.value for keyword in call.keywords]
         has_words = any(isinstance(one, ast.Constant) and " " in str(one.value) for one in values)
         return isinstance(first, ast.JoinedStr | ast.BinOp) or is_logged_text or has_words

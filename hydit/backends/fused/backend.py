@@ -50,8 +50,8 @@ class FusedBackend(Backend):
     name = "fa"
     graphs = True
 
-    def __init__(self, folder: Path | None = None) -> None:
-        """`folder` keeps the results of checks for later processes, and the Hopper kernel, which needs it."""
+    def __init__(self, folder: Path) -> None:
+        """`folder` keeps the results of checks for later processes, and the Hopper kernel."""
         super().__init__()
         self.library += f", Triton {triton.__version__}"
         self._folder = folder
@@ -81,14 +81,11 @@ class FusedBackend(Backend):
                 yield Variant(self, f"{self.name} with {name}", self.code(dit), load)
             return
         is_suited = choice.suits(dit, torch.device("cuda", torch.cuda.current_device()))
-        if folder and is_suited and choice.is_fastest(folder, dit, shape):
+        if is_suited and choice.is_fastest(folder, dit, shape):
             run = partial(run_fused, attention=choice.load_attention(folder))
             load = partial(self._checked, run, choice.TITLE, dit, shape)
             yield Variant(self, f"{self.name} with {choice.TITLE}", self.code(dit), load)
         yield Variant(self, self.name, self.code(dit), partial(self._checked, run_fused, PYTORCH_ATTENTION, dit, shape))
-
-    def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
-        return next(self.variants(dit, batch, tokens)).load()
 
     def _checked(self, run: Runner, attention: str, dit: DiT, shape: tuple[int, int]) -> Runner:
         examples = {}  # One for each stage and mix of precisions.

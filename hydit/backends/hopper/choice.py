@@ -1,6 +1,5 @@
 """Whether the kernel runs a shape: it must suit the GPU, compile, agree with float32, and beat PyTorch's."""
 
-import logging
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hydit.backends.base import backend_failures
+from hydit.backends.base import ruling_out
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.hopper import HEAD_SIZE, kernel_digest
 from hydit.backends.probes import TOLERANCES, relative_error
@@ -17,14 +16,11 @@ from hydit.components.graphs import time_ms
 from hydit.errors import EngineError
 from hydit.host.devices import describe
 from hydit.host.gpu import HOPPER
-from hydit.messages import Message
 from hydit.stages.layers import HeadNorm, normed_attention
 from hydit.stages.stage import DiT
 
 if TYPE_CHECKING:
     from hydit.backends.hopper.attention import HopperAttention
-
-log = logging.getLogger(__name__)
 
 
 def suits(dit: DiT, device: torch.device | None) -> bool:
@@ -50,14 +46,11 @@ def is_fastest(engine_dir: Path, dit: DiT, shape: tuple[int, int]) -> bool:
     """
     device = torch.device("cuda", torch.cuda.current_device())
     key = [TITLE, kernel_digest(), describe(device), torch.__version__, dit.sizes["heads"], dit.dtype, shape]
-    try:
-        with backend_failures("hopper"):
-            times = remembered(engine_dir, key, partial(_check_and_time, engine_dir, dit, shape, device))
-    except EngineError as error:
-        log.warning(Message("{title} is ruled out: {error}", title=TITLE, error=error))
-        return False
-    torch.cuda.empty_cache()
-    return min(times, key=times.__getitem__) == TITLE
+    with ruling_out(TITLE):
+        times = remembered(engine_dir, key, partial(_check_and_time, engine_dir, dit, shape, device))
+        torch.cuda.empty_cache()
+        return min(times, key=times.__getitem__) == TITLE
+    return False
 
 
 def _check_and_time(engine_dir: Path, dit: DiT, shape: tuple[int, int], device: torch.device) -> dict[str, float]:

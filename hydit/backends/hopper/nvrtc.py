@@ -13,10 +13,9 @@ from cuda.bindings import driver, nvrtc
 
 from hydit.backends.hopper import CUBINS, kernel_digest
 from hydit.errors import EngineError
-from hydit.host.files import write_atomically
+from hydit.host.files import read_sealed, write_sealed
 
 SOURCES = Path(__file__).parent
-CHECKSUM_BYTES = 32
 
 Grid = tuple[int, int, int]
 
@@ -49,13 +48,11 @@ def compile_cubin(file_name: str, macros: Mapping[str, object]) -> tuple[bytes, 
 
 
 def cached_cubin(path: Path, file_name: str, macros: Mapping[str, object]) -> bytes:
-    """It is machine code, so a damaged one is never used."""
-    stored = path.read_bytes() if path.is_file() else b""
-    cubin = stored[CHECKSUM_BYTES:]
-    if stored[:CHECKSUM_BYTES] != hashlib.sha256(cubin).digest():
+    cubin = read_sealed(path)
+    if cubin is None:
         cubin, _ = compile_cubin(file_name, macros)
         with suppress(OSError):  # The folder may be read-only.
-            write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
+            write_sealed(path, cubin)
     return cubin
 
 

@@ -37,7 +37,7 @@ from hydit.components.graphs import side_stream, time_ms
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError, is_out_of_memory
 from hydit.host.devices import device_guard
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size
 from hydit.stages.stage import DiT
@@ -100,11 +100,6 @@ class TensorRTBackend(Backend):
     def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
         if not self._has_decoder(vae, size) and self._decodes_in_engine(size):
             self._builder.start([(decoder_signature(vae, size), ONE_SHAPE)])
-
-    def runner(self, dit: DiT, batch: int, tokens: int) -> EngineRunner:
-        runner = next(self.variants(dit, batch, tokens)).load()
-        assert isinstance(runner, EngineRunner)
-        return runner
 
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         shape = (batch, tokens)
@@ -199,9 +194,7 @@ class TensorRTBackend(Backend):
                 except (EngineError, InputError) as error:
                     if is_out_of_memory(error) or (attention == attentions[-1] and not times):
                         raise
-                    log.warning(
-                        Message("--trt-attention {attention} is ruled out: {error}", attention=attention, error=error)
-                    )
+                    warn("--trt-attention {attention} is ruled out: {error}", attention=attention, error=error)
             return times
 
         key = attention_timing_key(self._builder, self.settings.attention, dit, ranges, shape)

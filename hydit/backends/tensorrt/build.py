@@ -20,10 +20,10 @@ from hydit.backends.tensorrt.store import EngineSpec, Store
 from hydit.backends.tensorrt.worker import Outcome, Task
 from hydit.components.precision import DTYPES
 from hydit.errors import BuildError, EngineError, InputError
-from hydit.host.activity import activity, report_progress
+from hydit.host.activity import announce, report_progress
 from hydit.host.files import require_writable
 from hydit.host.installation import tensorrt_command
-from hydit.messages import Message
+from hydit.messages import warn
 from hydit.stages.eight_bit import FORMATS
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class Builder:
         try:
             self.ensure(engines)
         except BuildError as error:
-            log.warning(Message("{consequence}, because {error}", consequence=consequence, error=error))
+            warn("{consequence}, because {error}", consequence=consequence, error=error)
             return False
         return True
 
@@ -152,11 +152,8 @@ class Builder:
         for engine in engines:
             self.store.require_not_newer(self.spec(*engine).name)
         require_writable(self.store.folder, "--engine-dir")
-        activity.info(
-            Message(
-                "Building engines for {command} ...",
-                command=", ".join((signature.stage.name for signature, _ in engines)),
-            )
+        announce(
+            "Building engines for {command} ...", command=", ".join((signature.stage.name for signature, _ in engines))
         )
         may_compile = self.library.is_rtx and self.has_room_on_gpu()
         for signature, ranges in sorted(engines, key=lambda engine: engine[0].stage.is_light):

@@ -3,7 +3,6 @@
 Each size has an engine of its own: a dynamic one is four times as large, and takes twice as long to build.
 """
 
-import logging
 from functools import partial
 
 import torch
@@ -19,12 +18,10 @@ from hydit.components.graphs import side_stream, time_once_ms
 from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError
-from hydit.messages import Message
+from hydit.messages import Message, warn
 from hydit.request.sizes import Size
 from hydit.stages.stage import Outputs
 from hydit.weights.digests import tensor_digest
-
-log = logging.getLogger(__name__)
 
 # TensorRT cannot fuse the decoder's attention, whose memory grows with the square of the area.
 MAX_AREA = 1280 * 1280
@@ -71,7 +68,7 @@ def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Si
             return vae
         engine = _engine_decoder(loader, signature, vae, size)
     except EngineError as error:
-        log.warning(Message("{without_engine}, because {error}", without_engine=WITHOUT_ENGINE, error=error))
+        warn("{without_engine}, because {error}", without_engine=WITHOUT_ENGINE, error=error)
         return vae
 
     decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}

@@ -1,15 +1,12 @@
 """From an ONNX graph to a plan, and from a plan to an engine, through Polygraphy. None of it needs PyTorch."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hydit.backends.findings import alone_on_gpu
 from hydit.backends.tensorrt.library import Library, checked, reporting
 from hydit.backends.tensorrt.store import EngineSpec, Store, digest
-from hydit.messages import Message
-
-log = logging.getLogger(__name__)
+from hydit.messages import warn
 
 TURING = (7, 5)
 TURING_TARGET = "Turing"
@@ -86,12 +83,10 @@ class LoadedPlan:
             try:
                 self.store.write_kernels(self.name, kernels)
             except OSError as error:
-                log.warning(
-                    Message(
-                        "The next start will compile again: cannot write to {folder} ({error}).",
-                        folder=self.store.folder,
-                        error=error,
-                    )
+                warn(
+                    "The next start will compile again: cannot write to {folder} ({error}).",
+                    folder=self.store.folder,
+                    error=error,
                 )
 
 

@@ -13,9 +13,9 @@ from typing import Any, get_origin
 from filelock import FileLock
 
 from hydit.errors import InputError, NewerFormatError
-from hydit.host.files import require_writable, write_atomically
+from hydit.host.files import read_sealed, require_writable, write_atomically, write_sealed
 from hydit.host.records import read_record, write_record
-from hydit.messages import Message
+from hydit.messages import Message, warn
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class Store:
                 return False
             self.require_not_newer(spec.name)
             if any((self.folder / f"{spec.name}{suffix}").exists() for suffix in ENGINE_SUFFIXES):
-                log.warning(Message("Rebuilding the damaged engine {spec}: {damage}.", spec=spec.name, damage=damage))
+                warn("Rebuilding the damaged engine {spec}: {damage}.", spec=spec.name, damage=damage)
             else:
                 self._say_if_stale(spec)
             plan = build()
@@ -180,15 +180,11 @@ class Store:
         return graph
 
     def read_kernels(self, name: str) -> bytes | None:
-        """TensorRT-RTX's runtime cache. It holds machine code, so a damaged one is never handed over."""
-        path = self.folder / f"{name}.kernels"
-        data = path.read_bytes() if path.is_file() else b""
-        checksum = data[:64]
-        kernels = data[64:]
-        return kernels if checksum == digest(kernels).encode() else None
+        """Return TensorRT-RTX's runtime cache for an engine."""
+        return read_sealed(self.folder / f"{name}.kernels")
 
     def write_kernels(self, name: str, kernels: bytes) -> None:
-        write_atomically(self.folder / f"{name}.kernels", digest(kernels).encode() + kernels)
+        write_sealed(self.folder / f"{name}.kernels", kernels)
 
     def lock(self, name: str) -> FileLock:
         return FileLock(self.folder / ".locks" / name)

@@ -7,9 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.files import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, MODELS, OWNER, UPSTREAM
-from hydit.families.protocol import Conditioner, Family, VaeKind
+from hydit.families.protocol import Family, VaeKind
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults, Features, Memory
 from hydit.request.presets import Preset, Skipping
@@ -19,11 +18,7 @@ from hydit.request.table import SAMPLERS, RequestFields
 
 if TYPE_CHECKING:
     from hydit.models.locate import ModelFiles
-    from hydit.pipeline.config import ModelConfig
     from hydit.request.request import Job
-    from hydit.stages.layers import Weights
-    from hydit.weights.checkpoint import Checkpoint
-    from hydit.weights.scales import Scales
 
 BERT = "bert"
 T5 = "t5"
@@ -95,20 +90,8 @@ class HunyuanFamily(Family):
     is_flow_matching = False
     vae = VaeKind("AutoencoderKL", channels=4)
 
-    def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
-        return self.part("checkpoint").from_state(state, source)
-
-    def released_checkpoint(self) -> "Checkpoint":
-        return self.part("checkpoint").HunyuanCheckpoint(Architecture(), {})
-
-    def load_conditioner(self, config: "ModelConfig") -> Conditioner:
-        return self.part("conditioner").HunyuanConditioner(config)
-
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         return {"guidance_scale": job.guidance, "use_resolution_binning": False}
-
-    def calibrate(self, conditioner: Any, config: "ModelConfig", precision: str, prompts: Sequence[str]) -> "Scales":
-        return conditioner.calibrate(config, precision, prompts)
 
     def defaults_of(self, files: "ModelFiles") -> Defaults:
         origin = files.card.repository or str(files.root.resolve())

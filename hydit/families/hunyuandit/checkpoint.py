@@ -167,6 +167,8 @@ class HunyuanCheckpoint(Checkpoint):
     arch: Architecture
 
     family = FAMILY
+    architecture = Architecture
+    from_state = staticmethod(from_state)
 
     @property
     def text_sizes(self) -> Architecture:
@@ -235,3 +237,6 @@ class HunyuanCheckpoint(Checkpoint):
 
     def with_reference_stages(self, dit: HunyuanDiT) -> HunyuanDiT:
         return HunyuanDiT(self.arch, dit.weights, ip_adapter=dit)
+
+
+CHECKPOINT = HunyuanCheckpoint

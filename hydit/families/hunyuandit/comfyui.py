@@ -14,11 +14,9 @@ from hydit.families.hunyuandit.dit import rotary_tables
 from hydit.families.hunyuandit.hosted import Extras, HostedHunyuanDiT, require_residuals
 from hydit.integrations.comfyui.stand_in import StandIn
 from hydit.integrations.comfyui.unsupported import require_plain_call
+from hydit.integrations.hosted import predict_in_parts
 from hydit.request.settings import Settings
-from hydit.request.sizes import MAX_IMAGES
 from hydit.stages.layers import Weights
-
-MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit. A larger batch runs in parts.
 
 
 class DiffusionModel(StandIn):
@@ -61,11 +59,7 @@ class DiffusionModel(StandIn):
         samples = tuple(residual.expand(len(x), -1, -1) for residual in residuals)
         conditioning = conditioning._replace(rotary=self._rotary_for(latents, dit.arch.head_size), residuals=samples)
         denoiser = self.hosted.denoiser(conditioning.text_k.shape[2], Extras())
-        outputs = []
-        for start in range(0, len(x), MAX_BATCH):
-            rows = slice(start, start + MAX_BATCH)
-            outputs.append(denoiser(latents[rows], t[rows].float(), conditioning.rows(rows)).output)
-        return torch.cat(outputs)[:, :LATENT_CHANNELS, :height, :width]
+        return predict_in_parts(denoiser, latents, t.float(), conditioning)[:, :LATENT_CHANNELS, :height, :width]
 
     def _rotary_for(self, latents: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
         grid = (latents.shape[2] // PATCH, latents.shape[3] // PATCH)

@@ -52,7 +52,7 @@ class _EmbeddedReference(NamedTuple):
     embedding: Tensor
 
 
-class HunyuanConditioner:
+class Conditioner:
     def __init__(self, config: ModelConfig) -> None:
         self.encoders = TextEncoders(config.files, config.checkpoint.arch, config.device, config.dtype, config.low_vram)
         self._low_vram = config.low_vram

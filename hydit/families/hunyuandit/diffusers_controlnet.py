@@ -1,6 +1,7 @@
 """A ControlNet whose blocks run inside the accelerated transformer's step, on its engines and in its CUDA graph."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -78,32 +79,22 @@ class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
         return HunyuanControlNetOutput(controlnet_block_samples=samples) if return_dict else (samples,)
 
 
+@dataclass(eq=False)
 class DeferredSamples(Sequence[Tensor]):
     """A call of the ControlNet, for the transformer to make. For any other reader, PyTorch works the samples out."""
 
-    def __init__(
-        self,
-        model: AcceleratedControlNet,
-        latents: Tensor,
-        timestep: Tensor,
-        hint: Tensor,
-        scale: float,
-        text: TextEmbeddings,
-        sizes: Tensor | None,
-        rotary: tuple[Tensor, Tensor],
-    ) -> None:
-        self.model = model
-        self.text = text
-        self.sizes = sizes
-        self._latents = latents
-        self._timestep = timestep
-        self._hint = hint
-        self._scale = scale
-        self._rotary = rotary
+    model: AcceleratedControlNet
+    latents: Tensor
+    timestep: Tensor
+    hint: Tensor
+    scale: float
+    text: TextEmbeddings
+    sizes: Tensor | None
+    rotary: tuple[Tensor, Tensor]
 
     def inputs(self, network: ControlNet, conditioning: HunyuanConditioning) -> ControlNetInputs:
-        hint = embed_hint(network, self._hint).expand(len(self._latents), -1, -1)
-        return ControlNetInputs(conditioning, hint, hint.new_full((network.arch.skips,), self._scale))
+        hint = embed_hint(network, self.hint).expand(len(self.latents), -1, -1)
+        return ControlNetInputs(conditioning, hint, hint.new_full((network.arch.skips,), self.scale))
 
     @property
     def was_read(self) -> bool:
@@ -112,10 +103,10 @@ class DeferredSamples(Sequence[Tensor]):
 
     @cached_property
     def _samples(self) -> list[Tensor]:
-        network = self.model.network(self._latents.device, self._latents.dtype)
+        network = self.model.network(self.latents.device, self.latents.dtype)
         inputs = self.inputs(network, condition(network, self.text, self.sizes))
-        timesteps = self._timestep.float().expand(len(self._latents))
-        return list(network.residuals(run_eagerly, patchify(self._latents), timesteps, inputs, self._rotary))
+        timesteps = self.timestep.float().expand(len(self.latents))
+        return list(network.residuals(run_eagerly, patchify(self.latents), timesteps, inputs, self.rotary))
 
     def pop(self) -> Tensor:
         """The stock transformer takes them so."""

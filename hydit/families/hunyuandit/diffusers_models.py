@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 from weakref import proxy
 
 import torch
@@ -100,6 +100,37 @@ class Transformer(HostedTransformer, ModelMixin, AttentionMixin, ConfigMixin):
         self.hold(state)
         self.host(HostedHunyuanDiT(checkpoint, settings, encode))
 
+    @classmethod
+    def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
+        """Return what takes the place of the pipeline's `stock` transformer. Its ControlNet is replaced here."""
+        require_supported_config(stock.config, "pipe.transformer")
+        state = stock.state_dict() if isinstance(stock, cls) else host_state(stock, "pipe.transformer")
+        perturbation_of(stock)
+        has_encoders = pipe.text_encoder is not None and pipe.text_encoder_2 is not None
+        encode = partial(_encode, proxy(pipe)) if has_encoders else None
+        transformer = cls(state, "pipe.transformer", settings, encode)
+        transformer.place(stock.device, stock.dtype)
+        controlnet = uncompiled(getattr(pipe, "controlnet", None))
+        if type(controlnet) is HunyuanDiT2DControlNetModel:
+            perturbation_of(controlnet)
+            pipe.controlnet = AcceleratedControlNet(controlnet, transformer.arch)
+        elif controlnet is not None and not isinstance(controlnet, AcceleratedControlNet):
+            kind = type(controlnet).__name__
+            log.warning("The pipeline's %s stays diffusers' own; hydit accelerates a single one.", kind)
+        return transformer
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint, source: str, settings: Settings) -> Self:
+        """The tensors are copied, since their file may be saved anew."""
+        state = {name: tensor.clone() for name, tensor in to_diffusers(checkpoint.weights).items()}
+        return cls(state, source, settings)
+
+    @staticmethod
+    def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
+        """Return the blocks of diffusers' own transformer, in their fastest form."""
+        stock.fuse_qkv_projections()
+        return list(stock.blocks)
+
     def take_state(self, state: Weights) -> None:
         self.unload()
         self.hosted.checkpoint = from_state(state, "the state dict")
@@ -184,34 +215,3 @@ def _encode(pipe: Any, negative: str, prompt: str) -> TextEmbeddings:
         )
         columns += [torch.cat([negative_states, states]), torch.cat([negative_mask, mask])]
     return TextEmbeddings(*columns)
-
-
-def accelerate_models(pipe: Any, stock: Any, settings: Settings) -> Transformer:
-    """Return what takes the place of the pipeline's `stock` transformer. Its ControlNet is replaced here."""
-    require_supported_config(stock.config, "pipe.transformer")
-    state = stock.state_dict() if isinstance(stock, Transformer) else host_state(stock, "pipe.transformer")
-    perturbation_of(stock)
-    has_encoders = pipe.text_encoder is not None and pipe.text_encoder_2 is not None
-    encode = partial(_encode, proxy(pipe)) if has_encoders else None
-    transformer = Transformer(state, "pipe.transformer", settings, encode)
-    transformer.place(stock.device, stock.dtype)
-    controlnet = uncompiled(getattr(pipe, "controlnet", None))
-    if type(controlnet) is HunyuanDiT2DControlNetModel:
-        perturbation_of(controlnet)
-        pipe.controlnet = AcceleratedControlNet(controlnet, transformer.arch)
-    elif controlnet is not None and not isinstance(controlnet, AcceleratedControlNet):
-        kind = type(controlnet).__name__
-        log.warning("The pipeline's %s stays diffusers' own; hydit accelerates a single one.", kind)
-    return transformer
-
-
-def transformer_of(checkpoint: Checkpoint, source: str, settings: Settings) -> Transformer:
-    """The tensors are copied, since their file may be saved anew."""
-    state = {name: tensor.clone() for name, tensor in to_diffusers(checkpoint.weights).items()}
-    return Transformer(state, source, settings)
-
-
-def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
-    """Return the blocks of diffusers' own transformer, in their fastest form."""
-    stock.fuse_qkv_projections()
-    return list(stock.blocks)

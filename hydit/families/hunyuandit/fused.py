@@ -6,7 +6,6 @@ from functools import partial
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hydit.backends.fused.attention import attend_to_text, suits
 from hydit.backends.fused.matmul import project
 from hydit.backends.fused.norms import norm_and_rotate_, norm_rows, quantize_output
 from hydit.host.private_torch import linear_with_gelu
@@ -92,8 +91,6 @@ def fused_block(attention: NormedAttention | None, w: Weights, *inputs: Tensor) 
         attended = attend_to(text_k, text_v) + attend_to(*ip_kv)
     elif attention:
         attended = attend_to(text_k, text_v, quantization=branch.quantization)
-    elif suits(q):
-        attended = attend_to_text(q, text_k, text_v, branch.quantization)
     else:
         attended = attend_to(text_k, text_v)
 

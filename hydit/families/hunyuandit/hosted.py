@@ -26,7 +26,6 @@ from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Outputs, Runner, Stage, Step, run_eagerly
 from hydit.weights.checkpoint import Checkpoint, dit_digest
-from hydit.weights.lora import Updates
 from hydit.weights.scales import Scales
 
 log = logging.getLogger(__name__)
@@ -77,7 +76,6 @@ def _outer_rows(text: TextEmbeddings, arch: Architecture) -> TextEmbeddings:
 
 
 KEPT_DENOISERS = 2  # A long prompt and a short negative one run apart, at every step.
-KEPT_PROMPTS = 4  # Each takes 75 MB for each row.
 
 
 class Extras(NamedTuple):
@@ -87,29 +85,19 @@ class Extras(NamedTuple):
     perturbation: Perturbation | None = None
 
 
-class _Projected(NamedTuple):
-    network: Network
-    given: list[Tensor]
-    conditioning: HunyuanConditioning
-
-
 class HostedHunyuanDiT(HostedDiT):
+    kept_prompts = 4  # Each takes 75 MB for each row.
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings, encode: Encode | None = None) -> None:
         """`encode` lets an 8-bit precision calibrate on the built-in prompts, and not on the first call's alone."""
         super().__init__(checkpoint, settings)
         self.arch: Architecture = checkpoint.arch
         self._encode = encode
         self._denoisers: dict[tuple[int, Extras], Denoiser] = {}
-        self._projected: list[_Projected] = []
-
-    def change(self, replacements: Weights, updates: Updates, encoders: str = "") -> None:
-        super().change(replacements, updates, encoders)
-        self._projected.clear()
 
     def unload(self) -> None:
         super().unload()
         self._denoisers.clear()
-        self._projected.clear()
 
     def load(self, device: torch.device, dtype: torch.dtype, text: TextEmbeddings | None) -> HunyuanDiT:
         """Return the DiT on the device. `text` is the call's own."""
@@ -120,18 +108,10 @@ class HostedHunyuanDiT(HostedDiT):
         return cast(HunyuanDiT, self.current(device, dtype, partial(self._measure, device, text), ending))
 
     def condition(self, network: Network, text: TextEmbeddings, sizes: Tensor | None) -> HunyuanConditioning:
-        """Frameworks pass the prompt at every step; it is projected only when it changes."""
         if self.arch.style and sizes is None:
             raise InputError("HunyuanDiT v1.0 and v1.1 need image_meta_size, [batch, 6]")
         given = list(text) if sizes is None else [*text, sizes]
-        for known in self._projected:
-            is_alike = known.network is network and len(known.given) == len(given)
-            if is_alike and all(map(torch.equal, known.given, given)):
-                return known.conditioning
-        conditioning = condition(network, text, sizes)
-        self._projected.append(_Projected(network, [tensor.clone() for tensor in given], conditioning))
-        del self._projected[:-KEPT_PROMPTS]
-        return conditioning
+        return self.conditioning_for(network, given, partial(condition, network, text, sizes))
 
     def denoiser(self, text_length: int, extras: Extras) -> Denoiser:
         """Return a denoiser for the loaded DiT. Its graphs hold one length of text."""

@@ -1,6 +1,6 @@
 """Translation between upstream's tensor names, which hydit uses, and diffusers'."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import is_fused_copy
 from hydit.weights.lora_targets import DIT, LayerTable
+from hydit.weights.quantized import LazyWeights
 
 FINAL_MODULATION = "final_layer.adaLN_modulation.1"
 
@@ -77,25 +78,16 @@ def has_diffusers_names(state: Weights) -> bool:
     return "pos_embed.proj.weight" in state
 
 
-class _Stacked(Mapping[str, Tensor]):
-    """Joins a fused layer's parts when it is asked for, so that the joined layers are never all in host memory."""
+class _Stacked(LazyWeights):
+    """Each fused layer is its parts, stacked."""
 
     def __init__(self, state: Weights, parts: dict[str, tuple[str, ...]]) -> None:
         self._state = state
-        self._parts = parts
+        self.names = self._parts = parts
 
     def __getitem__(self, name: str) -> Tensor:
         tensors = [self._state[part] for part in self._parts[name]]
         return _reorder(name, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._parts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
-
-    def __len__(self) -> int:
-        return len(self._parts)
 
 
 def from_diffusers(state: Weights) -> Weights:

@@ -24,6 +24,7 @@ from hydit.families.hunyuandit.files import (
 )
 from hydit.families.hunyuandit.keys import diffusers_config, to_diffusers
 from hydit.families.hunyuandit.text_encoders import PAD, T5_END
+from hydit.host.files import write_atomically
 from hydit.weights.card import Card, words
 from hydit.weights.layout import SCHEDULER
 from hydit.weights.pretrained import reading
@@ -110,8 +111,8 @@ def save_tokenizers(root: Path, sentences: Sequence[str], pieces: int) -> None:
             unk_id=2,
             bos_id=-1,
         )
-    _write(root / BERT_TOKENIZER_FOLDER / "vocab.txt", "".join(f"{word}\n" for word in vocabulary).encode())
-    _write(root / T5_TOKENIZER_FOLDER / "spiece.model", model.getvalue())
+    write_atomically(root / BERT_TOKENIZER_FOLDER / "vocab.txt", "".join(f"{word}\n" for word in vocabulary).encode())
+    write_atomically(root / T5_TOKENIZER_FOLDER / "spiece.model", model.getvalue())
     _write_json(root / T5_TOKENIZER_FOLDER / "tokenizer_config.json", {"extra_ids": 0})
 
 
@@ -156,13 +157,8 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device) -> No
     torch.cuda.empty_cache()
 
 
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-
-
 def _write_json(path: Path, record: dict[str, Any]) -> None:
-    _write(path, json.dumps(record, indent=1).encode() + b"\n")
+    write_atomically(path, json.dumps(record, indent=1).encode() + b"\n")
 
 
 def random_dit(arch: Architecture, device: torch.device, dtype: torch.dtype, seed: int = 0) -> HunyuanDiT:

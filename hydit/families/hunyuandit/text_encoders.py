@@ -1,6 +1,5 @@
 """From a prompt to the hidden states of BERT and mT5."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -17,13 +16,10 @@ from hydit.families.hunyuandit import BERT, T5
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.conditioning import TextEmbeddings
 from hydit.host.records import read_json
-from hydit.messages import Message
 from hydit.models.locate import ModelFiles
-from hydit.prompts import bare, has_weights, token_weights
+from hydit.prompts import bare, has_weights, token_weights, warn_if_cut
 from hydit.weights.lora import MergedLoras, Updates
 from hydit.weights.pretrained import reading
-
-log = logging.getLogger(__name__)
 
 PAD = 0
 T5_END = 1
@@ -167,17 +163,7 @@ class TextEncoders:
     def _warn_if_cut(self, prompt: str) -> None:
         encoders = ("BERT", self._bert_ids, self.arch.bert_length), ("mT5", self._t5_ids, self.arch.t5_length)
         for name, tokenize, limit in encoders:
-            count = len(tokenize(prompt))
-            if count > limit:
-                log.warning(
-                    Message(
-                        "{name} reads only {limit} of the {count} tokens of {prompt!r}...",
-                        name=name,
-                        limit=limit,
-                        count=count,
-                        prompt=prompt[:30],
-                    )
-                )
+            warn_if_cut(name, prompt, len(tokenize(prompt)), limit)
 
     @torch.no_grad()
     def _encode(self, prompt: str) -> TextEmbeddings:

@@ -70,11 +70,3 @@ class Transformer(StreamTransformer):
             return prompts
 
         return reply(self.velocity(latents, timestep, given, states).flatten(2).transpose(1, 2), return_dict)
-
-
-accelerate_models = Transformer.in_place_of
-transformer_of = Transformer.of_checkpoint
-
-
-def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
-    return list(stock.transformer_blocks)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from hydit.errors import InputError
-from hydit.families.protocol import Conditioner, Family
+from hydit.families.protocol import Family
 from hydit.messages import Message
 from hydit.request.features import Features, Memory
 from hydit.request.presets import Preset
@@ -19,10 +19,7 @@ from hydit.weights.card import Card
 
 if TYPE_CHECKING:
     from hydit.models.locate import ModelFiles
-    from hydit.pipeline.config import ModelConfig
     from hydit.request.request import Job
-    from hydit.stages.layers import Weights
-    from hydit.weights.checkpoint import Checkpoint
 
 PROMPTS = (
     "a small cat asleep on a windowsill, photograph",
@@ -54,8 +51,6 @@ def stream_features(title: str, memory: Mapping[str, Memory], without_fp16: str)
 
 
 class StreamFamily(Family):
-    """Its folder has the modules `checkpoint`, with a `CHECKPOINT` class, and `conditioner`, with a `Conditioner`."""
-
     encoders = MappingProxyType({})
     adapters = MappingProxyType({})
     is_flow_matching = True
@@ -63,16 +58,6 @@ class StreamFamily(Family):
     @property
     def how_to_name(self) -> str:
         return Message("Give --model-root {models}, and the DiT as --dit-weight", models=" or ".join(self.models))
-
-    def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
-        return self.part("checkpoint").CHECKPOINT.from_state(state, source)
-
-    def released_checkpoint(self) -> "Checkpoint":
-        kind = self.part("checkpoint").CHECKPOINT
-        return kind(kind.architecture(), {})
-
-    def load_conditioner(self, config: "ModelConfig") -> Conditioner:
-        return self.part("conditioner").Conditioner(config)
 
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         return {"guidance_scale": max(job.guidance - 1, 0)}  # In diffusers it counts from 0.

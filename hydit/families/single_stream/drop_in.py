@@ -66,6 +66,11 @@ class StreamTransformer(HostedTransformer, ModelMixin, ConfigMixin):
         weights = {name: tensor.to(dtype, copy=True) for name, tensor in checkpoint.weights.items()}
         return cls(cls.checkpoint_class.namings[0].state(weights), source, settings)
 
+    @staticmethod
+    def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
+        """Return the blocks of diffusers' own transformer."""
+        return list(stock.transformer_blocks)
+
     def take_state(self, state: Weights) -> None:
         self.unload()
         self.hosted.checkpoint = self.checkpoint_class.from_state(state, "the state dict")

@@ -1,6 +1,5 @@
 """Qwen's language models as text encoders, from transformers' folders, ComfyUI's files or llama.cpp's."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.models.adapters import AdapterFiles
 from hydit.pipeline.config import ModelConfig
-from hydit.prompts import bare
+from hydit.prompts import bare, warn_if_cut
 from hydit.request.request import Job
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import read_state, require_shapes
@@ -25,8 +24,6 @@ from hydit.weights.layout import ENCODER_WEIGHTS, first_file, under
 from hydit.weights.lora import Updates
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
-
-log = logging.getLogger(__name__)
 
 CACHED_PROMPTS = 8  # Each takes at most 32 MB.
 TABLE = "embed_tokens.weight"
@@ -156,16 +153,7 @@ class QwenConditioner(ABC):
 
 
 def cut_tokens(ids: list[int], limit: int, prompt: str) -> tuple[int, ...]:
-    if len(ids) > limit:
-        log.warning(
-            Message(
-                "{value} reads only {limit} of the {count} tokens of {prompt!r}...",
-                value="Qwen3",
-                limit=limit,
-                count=len(ids),
-                prompt=prompt[:30],
-            )
-        )
+    warn_if_cut("Qwen3", prompt, len(ids), limit)
     return tuple(ids[:limit])
 
 

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.lora_targets import DIT, LayerTable, Target, bias_of
+from hydit.weights.quantized import LazyWeights
 
 DIFFUSERS_BLOCK = {
     "^layers.": "^transformer_blocks.",
@@ -77,7 +78,7 @@ class _Part(NamedTuple):
     shares: int = 1
 
 
-class OwnNames(Mapping[str, Tensor]):
+class OwnNames(LazyWeights):
     """A state dict under hydit's names. Tensors are joined when they are read, one at a time."""
 
     def __init__(self, stored: Weights, stored_shapes: Shapes, naming: Naming) -> None:
@@ -88,6 +89,7 @@ class OwnNames(Mapping[str, Tensor]):
         for name in stored_shapes.keys() - found.keys():
             found |= {name.replace(fused, half): _Part(name, index, 2) for index, half in enumerate(halves)}
         self.parts: dict[str, list[_Part]] = {}
+        self.names = self.parts
         self.shapes: Shapes = {}
         for name in sorted(found):
             own = naming.ours(name)
@@ -106,9 +108,7 @@ class OwnNames(Mapping[str, Tensor]):
         """Return those of the tensors that these changes, under the file's names, have a part in."""
         result = copy.copy(self)
         result.stored = ChainMap(changes, self.stored)  # type: ignore[arg-type]
-        result.parts = {
-            name: parts for name, parts in self.parts.items() if any(part.name in changes for part in parts)
-        }
+        result.names = [name for name, parts in self.parts.items() if any(part.name in changes for part in parts)]
         return result
 
     def __getitem__(self, name: str) -> Tensor:
@@ -119,15 +119,6 @@ class OwnNames(Mapping[str, Tensor]):
         parts = [move(self.stored[part.name].chunk(part.shares)[part.share]) for part in self.parts[name]]
         joined = torch.cat([part.to(parts[0].device) for part in parts]) if len(parts) > 1 else parts[0]
         return joined.view(self.shapes[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.parts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
-
-    def __len__(self) -> int:
-        return len(self.parts)
 
 
 def _tidy_lora(state: Weights) -> Weights:

@@ -50,11 +50,7 @@ class Transformer(StreamTransformer):
         velocity = self.velocity(torch.stack(list(x))[:, :, 0], 1 - t.float(), cap_feats, lambda: cap_feats)
         return reply(list(-velocity.unsqueeze(2)), return_dict)
 
-
-accelerate_models = Transformer.in_place_of
-transformer_of = Transformer.of_checkpoint
-
-
-def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
-    """Return the blocks of diffusers' own transformer. The text's refiner would compile again for each length."""
-    return [*stock.noise_refiner, *stock.layers]
+    @staticmethod
+    def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
+        """The text's refiner would compile again for each length."""
+        return [*stock.noise_refiner, *stock.layers]

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from hydit.families.protocol import Family
 from hydit.host.activity import watching
 from hydit.integrations.comfyui.unsupported import require_plain_patcher
 from hydit.request.settings import Settings
+from hydit.weights.quantized import LazyWeights
 
 KEY = "hydit"
 PREFIX = "diffusion_model."
@@ -107,23 +108,15 @@ def _with_progress(executor: Any, *arguments: Any, **options: Any) -> Any:
         return executor(*arguments, **options)
 
 
-class _PatchedWeights(Mapping[str, Tensor]):
+class _PatchedWeights(LazyWeights):
     """Each is worked out by ComfyUI's own LoRA code when it is asked for, so only one at a time is in float32."""
 
     def __init__(self, base: Mapping[str, Tensor], patches: Mapping[str, Any], device: torch.device) -> None:
         self._base = base
         self._patches = {key.removeprefix(PREFIX): patch for key, patch in patches.items() if key.startswith(PREFIX)}
+        self.names = self._patches
         self._device = device
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self._base[name].to(self._device, torch.float32, copy=True)
         return comfy.lora.calculate_weight(self._patches[name], weight, PREFIX + name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._patches
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._patches)
-
-    def __len__(self) -> int:
-        return len(self._patches)

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hydit.errors import HyditError
-from hydit.request.settings import ATTENTIONS, DECODERS, MODES, PRECISIONS, PROFILES
+from hydit.request.settings import ATTENTIONS, DECODERS, MODES, PRECISIONS, PROFILES, SETTING_FLAGS
 
-_KEYWORDS = {
-    "infer-mode": "mode",
-    "trt-attention": "attention",
-    "trt-vae": "vae",
-    "trt-profiles": "profiles",
-    "engine-dir": "engine_dir",
-    "load-key": "load_key",
-    **{name: name for name in ("precision", "preset", "scales", "device")},
-}
+_KEYWORDS = {flag: name for name, flag in SETTING_FLAGS.items()} | {"load-key": "load_key"}
 _VALUES = sorted({*MODES, *PRECISIONS, *ATTENTIONS, *DECODERS, *PROFILES}, key=len, reverse=True)
 _FLAG = re.compile(rf"--({'|'.join(_KEYWORDS)})(?: ({'|'.join(_VALUES)})\b)?")
 

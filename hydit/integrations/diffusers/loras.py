@@ -11,11 +11,11 @@ from hydit.errors import InputError, first_line, require_choice, require_range
 from hydit.host.files import user_path
 from hydit.integrations.hosted import HostedDiT
 from hydit.request.kinds import MAX_STRENGTH
-from hydit.stages.stage import Shapes
 from hydit.weights.digests import norm_digest
 from hydit.weights.layout import first_file
 from hydit.weights.lora import PEFT_WEIGHTS, MergedLoras, Update, Updates, by_weight, read_lora
 from hydit.weights.lora_targets import DIT
+from hydit.weights.pretrained import layer_shapes
 
 FILE_NAMES = ("pytorch_lora_weights.safetensors", *PEFT_WEIGHTS)
 
@@ -38,11 +38,6 @@ def find_lora(source: str | Path, weight_name: str | None, subfolder: str | None
             f"{source} is no file or folder, and the hub did not give its {names[0]} ({first_line(error)}); "
             "check the name, or give weight_name"
         ) from error
-
-
-def _layer_shapes(encoder: Any) -> Shapes:
-    parameters = encoder.encoder.named_parameters(prefix="encoder") if encoder is not None else ()
-    return {name: tuple(tensor.shape) for name, tensor in parameters if "embed_tokens" not in name}
 
 
 class PipelineLoras:
@@ -90,9 +85,8 @@ class PipelineLoras:
         """As in diffusers, it becomes the only active one."""
         if name in self.loaded:
             raise InputError(f"there is already an adapter named {name!r}; give another adapter_name")
-        table = self._hosted.checkpoint.layer_table(
-            {key: _layer_shapes(model) for key, model in self._encoders.items()}
-        )
+        shapes = {key: layer_shapes(model) for key, model in self._encoders.items() if model is not None}
+        table = self._hosted.checkpoint.layer_table(shapes)
         updates = read_lora(source, table) if isinstance(source, Path) else read_lora(Path(name), table, source)
         for update in updates:
             if update.target.model != DIT:

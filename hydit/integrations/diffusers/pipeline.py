@@ -200,7 +200,7 @@ def accelerate(pipe: Any, mode: str = "auto", **settings: Any) -> Any:
     stock = uncompiled(getattr(pipe, "transformer", None))
     was_offloaded = hasattr(stock, "_hf_hook")
     family = _family_of(pipe, stock)
-    transformer = family.part("diffusers_models").accelerate_models(pipe, stock, chosen)
+    transformer = family.part("diffusers_models").Transformer.in_place_of(pipe, stock, chosen)
     pipe.transformer = transformer
     if pipe.vae is not None and family.vae.is_plain:
         pipe.vae.decode = AcceleratedDecode(pipe.vae, transformer.hosted)
@@ -269,7 +269,7 @@ def load_transformer(
         raise InputError(f"dtype is {dtype}; give torch.float16, torch.bfloat16 or torch.float32")
     checkpoint = read_checkpoint(locate_dit(path))
     family = checkpoint.family
-    transformer = family.part("diffusers_models").transformer_of(checkpoint, str(path), chosen)
+    transformer = family.part("diffusers_models").Transformer.of_checkpoint(checkpoint, str(path), chosen)
     precision = resolve_precision(chosen, target, family.features)
     transformer.place(target, dtype or working_dtype(precision, target, family.features))
     return transformer

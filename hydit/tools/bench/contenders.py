@@ -93,7 +93,7 @@ class DiffusersContender:
             return
         torch.compiler.reset()
         allow_recompiles(64)
-        for block in files.family.part("diffusers_models").blocks_to_compile(self.pipe.transformer):
+        for block in files.family.part("diffusers_models").Transformer.blocks_to_compile(self.pipe.transformer):
             if kind == "torchao":
                 _convert_to_fp8(block)
             block.compile(dynamic=False)

@@ -17,25 +17,13 @@ from hydit.errors import HyditError, InputError
 from hydit.host.devices import resolve_device
 from hydit.models.locate import ModelFiles
 from hydit.request.request import Job
-from hydit.request.settings import Settings
+from hydit.request.settings import SETTING_FLAGS, Settings
 from hydit.tools.bench.contenders import require_diffusers_folder
 from hydit.tools.bench.rows import OURS, Row
 from hydit.tools.bench.run import Benchmark, describe_case
 from hydit.weights.layout import variant_of
 
 log = logging.getLogger(__name__)
-
-_FLAGS = {
-    "mode": "--infer-mode",
-    "device": "--device",
-    "precision": "--precision",
-    "preset": "--preset",
-    "scales": "--scales",
-    "engine_dir": "--engine-dir",
-    "attention": "--trt-attention",
-    "vae": "--trt-vae",
-    "profiles": "--trt-profiles",
-}
 
 
 def require_commands(rows: Sequence[Row]) -> None:
@@ -72,9 +60,9 @@ def _hydit_command(files: ModelFiles, settings: Settings, job: Job, results: str
         command += ["--load-key", files.load_key]
     if settings.low_vram is not None:
         command.append("--low-vram" if settings.low_vram else "--no-low-vram")
-    for name, flag in _FLAGS.items():
+    for name, flag in SETTING_FLAGS.items():
         if getattr(settings, name) is not None:
-            command += [flag, getattr(settings, name)]
+            command += [f"--{flag}", getattr(settings, name)]
     return command
 
 

@@ -15,7 +15,6 @@ from hydit.stages import layers
 from hydit.stages.eight_bit import FP8, INT8
 
 pytest.importorskip("triton")
-from hydit.backends.fused.attention import attend_to_text
 from hydit.backends.fused.backend import run_fused
 from hydit.backends.fused.decoder import GroupNorm, fused_decoder
 from hydit.backends.fused.matmul import project
@@ -74,17 +73,6 @@ def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
     expected = layers.rotate(layers.norm(before[:, :, 1], w, "l"), cos, sin)
     assert relative_error(fused[:, :, 1], expected) < 1e-3
     assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
-
-
-@pytest.mark.parametrize(("tokens", "keys", "size"), [(131, 333, 88), (1, 5, 24), (70, 128, 72)])
-def test_attention_to_text(tokens, keys, size):
-    q = draw(2, tokens, 3, size) * 2
-    (k, v) = draw(2, 2, keys, 3, size)
-    scale = draw(3 * size).abs() + 1
-    expected = layers.attend(q.float(), k.float(), v.float())
-    assert relative_error(attend_to_text(q, k, v, HALF), expected) < 1e-3
-    rounded = attend_to_text(q, k, v, OutputQuantization(INT8.dtype, INT8.input_step, scale))
-    assert (rounded.float() - INT8.encode(expected * scale, INT8.input_step)).abs().max() <= 1
 
 
 @pytest.mark.parametrize("form", WRITTEN_FORMS)
