@@ -1,5 +1,6 @@
 # Each target sets up what it needs: in the active Python environment, or else in .venv.
 ACTIVE = . trt/activate.sh &&
+unexport PYTHONDONTWRITEBYTECODE  # Many tests start processes, and each would compile the libraries again.
 TOOLS = tests/requirements.txt hydit/web/requirements.txt hydit/batch/requirements.txt
 BEST_MODE = $$(python -c 'import torch; print("trt" if torch.cuda.is_available() else "torch")')
 

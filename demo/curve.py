@@ -15,7 +15,7 @@ from hydit import Pipeline
 from hydit.families.hunyuandit import PRESETS
 from hydit.host.files import default_engine_dir
 from hydit.pictures.metrics import psnr
-from hydit.request.presets import Preset
+from hydit.request.settings import Preset
 
 STEPS = 50
 PRECISIONS = {False: "fp16", True: "fp8"}

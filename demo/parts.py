@@ -14,9 +14,9 @@ from torch import Tensor
 from demo.captions import Scene, training_scenes, varied_caption
 from demo.optimise import Trainer
 from demo.scenes import Painter
+from hydit.families.hunyuandit import BERT_TOKENIZER_FOLDER, T5_TOKENIZER_FOLDER
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.conditioning import TextEmbeddings
-from hydit.families.hunyuandit.files import BERT_TOKENIZER_FOLDER, T5_TOKENIZER_FOLDER
 from hydit.families.hunyuandit.random_model import ModelSizes, save_tokenizers
 from hydit.families.hunyuandit.text_encoders import bert_tokenizer, pad_or_truncate, t5_tokenizer
 

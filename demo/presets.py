@@ -10,8 +10,7 @@ from demo.captions import chinese, combinations, english
 from demo.skipping import STEPS, Prompts, summary
 from hydit import Pipeline
 from hydit.families.hunyuandit import PRESETS
-from hydit.request.presets import NOISY_SAMPLERS
-from hydit.request.settings import MODES
+from hydit.request.settings import MODES, NOISY_SAMPLERS
 from hydit.request.sizes import MAX_IMAGES
 from hydit.request.table import SAMPLERS
 

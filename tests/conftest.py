@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -23,6 +24,14 @@ os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the u
 os.environ.pop("HYDIT_KEEP_WARM", None)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection, which loading a model asks for, would search all of the libraries' objects.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
@@ -161,7 +170,7 @@ def start_site(make_service, tmp_path, monkeypatch):
         service = make_service(**settings)
         app = api_application(service)
         if language:
-            from hydit.web.application import mount_page
+            from hydit.web.page import mount_page
 
             (tmp_path / f"cache{len(sites)}").mkdir()
             monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / f"cache{len(sites)}"))

@@ -1,5 +1,6 @@
 """A small Krea 2 and a small Qwen-Image 2.1, and the stock pipelines that they are compared with."""
 
+from dataclasses import replace
 from functools import partial
 
 import diffusers
@@ -8,13 +9,13 @@ from support import pixels
 from transformers import Qwen2Tokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcessor
 from z_models import TINY_ENCODER
 
-from hydit.backends.probes import random_like
+from hydit.backends.checks import random_like
 from hydit.families import family_named, krea2, qwen_image
 from hydit.families.krea2 import dit as krea_dit
 from hydit.families.krea2 import random_model as random_krea
 from hydit.families.qwen_image import dit as qwen_dit
 from hydit.families.qwen_image import random_model as random_qwen
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 KREA = krea2.FAMILY.name
 QWEN = qwen_image.FAMILY.name
@@ -51,7 +52,7 @@ def save_small_model(name, root):
 
 
 def checkpoint_of(name, arch=None):
-    return family_named(name).part("checkpoint").CHECKPOINT(arch or SIZES[name].arch, {})
+    return replace(family_named(name).released_checkpoint(), arch=arch or SIZES[name].arch)
 
 
 class PictureProcessor(Qwen3VLProcessor):

@@ -14,7 +14,7 @@ from demo.checker import read_scene
 from demo.parts import caption_table
 from demo.scenes import PALETTE, Painter
 from hydit.models.locate import DEMO_ROOT
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 
 def painted(scene):

@@ -18,7 +18,7 @@ from stream_models import QWEN
 from support import ROOT, hydit, run
 
 from hydit.models.locate import DEMO_ROOT, locate
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 _, *_PARTS = re.split(r"(?m)^## (.*)\n", (ROOT / "docs/guides.md").read_text(encoding="utf-8"))
 GUIDES = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))

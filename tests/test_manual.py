@@ -45,6 +45,7 @@ def test_links_lead_somewhere():
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
 
+@pytest.mark.slow
 def test_the_readmes_batch_and_verification_run():
     """Its other commands are run by the tests of the installer and of the server, and by the one below."""
     (script,) = (block for block in blocks(PAGES[0], "sh") if "hydit batch" in block)

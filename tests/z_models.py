@@ -9,10 +9,9 @@ from diffusers.loaders.single_file_utils import convert_z_image_transformer_chec
 from safetensors.torch import save_file
 from support import pixels
 
-from hydit.backends.probes import error_from_float32, random_arguments, random_like
+from hydit.backends.checks import error_from_float32, random_arguments, random_like
 from hydit.families.single_stream.random_parts import EncoderSizes
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
-from hydit.families.z_image.dit import Architecture
+from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 from hydit.families.z_image.random_model import ModelSizes
 
 TINY_ENCODER = EncoderSizes(layers=3, heads=4, hidden_width=96, vocabulary=320, vision_layers=3, vision_width=64)

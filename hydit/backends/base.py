@@ -13,7 +13,7 @@ import torch
 
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError, first_line, is_out_of_memory
-from hydit.host.sources import source_digest
+from hydit.host.installation import source_digest
 from hydit.messages import Message, warn
 from hydit.request.sizes import Size
 from hydit.stages.stage import DiT, Runner, run_eagerly

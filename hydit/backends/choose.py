@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, backend_failures, ruling_out
+from hydit.backends.checks import random_arguments
 from hydit.backends.findings import alone_on_gpu, remembered
-from hydit.backends.probes import random_arguments
 from hydit.backends.tensorrt.library import installed_flavors
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.vae import Decoder, VaeDecoder

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, backend_failures
+from hydit.backends.checks import WeightCheck
 from hydit.backends.findings import PASSED
-from hydit.backends.weight_check import WeightCheck
 from hydit.components.graphs import Graph, Replay, can_capture, capture, side_stream
 from hydit.components.precision import wider_precision
 from hydit.errors import EngineError

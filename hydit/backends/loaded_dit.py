@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from hydit.backends.base import Backend
+from hydit.backends.checks import WeightCheck
 from hydit.backends.denoiser import Denoiser
-from hydit.backends.weight_check import WeightCheck
-from hydit.components.memory import allocate_like, can_pin
+from hydit.components.memory import allocate_like
 from hydit.components.precision import DTYPES
 from hydit.errors import InputError
 from hydit.host.activity import announce
+from hydit.host.devices import can_pin
 from hydit.host.files import require_writable, stamp
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 from hydit.stages.layers import Weights

@@ -1,4 +1,4 @@
-"""A batch's folder: its pictures, and the record of them.
+"""A batch's folder: its pictures, and batch.jsonl, which has a line for each picture and each failure.
 
 A picture appears whole or not at all. Its name holds its row's key, and its settings hold digests of the files that it
 was made from. The pictures are therefore the truth about what is done. The record gains a line after each, and at the
@@ -12,25 +12,97 @@ import re
 import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hydit.batch.record import EARLIER, FORMAT, RECORD, append_line, encode_entry, read_entries, rewrite
 from hydit.batch.rows import KEY_LENGTH, Row, RowInspector
 from hydit.errors import HyditError, InputError
 from hydit.families import family_named
 from hydit.host.files import naming_folder, staged
+from hydit.host.records import loads_finite
 from hydit.pictures.png import Picture, is_whole_png, read_settings
-from hydit.request.presets import Preset
 from hydit.request.recipe import IDENTITY_FORMAT, format_of
 from hydit.request.request import Request, offset_seed
+from hydit.request.settings import Preset
 
 log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD = "batch.jsonl"
+EARLIER = "batch.earlier.jsonl"
+"""The lines of pictures that no row asks for now."""
+_LINE_START = b'{"format": 1, "row": '
+
+
+def encode_entry(entry: Mapping[str, Any]) -> bytes:
+    return json.dumps(entry, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace") + b"\n"
+
+
+def read_entries(path: Path) -> Iterator[dict[str, Any]]:
+    """A last line that a kill cut short is mended or removed, so that the file can be added to."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                entry = loads_finite(line)
+                found = entry["format"]
+            except (ValueError, KeyError, TypeError) as error:
+                is_ours = line.startswith(_LINE_START) or _LINE_START.startswith(line.rstrip(b"\0"))
+                if line.endswith(b"\n") or not is_ours:
+                    raise InputError(
+                        f"line {number} of {path} is damaged, or the file is not hydit's record of a batch; "
+                        "remove that line, or give another --results-dir"
+                    ) from error
+                file.truncate(path.stat().st_size - len(line))
+                return
+            if found != FORMAT:
+                raise InputError(f"{path} has format {found!r} and this hydit reads {FORMAT}; upgrade")
+            yield entry
+            if not line.endswith(b"\n"):
+                file.write(b"\n")
+
+
+def old_keys(folder: Path) -> set[str]:
+    """Return the keys of the recorded pictures that were made before prompts had weights and tags."""
+    keys = set()
+    with suppress(OSError), (folder / RECORD).open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError, AttributeError):  # `read_entries` reports a damaged line.
+                entry = loads_finite(line)
+                if not entry["settings"].get("prompt_syntax"):
+                    keys.add(entry["key"])
+    return keys
+
+
+def append_line(path: Path, line: bytes) -> None:
+    with naming_folder(path.parent), path.open("ab") as file:
+        file.write(line)
+
+
+def rewrite(path: Path, lines: Iterable[bytes], scratch: Path) -> None:
+    """Atomically, through a file in the folder `scratch`."""
+    scratch.mkdir(exist_ok=True)
+    part = scratch / path.name
+    with naming_folder(path.parent), part.open("wb") as file:
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())
+    part.replace(path)
+
+
+def require_apart(prompts: Path, folder: Path) -> None:
+    for name in (RECORD, EARLIER):
+        if (folder / name).exists() and (folder / name).samefile(prompts):
+            raise InputError(f"{prompts} is where the batch's record goes; rename it, or give another --results-dir")
+
 
 _NAME = re.compile(rf"[0-9]+-(?P<key>[0-9a-f]{{{KEY_LENGTH}}})-(?P<image>[0-9])(-[0-9]+)?\.png")
 _PARTS = ".batch.parts"

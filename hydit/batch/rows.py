@@ -11,8 +11,7 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hydit.batch.columns import NOTE, PATHS, row_values
-from hydit.batch.table import Cells, read_table
+from hydit.batch.table import NOTE, PATHS, Cells, read_table, row_values
 from hydit.errors import InputError
 from hydit.families import family_named
 from hydit.host.files import user_path

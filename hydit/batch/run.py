@@ -1,19 +1,21 @@
-"""Making a prompt file's remaining rows, and saving each while the next is made."""
+"""Making a prompt file's remaining rows, here or on workers, and saving each while the next is made."""
 
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from hydit.batch.results import ResultsFolder
 from hydit.batch.rows import PromptRows, Row
-from hydit.errors import first_line
+from hydit.errors import InputError, first_line
 from hydit.pictures.png import Picture
 from hydit.pipeline import Pipeline
 from hydit.request.request import Request
+from hydit.workers.local import RunMonitor, Workers, WorkersDiedError
 
 log = logging.getLogger(__name__)
 
@@ -72,3 +74,37 @@ def run_batch(
             last.result()
     results.finish()
     return Tally(earlier, prompt_rows.size - earlier - failed, failed)
+
+
+@contextmanager
+def on_workers(count: int, arguments: dict[str, Any]) -> Iterator[Maker]:
+    """`arguments` are a `Pipeline`'s. Pictures come back to the driver, which alone writes files."""
+    from hydit.workers.pool import RayWorkerPool  # It needs Ray.
+
+    with ThreadPoolExecutor(count) as threads, closing(RayWorkerPool(count, arguments)) as pool:
+        yield partial(_make_rows, pool, threads)
+
+
+def _make_rows(pool: Workers, threads: ThreadPoolExecutor, rows: Iterator[Row]) -> Iterator[tuple[Row, RowOutcome]]:
+    running: set[Future[tuple[Row, RowOutcome]]] = set()
+    for row in rows:
+        if len(running) == pool.count:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+        running.add(threads.submit(_make_row, pool, row))
+    yield from (future.result() for future in as_completed(running))
+
+
+def _make_row(pool: Workers, row: Row) -> tuple[Row, RowOutcome]:
+    try:
+        request = row.request.opened()  # So that workers need not see the pictures' files.
+    except InputError as error:
+        return row, str(error)
+    try:
+        return row, pool.run(partial(_attempt, request), RunMonitor())
+    except WorkersDiedError as error:
+        return row, str(error)
+
+
+def _attempt(request: Request, pipeline: Pipeline, _: RunMonitor) -> RowOutcome:
+    return attempt(pipeline, request)

@@ -4,15 +4,15 @@ import argparse
 import os
 import re
 import secrets
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hydit.cli import local, upstream
 from hydit.cli import options as shared
-from hydit.cli.config_file import with_file
+from hydit.cli import upstream
 from hydit.components.rewriting import DEFAULT_REWRITER
 from hydit.errors import InputError, require_range
 from hydit.host.files import require_writable
@@ -65,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--enhance", action="store_true", help="let requests have their prompts rewritten")
     group.add_argument("--no-enhance", dest="enhance", action="store_false", help="the default")
     group.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
-    shared.add_model(parser)
-    shared.add_runtime(parser)
-    shared.add_schedule(parser)
+    shared.add_pipeline(parser)
     upstream.add_arguments(parser, for_app=True)
 
 
@@ -101,7 +99,7 @@ def _check_model(options: argparse.Namespace, loras: list[Lora]) -> None:
     """Before it is loaded. Workers then find it downloaded."""
     from hydit.models.adapters import AdapterReader
 
-    files = shared.model_files(options) if options.workers else local.find_model(options)
+    files = shared.model_files(options) if options.workers else shared.find_model(options)
     checkpoint = files.read_checkpoint()
     upstream.check_against(options, checkpoint.arch)
     AdapterReader(files, checkpoint).check(Request("", loras=loras))
@@ -159,8 +157,36 @@ def run(options: argparse.Namespace) -> None:
             service = GenerationService(workers, results, options.queue_size, loras, rewriter, caps)
             app = api_application(service)
             if not options.no_page:
-                from hydit.web.application import mount_page, page_cache
+                from hydit.web.page import mount_page, page_cache
 
                 stack.enter_context(page_cache(service))
                 mount_page(app, service, options.lang)
         serve(app, service, listener, credentials, [options.host, *options.allow_host], origins)
+
+
+def with_file(parser: argparse.ArgumentParser, path: Path, words: list[str]) -> argparse.Namespace:
+    """Parse the file's flags and then `words`, which therefore override them."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f'cannot read {path} ({error}); give UTF-8 TOML, with lines such as host = "::1"') from error
+    actions = {flag: action for action in parser._actions for flag in action.option_strings}
+    stated: list[str] = []
+    for key, value in table.items():
+        flag = f"--{key.lower().replace('_', '-')}"
+        if flag not in actions or flag == "--config" or isinstance(value, dict):
+            raise InputError(f"{path} has {key!r:.80}, which is no flag of `{parser.prog}`; see its --help")
+        if actions[flag].nargs == 0 and not isinstance(value, bool):
+            raise InputError(f"{path} has {key} = {value!r:.80}; give true or false, with no quotes")
+        stated += _words(flag, value, actions)
+    return parser.parse_args([*stated, *words])
+
+
+def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> Iterator[str]:
+    values = value if isinstance(value, list) else [value]
+    if actions[flag].nargs == 0:
+        yield from {flag if value else flag.replace("--", "--no-")} & actions.keys()
+    elif actions[flag].nargs:
+        yield from (flag, *map(str, values)) if values else ()
+    else:
+        yield from (f"{flag}={one}" for one in values)

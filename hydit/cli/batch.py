@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydit.batch.record import old_keys, require_apart
 from hydit.batch.rows import PromptRows, RowInspector
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_request, request_values
@@ -19,7 +18,7 @@ from hydit.errors import HyditError
 from hydit.families.protocol import Family
 from hydit.host.files import require_writable
 from hydit.models.locate import locate
-from hydit.request.presets import BUILT_IN_PRESETS, read_preset
+from hydit.request.settings import BUILT_IN_PRESETS, read_preset
 from hydit.weights.download import NotDownloadedError
 
 if TYPE_CHECKING:
@@ -35,13 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="check every row, and make nothing")
     shared.add_workers(parser)
     add_request(parser)
-    shared.add_model(parser)
-    shared.add_runtime(parser)
-    shared.add_schedule(parser)
+    shared.add_pipeline(parser)
 
 
 def _prompt_rows(options: argparse.Namespace) -> PromptRows:
     """Adapters are checked against the model's files. If those must be fetched, all else is checked before that."""
+    from hydit.batch.results import old_keys
+
     defaults = request_values(options)
     try:
         files = shared.model_files(options, fetch=False)
@@ -75,17 +74,15 @@ def _prompt_rows(options: argparse.Namespace) -> PromptRows:
 
 @contextmanager
 def _maker(options: argparse.Namespace) -> Iterator["Maker"]:
-    from hydit.batch.run import in_this_process
+    from hydit.batch.run import in_this_process, on_workers
     from hydit.workers.cluster import cluster
 
     if options.workers is None:
         yield in_this_process(shared.load_pipeline(options))
         return
-    with cluster(options.ray_address, options.workers):
-        from hydit.batch.workers import on_workers
-
-        with on_workers(options.workers, shared.pipeline_arguments(options)) as maker:
-            yield maker
+    arguments = shared.pipeline_arguments(options)
+    with cluster(options.ray_address, options.workers), on_workers(options.workers, arguments) as maker:
+        yield maker
 
 
 def run(options: argparse.Namespace) -> int:
@@ -107,6 +104,8 @@ def _temporary_database() -> Iterator[None]:
 
 
 def _run(options: argparse.Namespace) -> int:
+    from hydit.batch.results import RECORD, open_results, require_apart
+
     prompt_rows = _prompt_rows(options)
     require_apart(options.file, options.results_dir)
     if options.check:
@@ -114,8 +113,6 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     require_writable(options.results_dir, "--results-dir")
 
-    from hydit.batch.record import RECORD
-    from hydit.batch.results import open_results
     from hydit.batch.run import run_batch
 
     with open_results(options.results_dir) as results:

@@ -57,8 +57,7 @@ def run(options: argparse.Namespace) -> None:
     from hydit.components.precision import eight_bit_precisions
     from hydit.host.devices import describe, resolve_device
     from hydit.tools.bench.contenders import is_diffusers_folder
-    from hydit.tools.bench.report import command_report, markdown, report
-    from hydit.tools.bench.run import Benchmark
+    from hydit.tools.bench.run import Benchmark, command_report, markdown, report
     from hydit.tools.bench.whole_command import require_commands, time_commands
 
     device = resolve_device(options.device)

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
     require_writable(options.engine_dir, "--engine-dir")
     require_not_foreign(options.engine_dir / PROFILES_FILE)
 
-    from hydit.tools.build_ahead import build_ahead
+    from hydit.pipeline.early_builds import build_ahead
 
     built, manifests = build_ahead(settings, profiles, shared.files_or_family(options))
     profiles.write(options.engine_dir)

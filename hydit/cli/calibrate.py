@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
 
     from hydit.components.precision import eight_bit_precisions
     from hydit.host.devices import enough_memory, resolve_device
-    from hydit.pipeline.config import ModelConfig
+    from hydit.pipeline.loaded_model import ModelConfig
     from hydit.weights.scales import default_path
 
     device = resolve_device(options.device)

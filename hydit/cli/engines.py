@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _select(store: "Store", options: argparse.Namespace) -> list[str]:
-    from hydit.backends.tensorrt.housekeeping import NEWER, READY, status
+    from hydit.backends.tensorrt.store import NEWER, READY, status
 
     if options.action != "list" and not (options.names or options.stale or options.all):
         raise InputError(f"say which engines to {options.action}: names from `hydit engines`, --stale or --all")
@@ -38,7 +38,7 @@ def _select(store: "Store", options: argparse.Namespace) -> list[str]:
 
 def _details(store: "Store", name: str) -> dict[str, Any]:
     from hydit.backends.findings import stored_timings
-    from hydit.backends.tensorrt.housekeeping import status
+    from hydit.backends.tensorrt.store import status
 
     details: dict[str, Any] = {"name": name, "status": status(store, name)}
     with suppress(InputError):  # The status says why there is no more.
@@ -52,8 +52,8 @@ def _details(store: "Store", name: str) -> dict[str, Any]:
 
 
 def _require_ready(store: "Store", names: list[str]) -> None:
-    from hydit.backends.tensorrt.housekeeping import READY, status
     from hydit.backends.tensorrt.library import load_library
+    from hydit.backends.tensorrt.store import READY, status
 
     load_library()  # Without one, nothing could be found stale.
     if not names:
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _act(store: "Store", names: list[str], options: argparse.Namespace) -> None:
-    from hydit.backends.tensorrt.housekeeping import remove_caches, remove_orphans, summary
+    from hydit.backends.tensorrt.store import remove_caches, remove_orphans, summary
 
     if not names:
         what = "stale engines" if options.stale else "engines"

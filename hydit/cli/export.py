@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     model = shared.files_or_family(options)
     require_writable(options.folder, "folder")
 
-    from hydit.tools.build_ahead import export_graphs
+    from hydit.pipeline.early_builds import export_graphs
 
     for name, graph in export_graphs(settings, model, size, options.ip_adapter):
         path = options.folder / f"{name}.onnx"

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from hydit.host.files import default_engine_dir, home
 from hydit.host.installation import require_extra
 from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, locate
 from hydit.request.kinds import height_and_width
+from hydit.request.request import Request
 from hydit.request.settings import (
     ATTENTIONS,
     DECODERS,
@@ -175,6 +177,13 @@ def add_schedule(parser: Parser) -> None:
     parser.set_defaults(recorded_schedule={})  # `--from` fills it in.
 
 
+def add_pipeline(parser: Parser) -> None:
+    """Add the flags that `pipeline_arguments` reads."""
+    add_model(parser)
+    add_runtime(parser)
+    add_schedule(parser)
+
+
 def pipeline_arguments(options: argparse.Namespace, **overrides: Any) -> dict[str, Any]:
     schedule = given(**{field: getattr(options, name) for field, name in SCHEDULE_OPTIONS.items()})
     schedule = options.recorded_schedule | schedule
@@ -185,3 +194,16 @@ def load_pipeline(options: argparse.Namespace, **overrides: Any) -> "Pipeline":
     from hydit.pipeline import Pipeline
 
     return Pipeline(**pipeline_arguments(options, **overrides))
+
+
+def find_model(options: argparse.Namespace, first: Request | None = None) -> ModelFiles:
+    """Engines for the `first` request are built while the model downloads."""
+    from hydit.backends.choose import require_runnable
+    from hydit.host.devices import resolve_device
+    from hydit.pipeline.early_builds import check_and_start_building
+
+    settings = make_settings(options)
+    device = resolve_device(options.device)
+    require_runnable(settings.mode, device)
+    start = partial(check_and_start_building, settings, device, request=first)
+    return locate(**model_arguments(options), before_download=start)

@@ -1,6 +1,6 @@
 """`--from PICTURE`: its settings and its files stand in for the flags that were not given.
 
-Whatever would make another picture stops the command, unless a flag of the user's asks for it.
+With one of hydit's, whatever would make another picture stops the command, unless a flag of the user's asks for it.
 """
 
 import argparse
@@ -13,14 +13,15 @@ from hydit.cli import options as shared
 from hydit.errors import InputError
 from hydit.families import family_named
 from hydit.host.file_index import places_of
-from hydit.models.locate import ModelFiles
+from hydit.host.files import home
+from hydit.models.locate import ModelFiles, family_of_release
 from hydit.request.fields import BY_COLUMN, SIDES
 from hydit.request.kinds import MAX_EDITED, Lora
-from hydit.request.presets import ShortCuts, find_preset, preset_names
-from hydit.request.recipe import Difference, Identity, Recipe, format_of
+from hydit.request.recipe import Difference, ForeignRecipe, Identity, Recipe, format_of
 from hydit.request.request import Request
-from hydit.request.settings import EIGHT_BIT_PRECISIONS
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, ShortCuts, find_preset, preset_names
 from hydit.request.table import Control, Reference, edit_names
+from hydit.weights.download import NotDownloadedError
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Restorer:
 
     def find_adapters(self, files: ModelFiles) -> None:
         """Fill in the LoRAs, the ControlNet and the IP-Adapter. The usual places are tried first."""
-        from hydit.models.places import find_loras
+        from hydit.models.identity import find_loras
 
         if "lora" not in self._stated:
             self._options.lora, lacking = find_loras(self.recipe, files.root)
@@ -201,7 +202,7 @@ class Restorer:
         return None
 
     def _find_model(self) -> None:
-        from hydit.models.places import find_model
+        from hydit.models.identity import find_model
 
         options = self._options
         then = self.recipe.setup
@@ -247,3 +248,27 @@ class Restorer:
                     setattr(options, part, place)
                     return True
         return False
+
+
+def fill_from_foreign(options: argparse.Namespace, recipe: ForeignRecipe) -> None:
+    """Another program's model draws another picture in any case, so what cannot be followed is only named."""
+    if not options.server:  # A server refuses by name what it lacks.
+        recipe = _on_this_model(options, recipe)
+    for column, field in BY_COLUMN.items():
+        is_stated_in_parts = field.name == "size" and any(getattr(options, side) for side in SIDES)
+        if getattr(options, column) is None and not field.is_about_a_picture and not is_stated_in_parts:
+            setattr(options, column, getattr(recipe.request, field.name))
+    if recipe.unfollowed:
+        log.warning("%s is another program's. Not followed: %s.", options.source, "; ".join(recipe.unfollowed))
+
+
+def _on_this_model(options: argparse.Namespace, recipe: ForeignRecipe) -> ForeignRecipe:
+    from hydit.models.adapters import AdapterIndex
+
+    try:
+        files = shared.model_files(options, fetch=False)
+        name, family, root = files.name, files.family, files.root
+    except NotDownloadedError:
+        name, family, root = "", family_of_release(options.model_root) or family_named(None), home()
+    index = AdapterIndex(root)
+    return recipe.on_model(name, family.features, lambda lora: index.lora_named(lora) is not None)

@@ -2,30 +2,30 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydit.cli import local, upstream, warm
 from hydit.cli import options as shared
-from hydit.cli.foreign import fill_from_foreign
-from hydit.cli.output import Output, Phases
+from hydit.cli import upstream, warm
+from hydit.cli.output import Output, Phases, Sweep
 from hydit.cli.request_flags import add_request, request_values
-from hydit.cli.restore import Restorer
-from hydit.cli.sweep import Sweep
+from hydit.cli.restore import Restorer, fill_from_foreign
 from hydit.components.rewriting import DEFAULT_REWRITER, enhance
 from hydit.errors import InputError, require_range
 from hydit.host.file_index import remember_places
 from hydit.host.imports import without_garbage_collection
+from hydit.models.locate import ModelFiles
 from hydit.request.fields import request_arguments
-from hydit.request.foreign import read_foreign
-from hydit.request.recipe import Recipe, read_recipe
+from hydit.request.recipe import Recipe, read_foreign, read_recipe
 from hydit.request.request import Request, settled_seed
 
 if TYPE_CHECKING:
     from hydit.pictures.png import Picture
+    from hydit.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     picture.add_argument("--output", type=Path, metavar="FILE", help=output_help)
     picture.add_argument("--server", metavar="URL", help="have a running `hydit app` make the pictures")
     warm.add_arguments(picture)
-    shared.add_model(parser)
-    shared.add_runtime(parser)
-    shared.add_schedule(parser)
+    shared.add_pipeline(parser)
     upstream.add_arguments(parser)
 
 
@@ -80,7 +78,7 @@ def _here(
         anticipate_first_run(shared.make_settings(options))
         if restorer:
             restorer.fill_setup()
-        files = local.find_model(options, first)
+        files = shared.find_model(options, first)
         if restorer:
             restorer.find_adapters(files)
         if options.prompt is None:
@@ -88,7 +86,7 @@ def _here(
         requests = _requests(options, sweep, restorer)
         if not sweep:
             requests = [requests[0].with_pictures(first.input_pictures())]  # They have been read.
-        local.check_and_start(options, files, requests)
+        check_and_start(options, files, requests)
     if options.enhance:  # The rewriter is gone before the model loads.
         phases.begin("enhance")
         if options.kept:
@@ -100,7 +98,7 @@ def _here(
     log.info("%s", pipeline)
     if restorer:
         restorer.warn_of_rounding(pipeline.differences(restorer.recipe))
-    return partial(local.generate, pipeline, phases.begin), requests
+    return partial(_generate, pipeline, phases.begin), requests
 
 
 def _first_request(options: argparse.Namespace, sweep: Sweep | None, restorer: Restorer | None) -> Request:
@@ -164,3 +162,46 @@ def run(options: argparse.Namespace) -> int:
                 output.add(pictures)
     phases.report()
     return 0
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """The bar appears at the first step, after any messages about building."""
+    from tqdm import tqdm
+
+    bars: list[tqdm] = []
+
+    def advance(done: int, total: int) -> None:
+        if not bars:
+            bars.append(tqdm(total=total, initial=done, desc="Sampling", unit="step"))
+        bars[0].update(done - bars[0].n)
+        if done == total:
+            bars[0].close()
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def check_and_start(options: argparse.Namespace, files: ModelFiles, requests: Sequence[Request]) -> None:
+    """All that can go wrong quickly does so before the model is loaded."""
+    from hydit.host.devices import resolve_device
+    from hydit.models.adapters import AdapterReader
+    from hydit.pipeline.early_builds import check_and_start_building
+
+    checkpoint = files.read_checkpoint()
+    upstream.check_against(options, checkpoint.arch)
+    reader = AdapterReader(files, checkpoint)
+    for request in requests:
+        files.family.features.require_request(request)
+        reader.check(request.resolve(files.defaults))
+    check_and_start_building(
+        shared.make_settings(options), resolve_device(options.device), files.family, files, requests[0]
+    )
+
+
+def _generate(pipeline: "Pipeline", on_phase: Callable[[str], None], request: Request) -> list["Picture"]:
+    with progress_bar() as progress:
+        return pipeline.generate(request, progress, on_phase=on_phase).pictures

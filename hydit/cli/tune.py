@@ -5,13 +5,11 @@ import logging
 import math
 from typing import TYPE_CHECKING
 
-from hydit.cli import local
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_prompts, add_request, make_request, read_prompts, seeded_requests
 from hydit.errors import InputError, require_range
 from hydit.host.files import require_writable
-from hydit.request.presets import save_preset, saved_preset_path
-from hydit.request.settings import EIGHT_BIT_PRECISIONS, PRECISIONS
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, PRECISIONS, save_preset, saved_preset_path
 
 if TYPE_CHECKING:
     from hydit.tools.tune import Trial
@@ -27,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     try_help = "others to try (default: the 8-bit ones that the GPU has)"
     group.add_argument("--try-precisions", nargs="*", choices=PRECISIONS, help=try_help)
     add_prompts(add_request(parser))
-    shared.add_model(parser)
-    shared.add_runtime(parser)
-    shared.add_schedule(parser)
+    shared.add_pipeline(parser)
 
 
 def _require_exact(options: argparse.Namespace) -> None:
@@ -67,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
     from hydit.tools.tune import walk
 
     device = resolve_device(options.device)
-    features = local.find_model(options, request).family.features
+    features = shared.find_model(options, request).family.features
     others = eight_bit_precisions(device, features) if options.try_precisions is None else options.try_precisions
     for precision in others:
         resolve_precision(shared.make_settings(options, precision=precision), device, features)

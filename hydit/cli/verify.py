@@ -8,14 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydit.cli import local
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_prompts, add_request, make_request, read_prompts, seeded_requests
 from hydit.errors import NonFiniteError, require_range
 from hydit.host.files import require_writable, write_atomically
-from hydit.request.presets import ALL_TIMESTEPS
 from hydit.request.request import Request
-from hydit.request.settings import FLOAT_PRECISIONS
+from hydit.request.settings import ALL_TIMESTEPS, FLOAT_PRECISIONS
 
 if TYPE_CHECKING:
     from hydit.pipeline import Pipeline
@@ -34,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--layers", action="store_true", help="also name the first block that goes wrong or overflows")
     group.add_argument("--reference-precision", choices=FLOAT_PRECISIONS, default="fp32", help="default: fp32")
     group.add_argument("--sheet", type=Path, default=USUAL_SHEET, metavar="FILE", help="default: %(default)s")
-    shared.add_model(parser)
-    shared.add_runtime(parser)
-    shared.add_schedule(parser)
+    shared.add_pipeline(parser)
 
 
 def _threshold(pipeline: "Pipeline", request: Request) -> float:
@@ -60,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     from hydit.pipeline.generation import check_stages
     from hydit.tools.tune import draw
 
-    local.find_model(options, request)
+    shared.find_model(options, request)
     pipeline = shared.load_pipeline(options)
     log.info("%s", pipeline)
     requests = seeded_requests(request, prompts or pipeline.config.defaults.prompts)

@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hydit.errors import HyditError, InputError, require_range
-from hydit.host.sources import PACKAGE
+from hydit.host.installation import PACKAGE
 from hydit.host.warm_process import SOCKET, connect, private_folder
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """Using little memory: whether a GPU needs --low-vram, and many tensors cut from few allocations."""
 
 import math
-import platform
 from collections.abc import Iterator
 
 import torch
@@ -43,26 +42,11 @@ def require_room(precision: str, card: float, features: Features) -> None:
 
 
 ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
-LARGE_TENSOR = 2**24  # Bytes.
 PINNED_SLAB = 2**28  # PyTorch rounds pinned allocations up to a power of two.
 
 
 def _aligned(size: int) -> int:
     return math.ceil(size / ALIGNMENT) * ALIGNMENT
-
-
-def can_pin(device: torch.device) -> bool:
-    """Return whether a model's worth of host memory may be pinned. WSL 2 can allow as little as 0.5 GB."""
-    return device.type == "cuda" and "microsoft" not in platform.release().lower()
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a tensor on the device. A large one goes by way of pinned memory, which all of the host's cores fill."""
-    if tensor.is_cuda or tensor.nbytes < LARGE_TENSOR or not can_pin(device):
-        return tensor.to(device)
-    pinned = tensor.pin_memory()
-    torch.cuda.current_stream(device).synchronize()  # So that only the last one's pinned memory is still in use.
-    return pinned.to(device, non_blocking=True)
 
 
 def allocate_like(templates: Weights, device: torch.device, pinned: bool = False) -> Iterator[tuple[str, Tensor]]:

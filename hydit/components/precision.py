@@ -6,8 +6,7 @@ from hydit.errors import InputError
 from hydit.host.devices import describe
 from hydit.messages import Message
 from hydit.request.features import Features
-from hydit.request.presets import find_preset
-from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings, find_preset
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hydit.components.graphs import Replay, can_capture, capture
-from hydit.components.memory import allocate_like, can_pin
+from hydit.components.memory import allocate_like
+from hydit.host.devices import can_pin
 from hydit.stages.layers import Weights
 from hydit.weights.pretrained import load_pretrained, reading
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hydit.messages import Message
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from hydit.components.vae import FullVae
     from hydit.models.adapters import AdapterFiles
     from hydit.models.locate import ModelFiles
-    from hydit.pipeline.config import ModelConfig
+    from hydit.pipeline.loaded_model import ModelConfig
     from hydit.request.features import Defaults, Features
     from hydit.request.request import Job
     from hydit.stages.layers import Weights
@@ -49,6 +50,13 @@ class VaeKind(NamedTuple):
     @property
     def is_plain(self) -> bool:
         return self.class_name == "AutoencoderKL"
+
+    def config(self, widths: Sequence[int], layers: int, groups: int) -> dict[str, Any]:
+        """Return the sizes in the config of an `AutoencoderKL` whose levels have these widths."""
+        levels = len(widths)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
+        sizes = {"block_out_channels": list(widths), "layers_per_block": layers, "norm_num_groups": groups}
+        return {**blocks, **sizes, "latent_channels": self.channels, "sample_size": 1024}
 
 
 class Conditioner(Protocol):
@@ -85,14 +93,16 @@ class Family(ABC):
     is_flow_matching: bool
     """Whether its schedule is a `FlowSchedule`, and not the `Schedule` of diffusion."""
     vae: VaeKind
+    checkpoint_class: str
+    """Its `Checkpoint`, as "module:name". That has `from_state`, and the class `architecture` of its sizes."""
 
     def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
         """Return the DiT that these tensors make, under any naming. Raises an InputError if they make none."""
-        return self.part("checkpoint").CHECKPOINT.from_state(state, source)
+        return resolve_name(self.checkpoint_class).from_state(state, source)
 
     def released_checkpoint(self) -> "Checkpoint":
         """Return a checkpoint with the released models' sizes and no tensors, to build engines for."""
-        kind = self.part("checkpoint").CHECKPOINT
+        kind = resolve_name(self.checkpoint_class)
         return kind(kind.architecture(), {})
 
     def load_conditioner(self, config: "ModelConfig") -> Conditioner:
@@ -118,8 +128,7 @@ class Family(ABC):
     def part(self, name: str) -> Any:
         """Import a module of its folder, which needs PyTorch or more.
 
-        Those are `checkpoint`, with a `CHECKPOINT` class, `conditioner`, with a `Conditioner`, and `single_file`,
-        `diffusers_models`, `comfyui` and `random_model`, which one feature alone needs.
+        Those are `conditioner`, `single_file`, `diffusers_models`, `comfyui` and `random_model`.
         """
         return import_module(f"{type(self).__module__}.{name}")
 

@@ -1,5 +1,6 @@
 """From the user's words to a PyTorch device, and guards and timers for the work on it."""
 
+import platform
 import threading
 import time
 import traceback
@@ -11,6 +12,8 @@ import torch
 from hydit.errors import HyditError, InputError
 from hydit.host.warm_process import describe_warm_process
 from hydit.messages import Message, joined
+
+LARGE_TENSOR = 2**24  # Bytes.
 
 _turns: dict[int, AbstractContextManager[bool]] = {}
 
@@ -89,3 +92,18 @@ class PhaseTimer:
         yield
         synchronize(self.device)
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+
+
+def can_pin(device: torch.device) -> bool:
+    """Return whether a model's worth of host memory may be pinned. WSL 2 can allow as little as 0.5 GB."""
+    return device.type == "cuda" and "microsoft" not in platform.release().lower()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a tensor on the device. It goes by way of pinned memory, so the host can fill the next one meanwhile."""
+    if tensor.is_cuda or not can_pin(device):
+        return tensor.to(device)
+    pinned = tensor.pin_memory()
+    if tensor.nbytes >= LARGE_TENSOR:
+        torch.cuda.current_stream(device).synchronize()  # So that only the last one's pinned memory is still in use.
+    return pinned.to(device, non_blocking=True)

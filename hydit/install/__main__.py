@@ -10,8 +10,7 @@ from pathlib import Path
 from hydit.errors import HyditError, InputError
 from hydit.host.gpu import TITLES, find_gpu
 from hydit.install.activation import ACTIVATE, ROOT, write_scripts
-from hydit.install.assets import Asset, unpack, usable_assets
-from hydit.install.choice import Choice, Torch, choose, usual_flavor
+from hydit.install.choice import Asset, Choice, Torch, choose, unpack, usable_assets, usual_flavor
 
 DEFAULT_ASSETS = ROOT / "ckpts/t2i/model_trt"
 BUILD_BACKEND = "setuptools>=70.1"

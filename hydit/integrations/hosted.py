@@ -15,8 +15,7 @@ from hydit.backends.loaded_dit import LoadedDiT, calibrated
 from hydit.components.memory import needs_low_vram
 from hydit.components.precision import DTYPES, resolve_precision, working_dtype
 from hydit.host.devices import device_guard, synchronize
-from hydit.request.presets import find_preset
-from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings, find_preset
 from hydit.request.sizes import MAX_IMAGES
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Conditioning, DiT

@@ -1,20 +1,24 @@
-"""From what the user named, a folder or a hub id, to a complete set of local files."""
+"""From what the user named, a folder or a hub id, to a complete set of local files.
 
+With a text encoder or a VAE in a file of its own, as ComfyUI keeps them, the model is read as a folder of links.
+"""
+
+import hashlib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydit.errors import InputError, require_choice
 from hydit.families import every_family, family_named, family_of_folder, family_of_tensors
 from hydit.families.protocol import Family
-from hydit.host.files import LOCAL_HOME, home, user_path
+from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, stamp, user_path
 from hydit.messages import Message
-from hydit.models.components import ComponentFiles
 from hydit.request.features import Defaults
 from hydit.request.settings import FlowSchedule, Schedule
-from hydit.weights.card import Card
+from hydit.weights.configs import Card, SchedulerConfig
 from hydit.weights.download import NotDownloadedError, download, folder_for
 from hydit.weights.layout import (
     DIFFUSERS_DIT,
@@ -23,15 +27,81 @@ from hydit.weights.layout import (
     Layout,
     find_dit,
     first_file,
+    is_gguf,
+    is_safetensors,
     layout_of,
     require_not_dangling,
     require_whole,
     tensor_names,
 )
-from hydit.weights.scheduler_config import SchedulerConfig
 
 if TYPE_CHECKING:
     from hydit.weights.checkpoint import Checkpoint
+
+LINKED_MODELS = ".single-files"
+"""The folder in hydit's home that holds folders of links."""
+
+
+def link(path: Path, target: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    if path.is_symlink() and not path.exists():
+        path.unlink()
+    with suppress(FileExistsError):
+        path.symlink_to(target.absolute())
+
+
+def _checked(flag: str, name: str | Path | None) -> Path | None:
+    if name is None:
+        return None
+    path = user_path(name).absolute()
+    require_not_dangling(path)
+    if path.is_file():
+        require_whole(path)
+    if not path.is_file() or not (is_gguf(path) or is_safetensors(path)):
+        raise InputError("{flag} is {name}; give a .safetensors or .gguf file", flag=flag, name=name)
+    return path
+
+
+class ComponentFiles(NamedTuple):
+    text_encoder: Path | None = None
+    vae: Path | None = None
+
+    @classmethod
+    def of(cls, text_encoder: str | Path | None, vae: str | Path | None) -> "ComponentFiles":
+        return cls(_checked("--text-encoder-weight", text_encoder), _checked("--vae-weight", vae))
+
+    def _by_folder(self, layout: Layout) -> dict[str, Path]:
+        if self.text_encoder and len(layout.encoders) > 1:
+            raise InputError("this model has two text encoders, so it takes no --text-encoder-weight; drop that")
+        files = {layout.encoders[0]: self.text_encoder, layout.vae: self.vae}
+        return {folder: file for folder, file in files.items() if file}
+
+    def spared(self, layout: Layout) -> Layout:
+        """Return the layout without the weights that these files take the place of."""
+        return replace(layout, without_weights=tuple(self._by_folder(layout)))
+
+    def linked_root(self, root: Path, layout: Layout) -> Path:
+        """Return a folder that is like `root`, with these files in it."""
+        files = self._by_folder(layout)
+        if not files:
+            return root
+        if not layout.is_diffusers:
+            raise InputError(
+                "--vae-weight needs a model in diffusers' layout, and {root} is not; give another", root=root
+            )
+        root = root.resolve()
+        key = hashlib.sha256(repr((root, [*files], [*map(stamp, files.values())])).encode()).hexdigest()[:16]
+        linked = home() / LINKED_MODELS / key / root.name
+        targets = {entry.name: entry for entry in root.glob("[!.]*") if entry.name not in files}
+        for folder, file in files.items():
+            targets[f"{folder}/config.json"] = root / folder / "config.json"
+            targets[layout.weight_choices(folder)[0]] = file
+        for name, target in targets.items():
+            if not (linked / name).exists():
+                require_writable(linked, HOME_VARIABLE)
+                link(linked / name, target)
+        return linked
+
 
 DEFAULT_ROOT = Path(LOCAL_HOME)
 """As a default argument, this very object stands for `home()`."""

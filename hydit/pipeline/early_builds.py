@@ -1,5 +1,10 @@
-"""Starting a first run's exports and builds, so that they go on while the weights download and load."""
+"""Exporting graphs and building engines ahead of their use, which needs none of the weights' values.
 
+A first run's go on while the weights download and load. `hydit build` and `hydit export` come before any run.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,22 +14,25 @@ import torch
 from hydit.backends.choose import runnable_modes
 from hydit.backends.loaded_dit import meta_dit
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import candidates, choose_ranges, contenders
-from hydit.backends.tensorrt.decoder import wants_engine
-from hydit.backends.tensorrt.profiles import ONE_SHAPE, EngineShapes, Profiles
-from hydit.backends.tensorrt.signature import decoder_source, signatures
-from hydit.backends.tensorrt.sources import GraphSource
+from hydit.backends.tensorrt.choices import buildable, candidates, choose_ranges, contenders
+from hydit.backends.tensorrt.engine import WITHOUT_ENGINE, decoder_sizes, wants_engine
+from hydit.backends.tensorrt.export import GraphSource, export
+from hydit.backends.tensorrt.profiles import ONE_SHAPE, EngineShapes, Profiles, Ranges
+from hydit.backends.tensorrt.signature import decoder_signature, decoder_source, signatures
+from hydit.backends.tensorrt.store import Manifest
 from hydit.components.memory import card_bytes, needs_low_vram, require_room
 from hydit.components.precision import resolve_precision
-from hydit.components.vae import vae_dtype
+from hydit.components.vae import VaeDecoder, vae_dtype
 from hydit.errors import HyditError, InputError
 from hydit.families.protocol import Family
+from hydit.host.devices import resolve_device
 from hydit.host.records import read_json
 from hydit.models.locate import ModelFiles
-from hydit.request.presets import find_preset
 from hydit.request.request import Request
-from hydit.request.settings import Settings
+from hydit.request.settings import Settings, find_preset
 from hydit.request.sizes import Size, token_count
+from hydit.stages.stage import DiT
+from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.pretrained import reading
 
 
@@ -86,3 +94,71 @@ def _decoder_graph(builder: Builder, files: ModelFiles, size: Size, dtype: torch
     config = read_json(files.vae / "config.json")
     dtype = vae_dtype(dtype, config.get("force_upcast", True))
     return GraphSource.of_decoder(decoder_source(config), size, dtype, builder.float32_products)
+
+
+def _checkpoint(model: ModelFiles | Family) -> Checkpoint:
+    return model.read_checkpoint() if isinstance(model, ModelFiles) else model.released_checkpoint()
+
+
+def _meta_models(
+    settings: Settings, model: ModelFiles | Family, gpu: torch.device | None
+) -> tuple[DiT, VaeDecoder | None]:
+    checkpoint = _checkpoint(model)
+    features = checkpoint.family.features
+    features.require("precision", settings.precision, features.precisions)
+    precision = resolve_precision(settings, gpu, features) if gpu else settings.precision or features.precisions[0]
+    dit = meta_dit(settings, checkpoint, precision)
+    if settings.vae == "torch" or not checkpoint.family.vae.is_plain:
+        return dit, None
+    if isinstance(model, ModelFiles):
+        return dit, VaeDecoder.load(model.vae, torch.device("cpu"), dit.dtype, model.family.vae)
+    sizes = checkpoint.family.part("random_model").ModelSizes()
+    with torch.device("meta"):
+        return dit, VaeDecoder(sizes.vae(), checkpoint.family.vae).to(dit.dtype)
+
+
+def _gpu(settings: Settings) -> torch.device | None:
+    device = resolve_device(settings.device)
+    return device if device.type == "cuda" else None
+
+
+def build_ahead(settings: Settings, profiles: Profiles, model: ModelFiles | Family) -> tuple[int, list[Manifest]]:
+    """Return how many engines were new, and the manifests of all. A family stands for its released models."""
+    gpu = _gpu(settings)
+    dit, vae = _meta_models(settings, model, gpu)
+    settled = profiles.settle(model.defaults.sizes[0], dit.dtype == torch.float32)
+    shapes = EngineShapes(settled, dit.row_counts)
+    all_ranges = [shapes.dynamic, *map(Ranges.exactly, shapes.fixed)]
+    attentions = candidates(settings.attention, dit, gpu)
+    stages = [(signature, ranges) for ranges in all_ranges for signature in signatures(dit, *attentions)]
+    sizes = decoder_sizes(profiles.settle(model.defaults.sizes[0], float32=False))
+    decoders = [(decoder_signature(vae, size), ONE_SHAPE) for size in sizes] if vae else []
+
+    builder = Builder(Path(settings.engine_dir), gpu)
+    builder.start(stages + decoders)
+    for ranges in all_ranges:
+        buildable(builder, dit, ranges, attentions)
+    for decoder in decoders:
+        if settings.vae == "engine":
+            builder.ensure([decoder])
+        else:
+            builder.ensure_optional([decoder], WITHOUT_ENGINE)
+    names = [builder.spec(*engine).name for engine in stages + decoders if builder.is_built(*engine)]
+    return builder.built, [builder.store.manifest(name) for name in names]
+
+
+def export_graphs(
+    settings: Settings, model: ModelFiles | Family, size: Size | None, ip_adapter: bool
+) -> Iterator[tuple[str, bytes]]:
+    """Yield a name and an ONNX graph for each stage. The decoder's is for `size`, or else for the model's usual one."""
+    dit, vae = _meta_models(settings, model, gpu=None)
+    if ip_adapter:
+        dit = _checkpoint(model).with_reference_stages(dit)
+    wanted = signatures(dit, *candidates(settings.attention, dit, device=None))
+    if vae:
+        wanted.append(decoder_signature(vae, size or model.defaults.sizes[0]))
+    seen: Counter[str] = Counter()
+    for signature in wanted:
+        name = signature.stage.name
+        seen[name] += 1  # In 8 bits, blocks differ in which of their layers are converted.
+        yield (name if seen[name] == 1 else f"{name}-{seen[name]}"), export(signature)

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from hydit.backends.base import Backend, backend_failures
-from hydit.backends.weight_check import Finding, compare_stages
+from hydit.backends.checks import Finding, compare_stages
 from hydit.components.graphs import side_stream
 from hydit.components.tiled_decoder import decode_in_tiles
 from hydit.components.vae import Decoder
@@ -20,16 +20,13 @@ from hydit.errors import WeightsOverflowError
 from hydit.host.devices import PhaseTimer, describe, device_guard
 from hydit.host.installation import __version__
 from hydit.pictures.png import Picture
-from hydit.pipeline.hires import Refinement, finished
-from hydit.pipeline.image_input import encode_init_image, paste_back
+from hydit.pipeline.image_input import Refinement, encode_init_image, finished, paste_back
 from hydit.pipeline.loaded_model import LoadedModel
 from hydit.request.request import Job
 from hydit.request.sizes import TILE, Size
-from hydit.sampling.loop import GuidedDenoiser, InitImage, denoise
-from hydit.sampling.monitor import LatentPreviewer, Preview, Progress
+from hydit.sampling.loop import GuidedDenoiser, InitImage, LatentPreviewer, Preview, Progress, TiledDenoiser, denoise
 from hydit.sampling.schedule import RunNoise, sampler_for
 from hydit.sampling.step_kinds import step_kinds
-from hydit.sampling.tiles import TiledDenoiser
 
 OnPhase = Callable[[str], object]
 """Is told the name of each phase as it begins."""

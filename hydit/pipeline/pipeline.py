@@ -21,17 +21,16 @@ from hydit.host.devices import describe, device_guard, enough_memory, resolve_de
 from hydit.host.file_index import remember_places
 from hydit.messages import Message, warn
 from hydit.models.adapters import AdapterIndex
+from hydit.models.identity import changed_loras, remember_model
 from hydit.models.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
-from hydit.models.places import changed_loras, remember_model
-from hydit.pipeline.config import ModelConfig
 from hydit.pipeline.early_builds import check_and_start_building
 from hydit.pipeline.generation import OnPhase, Result, run_job
-from hydit.pipeline.loaded_model import LoadedModel, Reusable
+from hydit.pipeline.loaded_model import LoadedModel, ModelConfig, Reusable
 from hydit.prompts import bare, has_weights
 from hydit.request.recipe import Difference, Recipe, format_of
 from hydit.request.request import Job, Request
 from hydit.request.settings import Settings
-from hydit.sampling.monitor import Preview, Progress
+from hydit.sampling.loop import Preview, Progress
 
 log = logging.getLogger(__name__)
 

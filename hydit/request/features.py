@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hydit.errors import InputError
 from hydit.messages import Message
-from hydit.request.presets import Preset
+from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
 from hydit.request.table import RequestFields
 

@@ -12,7 +12,7 @@ from hydit.prompts import spans, take_lora_tags
 from hydit.request.features import Defaults
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
-from hydit.request.presets import EXACT, Preset
+from hydit.request.settings import EXACT, Preset
 from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_SIDE, MIN_SIDE, Size
 from hydit.request.table import (
     GROUPS,
@@ -93,6 +93,11 @@ class Job(RequestFields):
     @property
     def guided(self) -> bool:
         return self.guidance > 1
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """Those of its branches."""
+        return (self.negative, self.prompt) if self.guided else (self.prompt,)
 
     @property
     def batch(self) -> int:

@@ -28,7 +28,7 @@ from hydit.request.kinds import (
     PictureSize,
     String,
 )
-from hydit.request.presets import ALL_TIMESTEPS
+from hydit.request.settings import ALL_TIMESTEPS
 from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size
 
 if TYPE_CHECKING:

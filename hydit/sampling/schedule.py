@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from hydit.errors import InputError
-from hydit.request.presets import NOISY_SAMPLERS
 from hydit.request.request import Job, running_steps
-from hydit.request.settings import FlowSchedule, Schedule
+from hydit.request.settings import NOISY_SAMPLERS, FlowSchedule, Schedule
 from hydit.request.sizes import token_count
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hydit.request.presets import ShortCuts
 from hydit.request.request import Job
+from hydit.request.settings import ShortCuts
 from hydit.sampling.schedule import FlowSampler, Sampler
 
 # Skip-Cache's window (Chen et al., arXiv 2411.17616). Above it the layout is decided, and below it the last detail.

@@ -1,10 +1,17 @@
-"""Who can reach the server: its socket, the names that it answers to, and one password in front of every route."""
+"""Who can reach the server: its socket, the names that it answers to, and one password in front of every route.
+
+A link to a saved picture needs no password, since it is signed for one file and for a short time.
+"""
 
 import base64
+import hmac
 import ipaddress
+import re
 import secrets
 import socket
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
@@ -15,8 +22,38 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.errors import InputError, require_range
-from hydit.server.links import SignedLinks
+from hydit.pictures.png import file_version
 from hydit.server.replies import HttpError
+
+LIFE_SECONDS = 3600  # As long as OpenAI's.
+PICTURE_NAME = re.compile(r"[0-9]{1,18}\.(?i:png)")
+
+
+class SignedLinks:
+    """The key is made anew at each start, and so is never stored."""
+
+    def __init__(self, results: Path | None) -> None:
+        self._results = results
+        self._key = secrets.token_bytes(32)
+
+    def query_for(self, path: Path) -> str:
+        expires = str(int(time.time()) + LIFE_SECONDS)
+        return f"?expires={expires}&signature={self._signature(path, expires)}"
+
+    def admits(self, route: str, query: bytes) -> bool:
+        name = route.removeprefix("/results/")
+        given = dict(parse_qsl(query.decode("latin-1")))
+        expires = given.get("expires", "")
+        if not (self._results and PICTURE_NAME.fullmatch(name) and re.fullmatch("[0-9]{1,12}", expires)):
+            return False
+        expected = self._signature(self._results / name, expires)
+        return int(expires) > time.time() and hmac.compare_digest(
+            given.get("signature", "").encode(), expected.encode()
+        )
+
+    def _signature(self, path: Path, expires: str) -> str:
+        """It covers the file's version, since a deleted picture's number is given to the next."""
+        return hmac.new(self._key, f"{path.name} {file_version(path)} {expires}".encode(), "sha256").hexdigest()
 
 
 def listen(host: str, port: int) -> socket.socket:

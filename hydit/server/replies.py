@@ -1,12 +1,33 @@
-"""The HTTP status of each outcome, and refusals in the form that OpenAI's clients read."""
+"""The HTTP status of each outcome, and refusals as OpenAI's clients read them. No visitor sees the server's folders."""
 
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from hydit.errors import InputError, StoppedError
-from hydit.server.public import public
+from hydit.host.files import home
+from hydit.messages import PathText, as_message
 from hydit.server.queue import QueueFullError, ShuttingDownError
+
+_FOLDERS = re.compile(r"(?<![\w/:.~-])/(?:[^\s/,;:()]+/)+")
+
+
+def _without_folders(text: str) -> str:
+    if isinstance(text, PathText):
+        return Path(text).name if Path(text).is_absolute() else text
+    for known in (home().absolute(), Path.cwd()):  # These may have spaces in them.
+        if known.name:
+            text = text.replace(f"{known}/", "")
+    return _FOLDERS.sub("", text)
+
+
+def public(message: object, gettext: Callable[[str], str] = str) -> str:
+    """A file goes by its name, even in the words of another library."""
+    return as_message(message).translated(gettext, _without_folders)
+
 
 HUNG_UP = 499  # nginx's status for a client that left.
 _STATUSES = {InputError: 400, QueueFullError: 429, StoppedError: HUNG_UP, ShuttingDownError: 503}

@@ -17,8 +17,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.server import limits
-from hydit.server.access import AuthMiddleware, Credentials, OriginMiddleware, address
-from hydit.server.links import SignedLinks
+from hydit.server.access import AuthMiddleware, Credentials, OriginMiddleware, SignedLinks, address
 from hydit.server.metrics import AccessLogMiddleware
 from hydit.server.queue import ShuttingDownError
 from hydit.server.replies import HttpError

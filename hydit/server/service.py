@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from hydit.backends.tensorrt.housekeeping import summary
-from hydit.backends.tensorrt.store import Store
+from hydit.backends.tensorrt.store import Store, summary
 from hydit.errors import InputError, require_choice
 from hydit.messages import Message
 from hydit.models.adapters import AdapterIndex, CheckpointIndex
@@ -17,8 +16,8 @@ from hydit.pictures.png import NumberedFolder, Picture
 from hydit.pictures.reading import require_picture
 from hydit.request.fields import FIELDS
 from hydit.request.kinds import Lora, PictureFile
-from hydit.request.presets import preset_names
 from hydit.request.request import Request
+from hydit.request.settings import preset_names
 from hydit.server import work
 from hydit.server.caps import Caps
 from hydit.server.metrics import Metrics

@@ -199,12 +199,15 @@ class DiT(Protocol):
         Where the prompt's tokens join the picture's, they are padded to one of a few lengths. A backend gets ready for
         all of those at once, so that a new prompt builds nothing.
         """
+        return (tokens,)
 
     def row_count(self, tokens: int, conditioning: Any) -> int:
         """Return the one of `row_counts` that a step with this conditioning has."""
+        return tokens
 
     def warm_up(self, run: Runner, shape: Sequence[int], rows: int) -> None:
         """Do the one-time work for one of the `row_counts` of these latents, so that no prompt has to wait for it."""
+        return
 
     def step(
         self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Any, deep: Tensor | None = None

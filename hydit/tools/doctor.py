@@ -13,11 +13,10 @@ import torch
 from hydit.backends.base import backend_failures, missing_toolchain
 from hydit.backends.tensorrt.backend import TensorRTBackend
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.housekeeping import NEWER, READY, status
 from hydit.backends.tensorrt.library import Library, load_library
 from hydit.backends.tensorrt.profiles import Profiles, Ranges
 from hydit.backends.tensorrt.signature import signatures
-from hydit.backends.tensorrt.store import Store
+from hydit.backends.tensorrt.store import NEWER, READY, Store, status
 from hydit.components.graphs import side_stream
 from hydit.errors import EngineError, HyditError
 from hydit.host.devices import resolve_device

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from hydit.errors import EngineError, NonFiniteError
 from hydit.pictures.metrics import psnr
 from hydit.pipeline import Pipeline
-from hydit.request.presets import Preset, Skipping
 from hydit.request.request import Job, Request
+from hydit.request.settings import Preset, Skipping
 
 LEAST_EVALUATIONS = 10
 _GUIDED = (200, 1000)

@@ -8,15 +8,13 @@ import gradio as gr
 
 from hydit.messages import Message
 from hydit.pictures.metrics import psnr
-from hydit.request.presets import ShortCuts, preset_names
 from hydit.request.request import settled_seed
+from hydit.request.settings import ShortCuts, preset_names
 from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService, MadePicture
-from hydit.web.controls import QUIETLY, Values, choice
+from hydit.web.controls import QUIETLY, Part, Poller, Values, choice
 from hydit.web.form import Form
-from hydit.web.poller import Part, Poller
-from hydit.web.runs import Runs
-from hydit.web.status import Status, caption
+from hydit.web.status import Runs, Status, caption
 from hydit.web.translator import Translator
 from hydit.web.viewer import ShownPicture, as_files
 

@@ -1,9 +1,14 @@
-"""Gradio's components and events, as this page sets them up. None keeps state in Gradio's session."""
+"""Gradio's components and events, as this page sets them up. None keeps state in Gradio's session.
 
+The page asks the server what has changed: often during a run, and now and then otherwise.
+"""
+
+import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 
@@ -68,3 +73,83 @@ class Fold:
         """`condition` is JavaScript, on the `values` of `inputs`. It is tested when they change."""
         label = f"(...values) => ({{__type__: 'update', label: {self._titles}[Number(Boolean({condition}))]}})"
         gr.on([control.change for control in inputs], None, inputs, self.accordion, js=label, **QUIETLY)
+
+
+BUSY_SECONDS = 0.25
+IDLE_SECONDS = 2.0
+_AT_LOAD = """() => [
+    sessionStorage.hyditVisitor ??= crypto.getRandomValues(new Uint32Array(4)).join('-'),
+    `{"busy": ${sessionStorage.hyditBusy ?? '[]'}}`,
+]"""
+_KEEP_BUSY = "versions => { sessionStorage.hyditBusy = JSON.stringify(JSON.parse(versions).busy); return [] }"
+
+
+class Part(NamedTuple):
+    """Of the page, as it should be now."""
+
+    name: str
+    version: object
+    """The part is sent again when this changes."""
+    updates: Callable[[], Updates]
+    is_busy: bool = False
+
+
+class Poller:
+    """The page itself holds the versions that it shows, so an answer that is lost is sent again."""
+
+    def __init__(self) -> None:
+        self.visitor = hidden_text()
+        """An id that lasts as long as the browser's tab."""
+        self._versions = hidden_text('{"busy": []}')
+        """For each part, the version that is shown. `busy` names those whose runs go on, and outlives a reload."""
+        self._when_lost: dict[str, Updates] = {}
+        self._timer = gr.Timer(IDLE_SECONDS)
+        self._sources: list[Callable[[str], Sequence[Part]]] = []
+        self._outputs: set[Any] = {self._versions, self._timer}
+        self._actions: list[tuple[Sequence[Any], Callable[[Values], object], Collection[Any]]] = []
+
+    def watch(
+        self,
+        parts: Callable[[str], Sequence[Part]],
+        outputs: Collection[Any],
+        lost: Mapping[str, Updates] | None = None,
+    ) -> None:
+        """`parts` is given the visitor. `lost` has what to show for a busy part that this server knows nothing of."""
+        self._when_lost.update(lost or {})
+        self._sources.append(parts)
+        self._outputs.update(outputs)
+
+    def act(self, triggers: Sequence[Any], action: Callable[[Values], object], inputs: Collection[Any] = ()) -> None:
+        """Do `action`, whose values include the visitor, and then show what has changed."""
+        self._actions.append((triggers, action, inputs))
+
+    def connect(self, page: gr.Blocks) -> Any:
+        """Once all the tabs are laid out. Returns the event after which a page that has loaded is up to date."""
+        own = [self.visitor, self._versions]
+        for triggers, action, inputs in self._actions:
+            on_values(triggers, partial(self._after, action), {*inputs, *own}, self._outputs)
+        identified = page.load(None, outputs=own, js=_AT_LOAD, **QUIETLY)
+        self._versions.change(None, self._versions, js=_KEEP_BUSY, trigger_mode="always_last", **QUIETLY)
+        self._timer.tick(self._changes, own, self._outputs, **QUIETLY)
+        return identified.then(self._changes, own, self._outputs, **QUIETLY)
+
+    def _after(self, action: Callable[[Values], object], values: Values) -> Updates:
+        action(values)
+        return self._changes(values[self.visitor], values[self._versions])
+
+    def _changes(self, visitor: str, shown: str) -> Updates:
+        parts = [part for source in self._sources for part in source(visitor)]
+        seconds = BUSY_SECONDS if any(part.is_busy for part in parts) else IDLE_SECONDS
+        parts.append(Part("poller", seconds, lambda: {self._timer: gr.update(value=seconds)}))
+        before = json.loads(shown)
+        now: dict[str, object] = {"busy": [part.name for part in parts if part.is_busy]}
+        now |= {part.name: hashlib.sha256(ascii(part.version).encode()).hexdigest()[:12] for part in parts}
+        if now == before:
+            return gr.skip()
+        updates: Updates = {self._versions: json.dumps(now)}
+        for name in set(before["busy"]) - now.keys():
+            updates |= self._when_lost.get(name, {})
+        for part in parts:
+            if now[part.name] != before.get(part.name):
+                updates |= part.updates()
+        return updates

@@ -12,8 +12,8 @@ from hydit.errors import HyditError
 from hydit.request.fields import BY_API_NAME, SIDES
 from hydit.request.request import Request
 from hydit.server.api_fields import API_DEFAULTS, CHOICES, make_request
-from hydit.server.public import public
 from hydit.server.queue import Ticket
+from hydit.server.replies import public
 from hydit.server.service import GenerationRequest, GenerationService
 from hydit.web.viewer import as_files
 

@@ -10,14 +10,13 @@ from hydit.errors import InputError
 from hydit.host.files import home
 from hydit.request.features import Defaults
 from hydit.request.kinds import Lora
-from hydit.request.presets import ALL_TIMESTEPS, preset_names
 from hydit.request.request import Request
+from hydit.request.settings import ALL_TIMESTEPS, preset_names
 from hydit.request.sizes import MAX_IMAGES
 from hydit.request.table import MAX_CACHE_INTERVAL, MAX_STEPS
 from hydit.server.service import GenerationRequest, GenerationService
-from hydit.web.controls import QUIETLY, Fold, Updates, Values, choice, hidden_text, slider
+from hydit.web.controls import QUIETLY, Fold, Part, Updates, Values, choice, hidden_text, slider
 from hydit.web.picture_inputs import PictureInputs
-from hydit.web.poller import Part
 from hydit.web.translator import Translator
 from hydit.weights.layout import LORAS
 

@@ -9,14 +9,11 @@ from hydit.errors import InputError
 from hydit.request.recipe import read_recipe
 from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService
-from hydit.web.controls import EVENT, QUIETLY, Updates, Values, on_values
+from hydit.web.controls import EVENT, QUIETLY, Part, Poller, Updates, Values, on_values
 from hydit.web.form import PICTURE_SIZE, Form
-from hydit.web.picture_box import as_upload
-from hydit.web.picture_inputs import STARTS
-from hydit.web.poller import Part, Poller
+from hydit.web.picture_inputs import STARTS, as_upload
 from hydit.web.restore import Restorer
-from hydit.web.runs import Run, Runs
-from hydit.web.status import Status
+from hydit.web.status import Run, Runs, Status
 from hydit.web.translator import Translator
 from hydit.web.viewer import as_files, named_file, picture_area, preview_html, results_html
 

@@ -11,19 +11,18 @@ import gradio as gr
 from hydit.errors import InputError
 from hydit.families import family_named
 from hydit.messages import joined
+from hydit.models.identity import changed_loras
 from hydit.models.locate import ModelFiles
-from hydit.models.places import changed_loras
 from hydit.pictures.png import has_record
-from hydit.request.foreign import ForeignRecipe, read_foreign
 from hydit.request.kinds import MAX_EDITED, Lora
-from hydit.request.presets import ALL_TIMESTEPS, find_preset, preset_names
-from hydit.request.recipe import Difference, Recipe, format_of, read_recipe
+from hydit.request.recipe import Difference, ForeignRecipe, Recipe, format_of, read_foreign, read_recipe
 from hydit.request.request import Request
+from hydit.request.settings import ALL_TIMESTEPS, find_preset, preset_names
 from hydit.request.table import edit_names
 from hydit.server.service import GenerationService
 from hydit.web.controls import Updates, Values, widened
 from hydit.web.form import LORA_ROWS, PICTURE_SIZE, Form
-from hydit.web.picture_box import decoding
+from hydit.web.picture_inputs import decoding
 from hydit.web.status import Status
 from hydit.web.translator import Translator
 

@@ -1,16 +1,24 @@
-"""The line that says how a run is going, and pictures' captions. All that it shows is escaped."""
+"""Each visitor's latest run, the line that says how it is going, and pictures' captions. All that is shown is escaped.
 
+The server keeps a run, so that it outlives a reload.
+"""
+
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import gradio as gr
 
+from hydit.errors import HyditError, StoppedError
 from hydit.families import family_named
-from hydit.request.presets import EXACT
+from hydit.messages import as_message
 from hydit.request.recipe import Recipe
-from hydit.request.settings import EIGHT_BIT_PRECISIONS
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, EXACT
+from hydit.server.queue import QueueFullError, Ticket, new_id
+from hydit.server.service import GenerationService
 from hydit.web.controls import Updates
 from hydit.web.translator import Translator
 
@@ -62,3 +70,109 @@ class Status:
     def _update(self, html: str, shows: str = "") -> Updates:
         """The time makes each a change, so that the same words come into view again."""
         return {self.html: f'<div data-shows="{shows}" data-time="{time.time()}">{html}</div>'}
+
+
+MAX_VISITORS = 256
+
+
+@dataclass
+class Run:
+    ticket: Ticket | None = None
+    refusal: HyditError | None = None
+    earlier: "Run | None" = None
+    """The last one before it that has a result."""
+    was_pressed_again: bool = False
+    id: str = field(default_factory=new_id)
+
+    @property
+    def is_open(self) -> bool:
+        return self.ticket is not None and not self.ticket.future.done()
+
+    @property
+    def last_success(self) -> "Run | None":
+        has_result = self.ticket and self.ticket.future.done() and not self.ticket.error()
+        return self if has_result else self.earlier
+
+    @property
+    def result(self) -> Any:
+        assert self.ticket
+        return self.ticket.result()
+
+
+class Runs:
+    def __init__(self, service: GenerationService, say: Translator, route: str) -> None:
+        """`route` is what the log calls them."""
+        self._service = service
+        self._say = say
+        self._route = route
+        self._runs: dict[str, Run] = {}
+        self._lock = threading.Lock()
+
+    def of(self, visitor: object) -> Run | None:
+        return self._runs.get(_key(visitor))
+
+    def start(self, visitor: object, submit: Callable[[], Ticket]) -> None:
+        """A second press starts nothing while the first one's run goes on, unless that is being stopped."""
+        with self._lock:
+            last = self.of(visitor) or Run()
+            if last.is_open and last.ticket and not last.ticket.is_stopped:
+                last.was_pressed_again = True
+                return
+            run = Run(earlier=last.last_success)
+            if run.earlier:
+                run.earlier.earlier = None
+            try:
+                run.ticket = self._service.metrics.follow(self._route, submit)
+            except HyditError as error:
+                kind = QueueFullError if isinstance(error, QueueFullError) else HyditError
+                run.refusal = kind(as_message(error))  # The error itself holds on to the request.
+            self._runs.pop(_key(visitor), None)
+            self._runs[_key(visitor)] = run
+            self._forget_the_oldest()
+
+    def stop(self, visitor: object) -> None:
+        run = self.of(visitor)
+        if run and run.ticket:
+            run.ticket.stop()
+
+    def status(self, run: Run, lead: str = "", outcome: Callable[[Any], str] | None = None) -> str:
+        """Return the status as HTML. `lead` goes before the progress, and `outcome` words a result."""
+        say = self._say
+        if run.ticket and run.is_open:
+            again = say("This run has yet to end. Wait for it, or press Stop, and then start the next.")
+            notice = paragraphs(again, kind="warning") if run.was_pressed_again else ""
+            return self._progress(run.ticket, lead) + notice
+        error = run.ticket.error() if run.ticket else run.refusal
+        if isinstance(error, StoppedError):
+            return paragraphs(say("Stopped."))
+        if isinstance(error, QueueFullError):
+            return paragraphs(say("The queue is full. Try again shortly."), kind="fault")
+        if error or not run.ticket:
+            return paragraphs(say("That did not work: {cause}", cause=error), kind="fault")
+        warnings = map(say.message, run.ticket.state.warnings)
+        return paragraphs(outcome(run.result) if outcome else say("Done.")) + paragraphs(*warnings, kind="warning")
+
+    def _progress(self, ticket: Ticket, lead: str) -> str:
+        say = self._say
+        state = ticket.state
+        ahead = self._service.queue.ahead_of(ticket)
+        bar = "<progress></progress>"
+        if ticket.is_stopped:
+            line = say("Stopping ...")
+        elif ahead:
+            line = say("Waiting, with {ahead} ahead in the queue", ahead=ahead)
+        elif state.steps:
+            line = lead + say("Step {done} of {total}", done=state.steps[0], total=state.steps[1])
+            bar = '<progress value="{}" max="{}"></progress>'.format(*state.steps)
+        else:
+            line = lead + say("Preparing. {activity}", activity=state.activity)
+        return paragraphs(line) + bar
+
+    def _forget_the_oldest(self) -> None:
+        ended = [visitor for visitor, run in self._runs.items() if not run.is_open]
+        for visitor in ended[:-MAX_VISITORS]:
+            del self._runs[visitor]
+
+
+def _key(visitor: object) -> str:
+    return str(visitor)[:64]

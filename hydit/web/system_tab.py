@@ -6,10 +6,8 @@ import gradio as gr
 
 from hydit.server.service import GenerationService
 from hydit.tools.doctor import Diagnosis
-from hydit.web.controls import QUIETLY, Updates, Values
-from hydit.web.poller import Part, Poller
-from hydit.web.runs import Runs
-from hydit.web.status import Status, paragraphs
+from hydit.web.controls import QUIETLY, Part, Poller, Updates, Values
+from hydit.web.status import Runs, Status, paragraphs
 from hydit.web.translator import Translator
 
 EVERYONE = "everyone"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hydit.messages import Message
-from hydit.server.public import public
+from hydit.server.replies import public
 
 CHOICES = {
     "exact": Message("exact"),

@@ -16,10 +16,10 @@ from PIL import Image
 from hydit.errors import InputError
 from hydit.pictures.colour import flattened
 from hydit.pictures.png import file_version
-from hydit.server.links import PICTURE_NAME
+from hydit.server.access import PICTURE_NAME
 from hydit.server.service import MadePicture
 from hydit.web.controls import script
-from hydit.web.picture_box import uploaded
+from hydit.web.picture_inputs import uploaded
 from hydit.web.status import caption
 from hydit.web.translator import Translator
 

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from hydit.errors import HyditError, InputError, first_line
 from hydit.families import FAMILIES, every_family, family_of_folder
 from hydit.families.protocol import Family
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 from hydit.weights.layout import Layout
 
 log = logging.getLogger(__name__)

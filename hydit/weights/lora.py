@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from hydit.errors import InputError, first_line
+from hydit.host.devices import upload
 from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import name_a_few, read_file
-from hydit.weights.lora_algorithms import ALGORITHMS, Parts, Scale, weight_change
-from hydit.weights.lora_scales import TrainerSettings
+from hydit.weights.lora_algorithms import ALGORITHMS, Parts, Scale, TrainerSettings, weight_change
 from hydit.weights.lora_targets import LayerTable, Target, bias_of
 
 PEFT_CONFIG = "adapter_config.json"
@@ -69,8 +69,8 @@ def merged(weight: Tensor, updates: Sequence[Update]) -> Tensor:
     for update in updates:
         rows = slice(update.target.rows.start, update.target.rows.stop)
         if update.is_plain:  # The usual kind needs no second matrix.
-            up = update.parts["up"].flatten(1).to(total.device).float().roll(update.target.shift, 0)
-            down = update.parts["down"].flatten(1).to(total.device).float()
+            up = upload(update.parts["up"], total.device).flatten(1).float().roll(update.target.shift, 0)
+            down = upload(update.parts["down"], total.device).flatten(1).float()
             total.flatten(1)[rows].addmm_(up, down, alpha=update.scale(len(down)) * update.strength)
         else:
             total[rows] += update.strength * update.change(weight[rows].float())

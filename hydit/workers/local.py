@@ -20,9 +20,8 @@ from hydit.messages import Message
 from hydit.models.identity import model_identity
 from hydit.models.locate import ModelFiles
 from hydit.pipeline import Pipeline
-from hydit.request.presets import find_preset
 from hydit.request.recipe import Setup
-from hydit.request.settings import Settings
+from hydit.request.settings import Settings, find_preset
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +135,10 @@ class PipelineInfo:
         schedule = files.schedule(files.read_checkpoint(), self.schedule_overrides)
         identity = model_identity(files, self.settings.scales, version)
         return Setup(files.name, backend, precision, asdict(schedule), identity, self.low_vram)
+
+
+class WorkersDiedError(HyditError):
+    """One piece of work killed every worker that took it."""
 
 
 class Workers(Protocol):

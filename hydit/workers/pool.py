@@ -17,7 +17,7 @@ from hydit.errors import HyditError, InputError, StoppedError, first_line
 from hydit.host.files import HOME_VARIABLE, home
 from hydit.messages import Message, warn
 from hydit.pipeline import Pipeline
-from hydit.workers.local import PipelineInfo, RunMonitor, RunState, Value, Work
+from hydit.workers.local import PipelineInfo, RunMonitor, RunState, Value, Work, WorkersDiedError
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,6 @@ POLL_SECONDS = 0.15
 PATIENCE_SECONDS = 120  # Before saying that no worker is ready.
 TRIES = 3
 """How often a worker may die on one piece of work, or while loading."""
-
-
-class WorkersDiedError(HyditError):
-    """One piece of work killed every worker that took it."""
 
 
 def _resources(count: int, device: str | None) -> dict[str, int]:

@@ -10,7 +10,7 @@ from hard_model import random_conditioning
 from support import CPU, TINY
 
 from hydit.backends import denoiser as denoiser_module
-from hydit.backends.base import Backend
+from hydit.backends.base import Backend, Variant
 from hydit.backends.denoiser import Denoiser
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.stages.stage import run_eagerly
@@ -24,7 +24,10 @@ class CountingBackend(Backend):
         self.loads = []
         self.captures = []
 
-    def runner(self, dit, batch, tokens):
+    def variants(self, dit, batch, tokens):
+        yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+
+    def load(self, batch, tokens):
         self.loads.append((batch, tokens))
         return run_eagerly
 

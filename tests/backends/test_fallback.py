@@ -10,7 +10,7 @@ from support import PROMPT, TINY, hydit
 
 from hydit import InputError, Pipeline
 from hydit.backends import choose
-from hydit.backends.base import Backend
+from hydit.backends.base import Backend, Variant
 from hydit.components import graphs
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.stages import BLOCK
@@ -29,7 +29,10 @@ class Narrow(Backend):
         self.name = name
         self.limit = limit
 
-    def runner(self, dit, batch, tokens):
+    def variants(self, dit, batch, tokens):
+        yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+
+    def load(self, batch, tokens):
         if self.limit is None:
             raise RuntimeError("it does not load")
 

@@ -7,9 +7,9 @@ import torch
 from support import TINY, built_plan, needs_hopper, pixels
 
 from hydit import Pipeline, accelerate
+from hydit.backends.checks import error_from_float32, random_arguments, relative_error
 from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
-from hydit.backends.probes import error_from_float32, random_arguments, relative_error
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.store import Store
 from hydit.components.graphs import side_stream
@@ -227,4 +227,4 @@ def test_accelerate_a_stock_pipeline(mode, tiny_root, engine_dir):
     stock = run()
     accelerate(pipe, mode, engine_dir=engine_dir)
     assert relative_error(run(), stock) < 2e-2
-    assert pipe.transformer.denoiser.backend.name == mode
+    assert pipe.transformer.hosted.backend.name == mode

@@ -5,19 +5,17 @@ import torch
 from hard_model import CROSS_ATTENTION_MEAN, hard_dit, random_conditioning
 from support import needs_hopper
 
+from hydit.backends.checks import WeightCheck, relative_error
 from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.findings import TIMINGS_FILE
-from hydit.backends.probes import relative_error
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
-from hydit.backends.weight_check import WeightCheck
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import IP_ADAPTER_TOKENS, Architecture
-from hydit.families.hunyuandit.calibration import _Peaks
+from hydit.families.hunyuandit.calibration import _Peaks, convert_block
 from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_block
 from hydit.request.settings import Settings
 from hydit.stages.eight_bit import FP8, INT8
 from hydit.stages.stage import run_eagerly

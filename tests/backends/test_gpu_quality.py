@@ -13,13 +13,13 @@ from torch.profiler import ProfilerActivity, profile
 
 from demo.evaluate import LANGUAGES, draw_held_out, percent_right
 from hydit import Pipeline
+from hydit.backends.checks import random_arguments
 from hydit.backends.findings import stored_timings
-from hydit.backends.probes import random_arguments
-from hydit.backends.tensorrt.decoder import EngineDecoder
+from hydit.backends.tensorrt.engine import EngineDecoder
 from hydit.components.graphs import side_stream
 from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.pictures.metrics import psnr
 from hydit.stages.eight_bit import BY_NAME

@@ -7,11 +7,10 @@ import torch
 from hard_model import hard_dit, random_conditioning
 from support import CPU, TINY
 
+from hydit.backends.attention import time_kernels
 from hydit.backends.base import Backend, Variant, backend_failures
+from hydit.backends.checks import WeightCheck, channel_error, compare_stages, tolerance
 from hydit.backends.findings import PASSED
-from hydit.backends.probes import tolerance
-from hydit.backends.sdpa import time_kernels
-from hydit.backends.weight_check import WeightCheck, channel_error, compare_stages
 from hydit.errors import EngineError
 from hydit.families.hunyuandit import stages
 from hydit.families.hunyuandit.stages import BLOCK
@@ -121,7 +120,7 @@ def test_running_out_of_memory_rules_nothing_out(error, monkeypatch):
     with pytest.raises(torch.OutOfMemoryError), backend_failures("trt"):
         fail(None)
     if isinstance(error, RuntimeError):
-        monkeypatch.setattr("hydit.backends.sdpa.time_ms", fail)
+        monkeypatch.setattr("hydit.backends.attention.time_ms", fail)
         with pytest.raises(torch.OutOfMemoryError):
             time_kernels(None, None, None)
 

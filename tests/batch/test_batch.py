@@ -149,6 +149,7 @@ def test_a_failed_row_is_recorded_and_tried_again(flags):
     assert (hydit(*flags), len(pictures())) == (0, 3)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_number_of_rows():
     """All but the model, for which a one-pixel picture stands. The server's test covers the model's share."""
 
@@ -202,6 +203,7 @@ def test_joining_a_cluster(flags):
     Path("p.csv").write_text("prompt\na\nb\n")
     script = """import subprocess, sys
 from hydit.workers.cluster import cluster
+import pytest
 with cluster(None, 1):
     import ray
     command = [sys.executable, "-m", "hydit", *sys.argv[1:], "--ray-address", ray.get_runtime_context().gcs_address]

@@ -11,8 +11,7 @@ from adapter_files import photo, save_lora
 from PIL import Image
 from support import TINY, hydit
 
-from hydit.batch.columns import row_values
-from hydit.batch.table import read_table
+from hydit.batch.table import read_table, row_values
 from hydit.errors import InputError
 
 CLEAN = 'prompt,seed,cfg_scale,size,sampler\n"a cat, ""Tom""",7,2.5,256x384,euler\n一只狗,,,,\n'

@@ -123,6 +123,7 @@ def test_bench_gives_each_eight_bit_row_its_distance_from_sixteen_bits(z_root, c
     assert wide["psnr"] is None
 
 
+@pytest.mark.slow
 def test_bench_times_whole_commands(tiny_root, capsys):
     flags = ("--model-root", tiny_root, "--device", "cpu", "--repeats", 1, "--cases", "256x256@2", "--json")
     assert hydit("bench", "--whole-command", *flags) == 0

@@ -114,6 +114,7 @@ def examine_warm():
         return [(found.subject, found.text) for found in examine(lambda: locate(DEMO_ROOT), Path("engines"))]
 
 
+@pytest.mark.slow
 def test_a_changed_file_another_environment_or_a_death_starts_afresh_and_idleness_ends_it():
     shutil.copytree(DEMO_ROOT, "model")
     command = (*WARM, "--model-root", "model", "--steps", 2, "--output", "out.png")

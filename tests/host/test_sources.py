@@ -7,7 +7,7 @@ from pathlib import Path
 from support import ROOT, run
 
 PRINT_DIGEST = """
-from hydit.backends.tensorrt.housekeeping import graph_code
+from hydit.backends.tensorrt.store import graph_code
 print(graph_code("hydit.families.hunyuandit.stages"))
 """
 
@@ -31,14 +31,14 @@ def test_an_engines_name_follows_the_code_that_makes_its_graph_and_no_wording():
 
 
 def test_the_kernels_digest_covers_every_kernel(monkeypatch):
-    from hydit.host import sources
+    from hydit.host import installation
 
     shutil.copytree(ROOT / "hydit/backends/hopper", "copy/hopper", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(sources, "PACKAGE", Path("copy"))
+    monkeypatch.setattr(installation, "PACKAGE", Path("copy"))
     digests = set()
     files = list(Path("copy/hopper").iterdir())
     for path in files:
         with path.open("a") as file:
             file.write("\nEDITED = 1\n")
-        digests.add(sources._digest_of.__wrapped__("hydit.hopper"))
+        digests.add(installation._digest_of.__wrapped__("hydit.hopper"))
     assert len(digests) == len(files) > 3

@@ -10,9 +10,9 @@ from diffusers.models.embeddings import get_2d_rotary_pos_embed
 from support import CPU, TINY, pixels
 
 import hydit
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.random_model import save_random_model
-from hydit.integrations.diffusers.keywords import as_keywords
+from hydit.integrations.diffusers.transformer import as_keywords
 from hydit.models.locate import DEMO_ROOT
 
 SQUARE = {"height": 256, "width": 256, "num_inference_steps": 4, "use_resolution_binning": False}

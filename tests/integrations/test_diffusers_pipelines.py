@@ -22,7 +22,7 @@ from support import PROMPT, TINY, pixels
 
 import hydit
 from hydit.backends.base import Backend
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.families.hunyuandit.keys import to_diffusers
 from hydit.families.hunyuandit.stages import BLOCK
@@ -141,7 +141,7 @@ def test_eight_bits_calibrate_by_themselves(has_encoders, monkeypatch):
     else:
         pipe.transformer = hydit.load_transformer(DEMO_ROOT, mode="torch", device="cpu", precision="int8")
     assert 25 < psnr(draw(pipe, PROMPT, **options)[0], expected) < 70
-    assert torch.int8 in {tensor.dtype for tensor in pipe.transformer.dit.weights.values()}
+    assert torch.int8 in {tensor.dtype for tensor in pipe.transformer.hosted.loaded.dit.weights.values()}
     (scales,) = Path("ckpts/engines/scales").iterdir()
     assert ("one-prompt" in scales.name) != has_encoders
 
@@ -156,7 +156,7 @@ def test_loras_change_in_place(tiny_root, pipeline):
     torch.save(two, "two.pt")
     pipe = hydit.accelerate(load(tiny_root), mode="torch")
     plain = draw(pipe)
-    address = pipe.transformer.dit.weights["blocks.0.attn1.Wqkv.weight"].data_ptr()
+    address = pipe.transformer.hosted.loaded.dit.weights["blocks.0.attn1.Wqkv.weight"].data_ptr()
 
     def agrees(*loras):
         expected = pipeline("a cat", loras=loras, **OURS).latents
@@ -169,7 +169,7 @@ def test_loras_change_in_place(tiny_root, pipeline):
     assert agrees("two.pt")
     pipe.set_adapters(["one", "default_0"], [0.5, 2])
     assert agrees("one:0.5", "two.pt:2")
-    assert pipe.transformer.dit.weights["blocks.0.attn1.Wqkv.weight"].data_ptr() == address
+    assert pipe.transformer.hosted.loaded.dit.weights["blocks.0.attn1.Wqkv.weight"].data_ptr() == address
     hydit.accelerate(pipe, mode="torch")
     assert agrees("one:0.5", "two.pt:2")
     pipe.disable_lora()

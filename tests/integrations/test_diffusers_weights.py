@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from support import PROMPT, TINY
 
 import hydit
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 
 
 def load(root):

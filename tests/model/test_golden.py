@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from support import CPU, shared
 
 from hydit.backends.base import Backend
+from hydit.backends.checks import relative_error
 from hydit.backends.denoiser import Denoiser
-from hydit.backends.probes import relative_error
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import from_state
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition

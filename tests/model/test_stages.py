@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from support import CPU, ROOT, TINY
 
-from hydit.backends import probes
-from hydit.backends.probes import random_arguments, relative_error
+from hydit.backends import checks
+from hydit.backends.checks import random_arguments, relative_error
 from hydit.families.hunyuandit import stages
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER
 from hydit.stages.eight_bit import FP8, INT8
@@ -69,8 +69,8 @@ def test_the_float32_reference_holds_the_mlps_activations_for_one_chunk_at_a_tim
     rows = []
     gelu = F.gelu
     monkeypatch.setattr(F, "gelu", lambda x, **options: rows.append(len(x)) or gelu(x, **options))
-    monkeypatch.setattr(probes, "CHUNK_TOKENS", 4)
-    (chunked,) = probes.float32_outputs(stage, weights, inputs)
+    monkeypatch.setattr(checks, "CHUNK_TOKENS", 4)
+    (chunked,) = checks.float32_outputs(stage, weights, inputs)
     assert relative_error(chunked, whole) < 1e-6
     assert rows == [2 * 4, 2 * 2]
 

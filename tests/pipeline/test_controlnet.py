@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from support import CPU, QUICK, QUICK_FLAGS, TINY, hydit, pixels
 
 from hydit import Control, InputError, Pipeline, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import upstream_names
 from hydit.families.hunyuandit.conditioner import hint

@@ -11,10 +11,10 @@ from support import QUICK, hydit, pixels
 
 from hydit import InputError, Request
 from hydit.pictures import read_settings
-from hydit.pictures.canvas import softened
+from hydit.pictures.fitting import softened
 from hydit.pictures.metrics import psnr
-from hydit.pipeline.hires import Refinement
-from hydit.sampling import tiles
+from hydit.pipeline.image_input import Refinement
+from hydit.sampling import loop
 
 STAR = {"prompt": "a white star at the top on a purple background", "seed": 4, "steps": 20}
 DEMO = ("sample", "--demo", "--device", "cpu")
@@ -82,7 +82,7 @@ def test_a_soft_edge_lies_round_the_mask_and_no_pixel_past_it_changes(demo):
 
 @pytest.mark.parametrize(("length", "tile"), [(32, 32), (33, 32), (512, 128), (200, 48)])
 def test_tiles_cover_everything_and_overlap_by_a_quarter(length, tile):
-    starts = tiles.tile_starts(length, tile)
+    starts = loop.tile_starts(length, tile)
     assert (starts[0], starts[-1] + tile) == (0, length)
     assert all(np.diff(starts) <= 0.75 * tile + 0.5)
 

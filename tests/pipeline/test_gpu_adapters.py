@@ -7,7 +7,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from hydit import Control, Pipeline, Reference
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.backends.tensorrt.store import Store
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]

@@ -12,7 +12,7 @@ from PIL import Image
 from support import QUICK, QUICK_FLAGS, TINY, hydit
 
 from hydit import InputError, Pipeline, Reference, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.pictures import read_settings
 from hydit.pipeline.generation import guided_denoiser
 from hydit.sampling.step_kinds import StepKind

@@ -11,13 +11,12 @@ from PIL import Image
 from support import QUICK, TINY, pixels
 
 from hydit import HyditError, InputError, Pipeline, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.errors import NonFiniteError
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.families.hunyuandit.conditioning import condition
 from hydit.pictures import read_settings
-from hydit.pictures.png import Picture
-from hydit.pictures.saver import Saver
+from hydit.pictures.png import Picture, Saver
 from hydit.pipeline.generation import guided_denoiser
 from hydit.request.table import MAX_SEED, SAMPLERS
 
@@ -129,11 +128,11 @@ def test_saving_never_overwrites(hard_links, monkeypatch):
 def test_saving_overlaps_the_callers_work_and_reports_failure():
     carried_on = threading.Event()
     overlapped = []
-    with Saver("out", lambda path, seed: overlapped.append(carried_on.wait(5))) as saver:
+    with Saver(lambda picture: picture.save("out"), lambda path, seed: overlapped.append(carried_on.wait(5))) as saver:
         saver.submit([dot(1)])
         carried_on.set()
     assert overlapped == [True]
-    with pytest.raises(OSError, match=r"0.png"), Saver("out/0.png") as saver:
+    with pytest.raises(OSError, match=r"0.png"), Saver(lambda picture: picture.save("out/0.png"), print) as saver:
         saver.submit([dot(1)])
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from support import hydit, plant_outliers
 
 from hydit import InputError, Pipeline, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.components.precision import require_precision
 from hydit.families.hunyuandit import FEATURES
 from hydit.models.locate import DEMO_ROOT, locate_dit
@@ -38,6 +38,7 @@ def calibrated(precision, output, *flags):
 
 
 @pytest.mark.parametrize("precision", BY_NAME)
+@pytest.mark.slow
 def test_outlier_channels_cost_little(precision):
     exact = prediction(Pipeline(demo=True, device="cpu"))
     errors = []
@@ -56,8 +57,8 @@ def test_outlier_channels_cost_little(precision):
 
 
 def test_scales_are_made_once_and_sensitive_parts_are_left(tiny_copy, caplog):
-    from hydit.weights.card import Card
     from hydit.weights.checkpoint import read_checkpoint
+    from hydit.weights.configs import Card
 
     Card(defaults={"sizes": [[256, 256]], "prompts": ["a cat"]}).write(tiny_copy)
     weights = dict(read_checkpoint(locate_dit(tiny_copy)).weights)

@@ -96,7 +96,7 @@ def test_only_what_differs_is_loaded(fresh, upstream_root):
 def test_the_fused_backend_keeps_only_its_last_vae(tiny_root, monkeypatch):
     from hydit.backends.fused.backend import FusedBackend
 
-    backend = FusedBackend()
+    backend = FusedBackend(Path("engines"))
     monkeypatch.setattr(backend, "_check_once", lambda *_: None)  # It needs a GPU.
     seen = []
     for _ in range(3):

@@ -18,7 +18,7 @@ from hydit.backends.tensorrt.profiles import Profiles, Use, use_counts
 from hydit.backends.tensorrt.store import Store
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 (PICTURE,) = FILES.glob("batch/*.png")
 

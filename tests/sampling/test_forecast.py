@@ -10,7 +10,7 @@ from PIL import Image
 from support import PROMPT
 
 from hydit import Control, InputError, Reference, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.pictures.metrics import psnr
 from hydit.request.settings import PREDICTIONS, Schedule

@@ -10,7 +10,7 @@ from PIL import Image
 from support import TINY, hydit
 
 from hydit import Pipeline, Request
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import DEFAULTS, PRESETS
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.pictures import read_settings

@@ -85,7 +85,7 @@ def test_uploads_keep_within_a_total_and_a_cut_one_leaves_nothing(start_site, mo
     def stored():
         return sorted(path.name for path in Path(os.environ["GRADIO_TEMP_DIR"]).rglob("*") if path.is_file())
 
-    monkeypatch.setattr("hydit.web.application.CACHE_BYTES", 2_500_000)
+    monkeypatch.setattr("hydit.web.page.CACHE_BYTES", 2_500_000)
     site = start_site()
     for name in "abcd":
         httpx.post(f"{site.url}/gradio_api/upload", files={"files": (name, name.encode() * 1_000_000)})

@@ -12,7 +12,7 @@ from support import PROMPT, hold, hydit, post
 
 from hydit import Request
 from hydit.cli import make_parser
-from hydit.cli.config_file import with_file
+from hydit.cli.app import with_file
 from hydit.pictures import read_settings
 from hydit.server.access import Credentials, address
 from hydit.server.caps import Caps
@@ -63,7 +63,7 @@ def test_a_link_needs_no_password_for_one_picture_and_one_hour(start_site, monke
     (site.results / "1.png").unlink()
     assert (httpx.get(link()).status_code, httpx.get(second).status_code) == (200, 401)
     later = time.time() + 3601
-    monkeypatch.setattr("hydit.server.links.time.time", lambda: later)
+    monkeypatch.setattr("hydit.server.access.time.time", lambda: later)
     assert httpx.get(first).status_code == 401
 
 

@@ -16,7 +16,7 @@ from z_models import diffusers_shapes, levels, lora_pairs
 
 import hydit
 from hydit import InputError, Pipeline, read_recipe
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.models.locate import locate
 
 LONG = "a red fox in the snow, " * 7 + "at dawn"

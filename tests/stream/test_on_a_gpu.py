@@ -7,9 +7,9 @@ from stream_models import KREA, QWEN, hard_checkpoint, step_arguments
 from support import peak_memory
 
 from hydit import Pipeline
+from hydit.backends.checks import relative_error
 from hydit.backends.choose import choose_backend
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import relative_error
 from hydit.backends.tensorrt.pool import WorkerPool
 from hydit.families import family_named
 from hydit.request.settings import Settings

@@ -8,11 +8,10 @@ from stream_models import KREA, QWEN, SIZES, checkpoint_of, hard_checkpoint, ste
 from support import CPU, onnx_session
 from z_models import fused_block_error
 
+from hydit.backends.checks import compare_stages, random_arguments, relative_error
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import random_arguments, relative_error
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
-from hydit.backends.weight_check import compare_stages
 from hydit.families import family_named
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
@@ -48,6 +47,7 @@ def test_the_fused_block(name, precision, limit, products):
 
 
 @pytest.mark.parametrize(("precision", "limit"), [(None, 1e-5), ("int8", 2e-3)])
+@pytest.mark.slow
 def test_each_graph_at_several_shapes(name, precision, limit):
     for signature in signatures(checkpoint_of(name).meta_dit(torch.float32, precision), "split"):
         session = onnx_session(signature)

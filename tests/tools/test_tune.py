@@ -12,7 +12,7 @@ from hydit import Pipeline, Request
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
-from hydit.request.presets import Preset, Skipping, read_preset, save_preset
+from hydit.request.settings import Preset, Skipping, read_preset, save_preset
 
 PICTURE = ("--demo", "--device", "cpu", "--prompt", PROMPT, "--steps", 20, "--sampler", "ddim")
 HALF = Preset(skipping=Skipping(0.5, 10))
@@ -30,6 +30,7 @@ def test_the_saved_preset_gives_the_error_that_was_measured(capsys):
     assert read_settings("results/1.png")["request"]["evaluations"] < 20
 
 
+@pytest.mark.slow
 def test_a_precisions_walk_ends_at_its_first_failure(capsys):
     assert hydit("tune", *PICTURE, "--steps", 12, "--min-psnr", 150, "--try-precisions", "bf16") == 0
     lines = capsys.readouterr().out.splitlines()

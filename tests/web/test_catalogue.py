@@ -15,14 +15,13 @@ from hydit.models.locate import DEMO_ROOT
 from hydit.request.fields import FIELDS
 from hydit.request.recipe import WORDS
 from hydit.web.translator import Translator
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 CATALOGUE = {entry.msgid: entry.msgstr for entry in polib.pofile(ROOT / "hydit/web/zh.po")}
 OUT_OF_REACH = re.compile(
     r"^(cli|batch|install|integrations)/|^(inference|config)\.py|/(diffusers_|comfyui|hosted|drop_in|random_)"
-    r"|^tools/(bench|build_ahead|tune)|^host/(installation|private_torch|warm_process|files|gpu)|^weights/download"
+    r"|^tools/(bench|tune)|^host/(installation|private_torch|warm_process|files|gpu)|^weights/download"
     r"|^server/(access|api_fields|openai_|runner)|^web/endpoint|^workers/cluster|^request/fields|^pictures/metadata"
-    r"|^models/components"
 )
 """The command line, the APIs, and what runs before a server starts. A new module is within reach until it is here."""
 SPEAKS = re.compile(

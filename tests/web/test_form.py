@@ -93,7 +93,7 @@ def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
 
 
 def test_each_control_changes_its_own_field(form, monkeypatch):
-    monkeypatch.setattr("hydit.web.picture_box.uploaded", lambda path: path)
+    monkeypatch.setattr("hydit.web.picture_inputs.uploaded", lambda path: path)
     usual = {control: control.value for control in form.controls()}
     usual |= {
         form.pictures.boxes["control"].html: holding("c.png"),

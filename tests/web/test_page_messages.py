@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from adapter_files import photo
 from browser import choose, generate, number, unfold, upload
 from PIL import Image
@@ -21,6 +22,7 @@ def contrast(page, selector):
     return max(text, ground) / min(text, ground)
 
 
+@pytest.mark.slow
 def test_in_chinese_on_a_dark_phone(start_site, visit, tmp_path):
     site = start_site("zh")
     page = visit(site, steps=10, viewport={"width": 360, "height": 720}, color_scheme="dark", locale="en-US")

@@ -16,9 +16,9 @@ from support import QUICK_FLAGS, ROOT, packed_file, run, serving
 
 from hydit import Control, InputError, Reference, Request
 from hydit.families import family_named
+from hydit.families.hunyuandit import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, MODELS
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint
-from hydit.families.hunyuandit.files import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, MODELS
 from hydit.models.adapters import AdapterIndex
 from hydit.models.locate import locate
 from hydit.pictures import read_settings

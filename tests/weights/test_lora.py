@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from support import CPU, QUICK, QUICK_FLAGS, TINY, hydit, pixels
 
 from hydit import InputError, Lora, Pipeline
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.models.locate import DEMO_ROOT, locate_dit

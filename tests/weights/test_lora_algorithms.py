@@ -16,7 +16,7 @@ from torch import nn
 from transformers import BertModel, MT5Config, MT5EncoderModel, T5EncoderModel
 
 from hydit import Pipeline
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import BERT, T5
 from hydit.weights import lora
 from hydit.weights.lora_targets import DIT

@@ -12,7 +12,7 @@ import torch
 from support import CPU, QUICK, QUICK_FLAGS, TINY, hydit, packed_file, pixels
 
 from hydit import InputError, Pipeline
-from hydit.families.hunyuandit.files import DIFFUSERS
+from hydit.families.hunyuandit import DIFFUSERS
 from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.models.locate import locate_dit
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import CPU, PROMPT, QUICK, TINY, pixels
 
 from hydit import InputError, Pipeline, read_recipe
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.keys import layer_table
 from hydit.families.hunyuandit.text_encoders import TextEncoders
 from hydit.models.locate import DEMO_ROOT, locate, locate_dit

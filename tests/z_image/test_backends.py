@@ -13,21 +13,20 @@ from support import CPU, ROOT, onnx_session, run
 from z_models import TINY_Z, fused_block_error, hard_checkpoint, step_arguments
 
 from hydit import InputError
-from hydit.backends.base import Backend
+from hydit.backends.base import Backend, Variant
+from hydit.backends.checks import TOLERANCES, compare_stages, random_arguments, relative_error, tolerance
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import TOLERANCES, random_arguments, relative_error, tolerance
 from hydit.backends.tensorrt.choices import candidates
 from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
-from hydit.backends.weight_check import compare_stages
 from hydit.components.memory import require_room
 from hydit.components.precision import require_precision
 from hydit.families.z_image import FAMILY
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
+from hydit.families.z_image.dit import ZImageCheckpoint
 from hydit.request.settings import Settings
+from hydit.stages.eight_bit import GROUP, ROTATION, convert_weight, hadamard, project
 from hydit.stages.layers import HIDDEN, attend
-from hydit.stages.rotated import GROUP, ROTATION, convert_weight, hadamard, project
 from hydit.stages.stage import run_eagerly
 from hydit.weights.scales import stored_scales
 
@@ -79,7 +78,10 @@ def test_a_size_is_made_ready_for_every_prompt_at_once(monkeypatch):
     class Counting(Backend):
         graphs = True
 
-        def runner(self, dit, batch, tokens):
+        def variants(self, dit, batch, tokens):
+            yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+
+        def load(self, batch, tokens):
             prepared.append((batch, tokens))
             return run_eagerly
 
@@ -125,6 +127,7 @@ def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefi
     ],
     ids=lambda signature: signature.stage.name,
 )
+@pytest.mark.slow
 def test_each_graph_at_several_shapes(signature):
     session = onnx_session(signature)
     weights = signature.meta_weights()

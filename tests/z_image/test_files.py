@@ -14,10 +14,10 @@ from support import QUICK, QUICK_FLAGS, hydit, with_ldm_names
 from z_models import comfyui_dit, stock_pipeline
 
 from hydit import InputError, Pipeline
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.models.locate import locate
 from hydit.pictures import read_settings
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 
 @pytest.fixture(scope="module")

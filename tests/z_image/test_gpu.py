@@ -10,15 +10,14 @@ from support import IS_HOPPER, ROOT, peak_memory, run
 from z_models import hard_checkpoint, prompt_of, save_z_lora, step_arguments
 
 from hydit import Pipeline, Request
+from hydit.backends.checks import error_from_float32, random_arguments, relative_error, tolerance
 from hydit.backends.choose import choose_backend
 from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.loaded_dit import LoadedDiT
-from hydit.backends.probes import error_from_float32, random_arguments, relative_error, tolerance
 from hydit.backends.tensorrt.pool import WorkerPool
 from hydit.components.graphs import time_ms
 from hydit.families.z_image import FAMILY
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
-from hydit.families.z_image.dit import Architecture
+from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 from hydit.host.devices import PhaseTimer
 from hydit.pictures import read_settings
 from hydit.request.settings import Settings

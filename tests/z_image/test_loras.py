@@ -12,8 +12,8 @@ from z_models import TINY_Z, diffusers_shapes, levels, lora_pairs, prompt_of, sa
 
 import hydit
 from hydit import InputError, Pipeline
-from hydit.backends.probes import relative_error
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
+from hydit.backends.checks import relative_error
+from hydit.families.z_image.dit import ZImageCheckpoint
 
 SHAPES = TINY_Z.arch.shapes()
 SPLIT_SHAPES = diffusers_shapes(ZImageCheckpoint(TINY_Z.arch, {}))

@@ -10,7 +10,7 @@ from support import QUICK, pixels
 from z_models import levels, prompt_of, stock_picture, stock_pipeline
 
 from hydit import InputError, Pipeline, Request, read_recipe
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.single_stream import dit
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hydit.backends.attention import HOPPER_KERNEL, attend_with, time_attentions
 from hydit.backends.base import backend_failures, ruling_out
+from hydit.backends.checks import LARGE_PICTURE
 from hydit.backends.findings import Timings, alone_on_gpu, remembered
-from hydit.backends.hopper import MASKED_HEAD_SIZE, choice, kernel_digest
-from hydit.backends.sdpa import attend_with, time_attentions
-from hydit.backends.weight_check import LARGE_PICTURE
+from hydit.backends.hopper import MASKED_HEAD_SIZE, kernel_digest
 from hydit.host.devices import describe
 from hydit.host.gpu import HOPPER
 from hydit.stages.stage import DiT
@@ -41,7 +41,7 @@ def _candidates(folder: Path, dit: DiT) -> Attentions:
         return attentions
     attentions |= {f"{kernel} and Triton": partial(attend_in_two, kernel) for kernel in ("cuDNN", "flash")}
     if torch.cuda.get_device_capability(dit.device) == HOPPER and dit.sizes["head_size"] == MASKED_HEAD_SIZE:
-        attentions[choice.TITLE] = partial(_attend_on_hopper, folder)
+        attentions[HOPPER_KERNEL] = partial(_attend_on_hopper, folder)
     return attentions
 
 

@@ -13,14 +13,15 @@ import torch
 import triton
 from torch import Tensor
 
+from hydit.backends.attention import HOPPER_KERNEL, is_hopper_fastest, load_hopper_attention, suits_hopper
 from hydit.backends.base import Backend, Variant, fused_code
+from hydit.backends.checks import require_correct, require_decodes
 from hydit.backends.findings import Verdicts
 from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.fused.decoder import fused_decoder
-from hydit.backends.hopper import choice, kernel_digest
-from hydit.backends.probes import require_correct, require_decodes
+from hydit.backends.hopper import kernel_digest
 from hydit.components.vae import Decoder, VaeDecoder
-from hydit.host.sources import source_digest
+from hydit.host.installation import source_digest
 from hydit.request.sizes import MIN_SIDE, Size
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT, Outputs, Runner, Stage
@@ -80,11 +81,11 @@ class FusedBackend(Backend):
                 load = partial(self._checked, partial(run_fused, attention=attention), name, dit, shape)
                 yield Variant(self, f"{self.name} with {name}", self.code(dit), load)
             return
-        is_suited = choice.suits(dit, torch.device("cuda", torch.cuda.current_device()))
-        if is_suited and choice.is_fastest(folder, dit, shape):
-            run = partial(run_fused, attention=choice.load_attention(folder))
-            load = partial(self._checked, run, choice.TITLE, dit, shape)
-            yield Variant(self, f"{self.name} with {choice.TITLE}", self.code(dit), load)
+        is_suited = suits_hopper(dit, torch.device("cuda", torch.cuda.current_device()))
+        if is_suited and is_hopper_fastest(folder, dit, shape):
+            run = partial(run_fused, attention=load_hopper_attention(folder))
+            load = partial(self._checked, run, HOPPER_KERNEL, dit, shape)
+            yield Variant(self, f"{self.name} with {HOPPER_KERNEL}", self.code(dit), load)
         yield Variant(self, self.name, self.code(dit), partial(self._checked, run_fused, PYTORCH_ATTENTION, dit, shape))
 
     def _checked(self, run: Runner, attention: str, dit: DiT, shape: tuple[int, int]) -> Runner:

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydit.stages.eight_bit import INT8
-from hydit.stages.rotated import GROUP, LEAST_PEAK
+from hydit.stages.eight_bit import GROUP, INT8, LEAST_PEAK
 
 BUTTERFLIES = tl.constexpr(GROUP.bit_length() - 1)
 LIMIT = tl.constexpr(INT8.limit)

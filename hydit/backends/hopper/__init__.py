@@ -1,6 +1,6 @@
 """hydit's own attention kernels for Hopper GPUs, which `fa` and `trt` share."""
 
-from hydit.host.sources import source_digest
+from hydit.host.installation import source_digest
 
 HEAD_SIZE = 88
 MASKED_HEAD_SIZE = 128

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from hydit.backends.hopper import HEAD_SIZE
-from hydit.backends.hopper.nvrtc import Grid, Kernel, driver_context, load_module
-from hydit.backends.hopper.tiles import (
+from hydit.backends.hopper.nvrtc import (
     MACROS,
     SPARE_BYTES,
     STRIP_QUERIES,
     THREADS,
     TILE_KEYS,
+    Grid,
+    Kernel,
+    driver_context,
+    load_module,
     multiprocessors,
     persistent_grid,
     require_layout,

@@ -8,24 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.backends.hopper import MASKED_HEAD_SIZE, tiles
-from hydit.backends.hopper.nvrtc import Kernel, driver_context, load_module
-from hydit.backends.hopper.tiles import TILE_KEYS, require_layout, tensor_map
+from hydit.backends.hopper import MASKED_HEAD_SIZE, nvrtc
+from hydit.backends.hopper.nvrtc import TILE_KEYS, Kernel, driver_context, load_module, require_layout, tensor_map
 from hydit.stages.layers import HIDDEN
 
 CHUNK_CHANNELS = 64
 STAGES = 3
-SHARED_BYTES = 2 * STAGES * TILE_KEYS * MASKED_HEAD_SIZE * 2 + tiles.SPARE_BYTES
+SHARED_BYTES = 2 * STAGES * TILE_KEYS * MASKED_HEAD_SIZE * 2 + nvrtc.SPARE_BYTES
 MACROS = {
     "BFLOAT16": 1,
     "HEAD": MASKED_HEAD_SIZE,
     "PADDED_HEAD": MASKED_HEAD_SIZE,
     "CHUNK_CHANNELS": CHUNK_CHANNELS,
     "STAGES": STAGES,
-    **tiles.MACROS,
+    **nvrtc.MACROS,
 }
 
-_Maps = tiles.TensorMap * 2
+_Maps = nvrtc.TensorMap * 2
 _COUNTS = ("query_stride", "batch", "key_heads", "sharers", "tokens", "picture_tiles", "tiles", "biased_tiles")
 
 
@@ -61,7 +60,7 @@ def masked_attention(engine_dir: Path, q: Tensor, k: Tensor, v: Tensor, key_bias
         bias=bias.data_ptr(),
         rate=math.log2(math.e) / math.sqrt(MASKED_HEAD_SIZE),
         bias_factor=math.sqrt(MASKED_HEAD_SIZE),
-        query_stride=tiles.token_stride(q),
+        query_stride=nvrtc.token_stride(q),
         batch=batch,
         key_heads=key_heads,
         sharers=heads // key_heads,
@@ -70,12 +69,12 @@ def masked_attention(engine_dir: Path, q: Tensor, k: Tensor, v: Tensor, key_bias
         tiles=math.ceil(own / TILE_KEYS) + math.ceil(length / TILE_KEYS),
         biased_tiles=bias.shape[1] // TILE_KEYS,
     )
-    strips = math.ceil(tokens / tiles.STRIP_QUERIES) * problem.sharers
-    grid = tiles.persistent_grid(strips, key_heads * batch, q.device)
+    strips = math.ceil(tokens / nvrtc.STRIP_QUERIES) * problem.sharers
+    grid = nvrtc.persistent_grid(strips, key_heads * batch, q.device)
     with driver_context(q.device):
         if q.device not in _loaded:
             module = load_module(engine_dir, "masked_attention.cu", MACROS)
-            _loaded[q.device] = Kernel(module, "masked_attention", tiles.THREADS, SHARED_BYTES)
+            _loaded[q.device] = Kernel(module, "masked_attention", nvrtc.THREADS, SHARED_BYTES)
         maps = (_Maps(*(tensor_map(tensor, CHUNK_CHANNELS) for tensor in pair)) for pair in (picture, prompt))
         _loaded[q.device].launch(grid, torch.cuda.current_stream(q.device), *maps, problem)
     return out

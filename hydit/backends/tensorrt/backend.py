@@ -7,12 +7,18 @@ from pathlib import Path
 
 import torch
 
+from hydit.backends.attention import (
+    ANY_KERNEL,
+    HOPPER_KERNEL,
+    is_hopper_fastest,
+    load_hopper_attention,
+    time_kernels,
+)
 from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, missing_toolchain
+from hydit.backends.checks import random_arguments
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.fused.attention_choice import ranked_attentions
-from hydit.backends.hopper import choice, kernel_digest
-from hydit.backends.probes import random_arguments
-from hydit.backends.sdpa import ANY_KERNEL, time_kernels
+from hydit.backends.hopper import kernel_digest
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import (
     attention_timing_key,
@@ -22,9 +28,7 @@ from hydit.backends.tensorrt.choices import (
     contenders,
     variant_of,
 )
-from hydit.backends.tensorrt.decoder import choose_decoder, wants_engine
-from hydit.backends.tensorrt.engine import IN_ENGINE, Engine, EngineLoader, EngineRunner
-from hydit.backends.tensorrt.housekeeping import graph_code, trim_fixed_plans
+from hydit.backends.tensorrt.engine import IN_ENGINE, Engine, EngineLoader, EngineRunner, choose_decoder, wants_engine
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, EngineShapes, Profiles, Ranges, Shape, Use, record_use
 from hydit.backends.tensorrt.signature import (
     Signature,
@@ -33,6 +37,7 @@ from hydit.backends.tensorrt.signature import (
     signatures,
     stage_signatures,
 )
+from hydit.backends.tensorrt.store import graph_code, trim_fixed_plans
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError, is_out_of_memory
@@ -164,14 +169,14 @@ class TensorRTBackend(Backend):
         attentions = contenders(self._builder, self.settings.attention, dit, ranges, shape)
         if self.settings.attention != "auto" or "hopper" not in attentions:
             return attentions
-        if choice.is_fastest(self._builder.store.folder, dit, shape):
+        if is_hopper_fastest(self._builder.store.folder, dit, shape):
             return attentions
         return tuple("split" if attention == "hopper" else attention for attention in attentions)
 
     def _bind(self, dit: DiT, wanted: list[Signature], ranges: Ranges, shape: Shape, attention: str) -> EngineRunner:
         runner = self._loader.bind(dit.sizes, wanted, ranges, shape)
         if attention == "hopper":
-            runner.normed_attention = choice.load_attention(self._builder.store.folder)
+            runner.normed_attention = load_hopper_attention(self._builder.store.folder)
         runner.attention = attention
         if attention == "fused":
             ranked = ranked_attentions(self._builder.store.folder, dit, shape[1])
@@ -221,7 +226,7 @@ class TensorRTBackend(Backend):
 
 def _describe(attention: str) -> str:
     if attention == "hopper":
-        return f"{choice.TITLE} between engines"
+        return f"{HOPPER_KERNEL} between engines"
     if attention == "fused":
         return "Triton kernels between the engines' products"
     where = "in the engine" if attention == IN_ENGINE else f"by {attention}, between engines"

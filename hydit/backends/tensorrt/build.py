@@ -9,15 +9,13 @@ from pathlib import Path
 
 import torch
 
-from hydit.backends.tensorrt.housekeeping import graph_code
+from hydit.backends.tensorrt.export import GraphSource
 from hydit.backends.tensorrt.library import load_library
 from hydit.backends.tensorrt.plans import TURING, TURING_TARGET, ProfileShapes
-from hydit.backends.tensorrt.pool import pool_for
+from hydit.backends.tensorrt.pool import Outcome, Task, pool_for
 from hydit.backends.tensorrt.profiles import Ranges, named_sizes
 from hydit.backends.tensorrt.signature import Signature
-from hydit.backends.tensorrt.sources import GraphSource
-from hydit.backends.tensorrt.store import EngineSpec, Store
-from hydit.backends.tensorrt.worker import Outcome, Task
+from hydit.backends.tensorrt.store import EngineSpec, Store, graph_code
 from hydit.components.precision import DTYPES
 from hydit.errors import BuildError, EngineError, InputError
 from hydit.host.activity import announce, report_progress

@@ -4,14 +4,14 @@ import os
 
 import torch
 
+from hydit.backends.attention import suits_hopper
 from hydit.backends.base import can_run_triton
+from hydit.backends.checks import LARGE_PICTURE
 from hydit.backends.findings import stored_timings, timing_name
 from hydit.backends.hopper import HEAD_SIZE, kernel_digest
-from hydit.backends.hopper.choice import suits
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, EngineShapes, Ranges, Shape
 from hydit.backends.tensorrt.signature import PORTABLE_ATTENTIONS, Signature, shared_signatures, signatures
-from hydit.backends.weight_check import LARGE_PICTURE
 from hydit.errors import InputError
 from hydit.host.devices import describe
 from hydit.messages import Message
@@ -41,7 +41,7 @@ def choose_ranges(
 
 def candidates(setting: str, dit: DiT, device: torch.device | None) -> tuple[str, ...]:
     """Return the variants that this value of --trt-attention stands for on this device."""
-    has_kernel = suits(dit, device)
+    has_kernel = suits_hopper(dit, device)
     stage, _ = dit.typical_call()
     if setting == "hopper" and not (has_kernel if device else stage.projections):
         raise InputError(

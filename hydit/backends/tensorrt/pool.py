@@ -1,11 +1,13 @@
-"""Worker processes that build side by side. They last as long as there is work.
+"""Worker processes that export graphs and build plans side by side. They last as long as there is work.
 
-They are not multiprocessing's, which would run the user's script again in each.
+They are not multiprocessing's, which would run the user's script again in each. One imports PyTorch only to export, so
+a build from a stored graph starts at once.
 """
 
 import atexit
 import itertools
 import json
+import logging
 import os
 import re
 import signal
@@ -14,17 +16,110 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import cache
+from importlib import import_module
+from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Any
 
-from hydit.backends.tensorrt.library import installed_flavors
-from hydit.backends.tensorrt.store import GRAPHS
-from hydit.backends.tensorrt.worker import PRELOAD, Outcome, Task
+from hydit.backends.tensorrt.library import installed_flavors, load_library
+from hydit.backends.tensorrt.plans import ProfileShapes, build_plan, compile_kernels
+from hydit.backends.tensorrt.store import GRAPHS, EngineSpec, Store
+from hydit.errors import EngineError
+from hydit.host.imports import hide_unused_packages
 from hydit.request.settings import Settings
+
+PRELOAD = "--preload"
+_SLOW_IMPORTS = ("diffusers.models.autoencoders.autoencoder_kl", "onnxscript", "torch.onnx")
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: str
+    graph_name: str
+    graph: dict[str, Any]
+    """A `GraphSource`."""
+    spec: dict[str, Any] | None = None
+    """None asks for the graph alone."""
+    shapes: ProfileShapes = field(default_factory=dict)
+    compile_kernels: bool = False
+
+
+@dataclass
+class Outcome:
+    built: bool = False
+    seconds: float = 0.0
+    """The time of the build, without the export."""
+    error: str | None = None
+    build_failed: bool = False
+    """Whether the error came from TensorRT, so that another variant may still build."""
+    log: list[tuple[int, str]] = field(default_factory=list)
+
+
+def _export(task: Task) -> bytes:
+    from hydit.backends.tensorrt.export import GraphSource
+
+    return GraphSource(**task.graph).export()
+
+
+def _perform(task: Task, outcome: Outcome) -> None:
+    store = Store(Path(task.folder))
+    graph = store.ensure_graph(task.graph_name, lambda: _export(task))
+    if task.spec is None:
+        return
+    library = load_library()
+    spec = EngineSpec(**task.spec)
+
+    def build() -> bytes:
+        start = time.perf_counter()
+        try:
+            plan = build_plan(library, store, spec, graph, task.shapes)
+        except EngineError:
+            outcome.build_failed = True
+            raise
+        outcome.seconds = time.perf_counter() - start
+        return plan
+
+    outcome.built = store.ensure(spec, build)
+    if outcome.built and task.compile_kernels:
+        with suppress(EngineError):  # The process that runs the engine then compiles it, or reports why it cannot.
+            compile_kernels(library, store, spec.name)
+
+
+def _answer(task: Task, records: BufferingHandler) -> Outcome:
+    outcome = Outcome()
+    try:
+        _perform(task, outcome)
+    except EngineError as error:
+        outcome.error = str(error)
+    except Exception as error:
+        outcome.error = f"{task.graph_name} could not be exported or stored: {error}"
+    outcome.log = [(record.levelno, record.getMessage()) for record in records.buffer]
+    records.flush()
+    return outcome
+
+
+def serve_tasks() -> None:
+    """Answer each line of JSON on the input with one on the output."""
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too.
+    records = BufferingHandler(capacity=1000)
+    logger = logging.getLogger("hydit")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(records)
+    hide_unused_packages()
+    if PRELOAD in sys.argv:
+        for module in _SLOW_IMPORTS:
+            import_module(module)
+    for line in sys.stdin:
+        outcome = _answer(Task(**json.loads(line)), records)
+        print(json.dumps(asdict(outcome)), file=answers, flush=True)
+
 
 MAX_WORKERS = 8
 MEMORY_FOR_A_WORKER = 4e9  # Of the host's total. One takes about 1 GB, and the model loads meanwhile.
@@ -49,7 +144,7 @@ class _Worker:
         }
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hydit.backends.tensorrt.worker", *arguments],
+            [sys.executable, "-P", "-m", "hydit.backends.tensorrt.pool", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._printed,
@@ -144,3 +239,7 @@ def anticipate_first_run(settings: Settings) -> None:
     if settings.mode == "trt" and gpu and is_first_run and installed_flavors():
         with suppress(IndexError):  # There is no such GPU, as the run is about to say.
             pool_for(int(gpu[1] or 0)).start_spare()
+
+
+if __name__ == "__main__":
+    serve_tasks()

@@ -1,4 +1,4 @@
-"""Tencent's HunyuanDiT, v1.0 to v1.2: what it takes, its defaults, and the way into the rest of this folder."""
+"""Tencent's HunyuanDiT, v1.0 to v1.2: its releases and their folders, what it takes, and its defaults."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -7,18 +7,72 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from hydit.families.hunyuandit.files import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, MODELS, OWNER, UPSTREAM
-from hydit.families.protocol import Family, VaeKind
+from hydit.families.protocol import Adapter, Family, VaeKind
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults, Features, Memory
-from hydit.request.presets import Preset, Skipping
-from hydit.request.settings import PRECISIONS
+from hydit.request.settings import PRECISIONS, Preset, Skipping
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
-from hydit.request.table import SAMPLERS, RequestFields
+from hydit.request.table import CONTROL_TYPES, SAMPLERS, RequestFields
+from hydit.weights.layout import CONTROLNETS, IP_ADAPTER, LORAS, TRAINING_NAMES, Layout
 
 if TYPE_CHECKING:
     from hydit.models.locate import ModelFiles
     from hydit.request.request import Job
+
+OWNER = "Tencent-Hunyuan"
+
+MODELS = {
+    "v1.2-distilled": f"{OWNER}/HunyuanDiT-v1.2-Diffusers-Distilled",
+    "v1.2": f"{OWNER}/HunyuanDiT-v1.2-Diffusers",
+    "v1.1-distilled": f"{OWNER}/HunyuanDiT-v1.1-Diffusers-Distilled",
+    "v1.1": f"{OWNER}/HunyuanDiT-v1.1-Diffusers",
+    "v1.0-distilled": f"{OWNER}/HunyuanDiT-Diffusers-Distilled",
+    "v1.0": f"{OWNER}/HunyuanDiT-Diffusers",
+}
+DEFAULT_REPOSITORY = MODELS["v1.2-distilled"]
+
+
+def controlnet_entry(kind: str, style: bool) -> str:
+    return f"{kind}-v1.1" if style else kind
+
+
+def _controlnet(kind: str, version: str, folder: str) -> Adapter:
+    return Adapter(f"{OWNER}/HYDiT-ControlNet-{version}", (f"pytorch_model_{kind}_distill.pt",), folder)
+
+
+def _lora(name: str) -> Adapter:
+    return Adapter(f"{OWNER}/HYDiT-LoRA", (f"{name}/adapter_config.json", f"{name}/adapter_model.safetensors"), LORAS)
+
+
+IP_ADAPTER_ADVICE = (
+    "Upstream's examples use it with the `module` weights, guidance 3 and 100 steps: "
+    f"--model-root {OWNER}/HunyuanDiT-v1.2 --load-key module --cfg-scale 3 --infer-steps 100"
+)
+ADAPTERS = {
+    **{controlnet_entry(kind, style=False): _controlnet(kind, "v1.2", CONTROLNETS) for kind in CONTROL_TYPES},
+    **{controlnet_entry(kind, style=True): _controlnet(kind, "v1.1", f"{CONTROLNETS}/v1.1") for kind in CONTROL_TYPES},
+    "jade": _lora("jade"),
+    "porcelain": _lora("porcelain"),
+    "ip-adapter": Adapter(f"{OWNER}/IP-Adapter", ("ipa.pt", "clip_img_encoder.pt"), IP_ADAPTER, IP_ADAPTER_ADVICE),
+}
+
+
+UPSTREAM = Layout(
+    dit="t2i/model",
+    dit_names=TRAINING_NAMES,
+    encoders=("t2i/clip_text_encoder", "t2i/mt5"),
+    tokenizers={"t2i/tokenizer": "vocab.txt", "t2i/mt5": "spiece.model"},
+    vae="t2i/sdxl-vae-fp16-fix",
+    optional=("LICENSE*",),
+)
+BERT_FOLDER = "text_encoder"
+T5_FOLDER = "text_encoder_2"
+BERT_TOKENIZER_FOLDER = "tokenizer"
+T5_TOKENIZER_FOLDER = "tokenizer_2"
+DIFFUSERS = Layout(
+    encoders=(BERT_FOLDER, T5_FOLDER),
+    tokenizers={BERT_TOKENIZER_FOLDER: "vocab.txt", T5_TOKENIZER_FOLDER: "spiece.model"},
+)
 
 BERT = "bert"
 T5 = "t5"
@@ -88,6 +142,7 @@ class HunyuanFamily(Family):
     adapters = ADAPTERS
     stock_pipeline = "HunyuanDiTPipeline"
     is_flow_matching = False
+    checkpoint_class = f"{__name__}.checkpoint:HunyuanCheckpoint"
     vae = VaeKind("AutoencoderKL", channels=4)
 
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from hydit.errors import InputError
-from hydit.families.hunyuandit import FAMILY
+from hydit.families.hunyuandit import ADAPTERS, FAMILY, UPSTREAM, controlnet_entry
 from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.calibration import convert_block, convert_meta_dit
 from hydit.families.hunyuandit.conditioning import PROMPT_MATRICES
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT, Network, group_by_block, reorder_heads
-from hydit.families.hunyuandit.files import ADAPTERS, UPSTREAM, controlnet_entry
 from hydit.families.hunyuandit.keys import from_diffusers, has_diffusers_names, layer_table, require_supported_config
-from hydit.families.hunyuandit.quantize import convert_block, convert_meta_dit
 from hydit.families.hunyuandit.single_file import dit_prefix
 from hydit.host.files import Stamp, home, stamp, user_path
 from hydit.messages import Message
@@ -237,6 +236,3 @@ class HunyuanCheckpoint(Checkpoint):
 
     def with_reference_stages(self, dit: HunyuanDiT) -> HunyuanDiT:
         return HunyuanDiT(self.arch, dit.weights, ip_adapter=dit)
-
-
-CHECKPOINT = HunyuanCheckpoint

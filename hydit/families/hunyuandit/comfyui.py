@@ -12,8 +12,7 @@ from hydit.families.hunyuandit.checkpoint import from_state
 from hydit.families.hunyuandit.conditioning import TextEmbeddings
 from hydit.families.hunyuandit.dit import rotary_tables
 from hydit.families.hunyuandit.hosted import Extras, HostedHunyuanDiT, require_residuals
-from hydit.integrations.comfyui.stand_in import StandIn
-from hydit.integrations.comfyui.unsupported import require_plain_call
+from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
 from hydit.integrations.hosted import predict_in_parts
 from hydit.request.settings import Settings
 from hydit.stages.layers import Weights

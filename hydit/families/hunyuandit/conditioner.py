@@ -1,21 +1,27 @@
-"""All that a job's steps are conditioned on. Rows are the negative branch's images, if any, and then the prompt's."""
+"""All that a job's steps are conditioned on: its prompts, a ControlNet's picture and an IP-Adapter's.
+
+Rows are the negative branch's images, if any, and then the prompt's. Chinese-CLIP turns a reference into one vector.
+"""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
-from hydit.families.hunyuandit.calibration import calibration_jobs, measure_scales
+from hydit.families.hunyuandit.calibration import CONVERTED_LAYERS, calibration_jobs, measure_scales
 from hydit.families.hunyuandit.conditioning import (
     PROMPT_MATRICES,
     TextEmbeddings,
-    branch_prompts,
     embed_hint,
     image_rows,
     ip_adapter_context,
@@ -23,23 +29,23 @@ from hydit.families.hunyuandit.conditioning import (
     prompt_conditioning,
 )
 from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanConditioning, HunyuanDiT, Network
-from hydit.families.hunyuandit.image_encoder import embed_reference
-from hydit.families.hunyuandit.quantize import CONVERTED_LAYERS
 from hydit.families.hunyuandit.text_encoders import TextEncoders
 from hydit.host.devices import device_guard
 from hydit.host.files import Stamp
 from hydit.models.adapters import AdapterFiles
 from hydit.pictures.fitting import canny_edges, fitted, is_edge_map
 from hydit.pictures.reading import pixel_digest, read_control
-from hydit.pipeline.config import ModelConfig
+from hydit.pipeline.loaded_model import ModelConfig
 from hydit.request.request import Job
 from hydit.request.settings import Schedule
 from hydit.request.sizes import Size
 from hydit.request.table import Control
 from hydit.sampling.schedule import RunNoise
 from hydit.stages.eight_bit import BY_NAME
-from hydit.weights.checkpoint import dit_digest
+from hydit.stages.layers import Weights
+from hydit.weights.checkpoint import dit_digest, read_state
 from hydit.weights.lora import Updates
+from hydit.weights.quantized import Dequantized
 from hydit.weights.scales import Scales
 
 log = logging.getLogger(__name__)
@@ -65,7 +71,7 @@ class Conditioner:
         self.encoders.warm_up()
 
     def condition(self, job: Job, dit: HunyuanDiT, adapters: AdapterFiles, vae: FullVae) -> HunyuanConditioning:
-        text = self.encoders(*branch_prompts(job))
+        text = self.encoders(*job.prompts)
         conditioning = prompt_conditioning(job, dit, text)
         if adapters.image_encoder and dit.ip_adapter:
             conditioning = conditioning._replace(ip_kv=self._ip_kv(job, dit.ip_adapter, adapters.image_encoder))
@@ -80,7 +86,7 @@ class Conditioner:
         large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layer in CONVERTED_LAYERS))
         with device_guard(config.device):
             dit = LoadedDiT(checkpoint, config.device, config.dtype, on_host=large if config.low_vram else ()).dit
-            runs = [(job, self.encoders(*branch_prompts(job))) for job in calibration_jobs(prompts, config.defaults)]
+            runs = [(job, self.encoders(*job.prompts)) for job in calibration_jobs(prompts, config.defaults)]
         return measure_scales(cast(HunyuanDiT, dit), dit_digest(checkpoint), BY_NAME[precision], config.schedule, runs)
 
     def _ip_kv(self, job: Job, ip_adapter: Network, encoder: Stamp) -> tuple[Tensor, ...]:
@@ -117,7 +123,7 @@ def _controlnet_inputs(job: Job, controlnet: ControlNet, text: TextEmbeddings, f
     assert job.control
     image = hint(job.control, job.size, job.fit)
     latents = full_vae.encode(image, RunNoise.of(job, latent_shape(job), controlnet.device).hint)
-    embedded = embed_hint(controlnet, latents).repeat(len(branch_prompts(job)), 1, 1)
+    embedded = embed_hint(controlnet, latents).repeat(len(job.prompts), 1, 1)
     weights = torch.tensor(job.control.weights).to(embedded).expand(controlnet.arch.skips)
     return ControlNetInputs(prompt_conditioning(job, controlnet, text), embedded, weights)
 
@@ -131,3 +137,82 @@ def hint(control: Control, size: Size, fit: str) -> Image.Image:
         log.info("The control image looks like an edge map, so it is taken as given.")
         return fitted(image, size, fit)
     return canny_edges(image, size, fit)
+
+
+HEAD_SIZE = 80  # ViT-H's. The tensors' shapes do not tell it.
+
+# From the names of the original CLIP to those of transformers.
+_RENAMED = {
+    r"^conv1": "embeddings.patch_embedding",
+    r"^class_embedding": "embeddings.class_embedding",
+    r"^positional_embedding": "embeddings.position_embedding.weight",
+    r"^ln_pre": "pre_layrnorm",
+    r"^ln_post": "post_layernorm",
+    r"^transformer\.resblocks": "encoder.layers",
+    r"\.ln_([12])": r".layer_norm\1",
+    r"\.attn\.": ".self_attn.",
+    r"\.c_fc": ".fc1",
+    r"\.c_proj": ".fc2",
+}
+
+
+def _transformers_names(state: Weights) -> dict[str, Tensor]:
+    renamed = {"visual_projection.weight": state["proj"].T}
+    for name in state.keys() - {"proj"}:
+        tensor = state[name]
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        name = f"vision_model.{name}"
+        if "in_proj_" in name:
+            for side, part in zip("qkv", tensor.chunk(3), strict=True):
+                renamed[name.replace("in_proj_", f"{side}_proj.")] = part
+        else:
+            renamed[name] = tensor
+    return renamed
+
+
+def _vision_model(state: Weights) -> Any:
+    from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
+
+    width, _, patch, _ = state["conv1.weight"].shape
+    patches_a_side = round((len(state["positional_embedding"]) - 1) ** 0.5)
+    config = CLIPVisionConfig(
+        hidden_size=width,
+        intermediate_size=len(state["transformer.resblocks.0.mlp.c_fc.weight"]),
+        num_hidden_layers=sum(name.endswith(".ln_1.weight") for name in state),
+        num_attention_heads=width // HEAD_SIZE,
+        patch_size=patch,
+        image_size=patch * patches_a_side,
+        projection_dim=state["proj"].shape[1],
+        hidden_act="quick_gelu",
+    )
+    with torch.device("meta"):
+        model = CLIPVisionModelWithProjection(config)
+    model.load_state_dict(_transformers_names(state), assign=True)
+    embeddings = model.vision_model.embeddings
+    embeddings.position_ids = torch.arange(embeddings.num_positions)[None]  # A buffer that no file holds.
+    return model.eval()
+
+
+@torch.no_grad()
+def embed_reference(path: Path, image: Image.Image, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return the picture's embedding, which is a unit vector.
+
+    The encoder, 1.3 GB in 16 bits, is on the device only for this call.
+    """
+    from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+    stored = Dequantized(read_state(path), path)
+    state = {name.partition("visual.")[2]: stored[name] for name in stored if "visual." in name}
+    try:
+        model = _vision_model(state)
+    except (KeyError, ValueError, RuntimeError, ZeroDivisionError) as error:
+        raise InputError(
+            "{path} is not the IP-Adapter's image encoder; run: hydit download ip-adapter", path=path
+        ) from error
+    side = model.config.image_size
+    square = image.resize((side, side), Image.Resampling.BICUBIC)
+    normalized = (np.asarray(square) / 255 - OPENAI_CLIP_MEAN) / OPENAI_CLIP_STD
+    pixel_values = torch.from_numpy(normalized).permute(2, 0, 1)[None].to(device, dtype)
+    image_embeds = model.to(device, dtype)(pixel_values).image_embeds
+    return F.normalize(image_embeds.float())[0]

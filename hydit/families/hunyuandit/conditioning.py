@@ -90,15 +90,11 @@ def ip_adapter_context(adapter: Network, embeddings: Tensor, scale: float) -> tu
     return keys, values * scale
 
 
-def branch_prompts(job: Job) -> tuple[str, ...]:
-    return (job.negative, job.prompt) if job.guided else (job.prompt,)
-
-
 def image_rows(job: Job, device: torch.device) -> Tensor | slice:
     """Return an index that repeats each prompt's row for every image."""
     if job.images == 1:
         return slice(None)
-    return torch.arange(len(branch_prompts(job))).repeat_interleave(job.images).to(device)
+    return torch.arange(len(job.prompts)).repeat_interleave(job.images).to(device)
 
 
 def prompt_conditioning(job: Job, network: Network, text: TextEmbeddings) -> HunyuanConditioning:

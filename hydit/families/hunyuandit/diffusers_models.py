@@ -1,14 +1,18 @@
-"""hydit's DiT in the place of diffusers' `HunyuanDiT2DModel`. It runs the attention processors that it knows."""
+"""hydit's DiT and ControlNet in the place of diffusers' own. They run the attention processors that hydit knows.
+
+The ControlNet's blocks run inside the transformer's step, on its engines and in its CUDA graph.
+"""
 
 import logging
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Self
 from weakref import proxy
 
 import torch
-from diffusers import ConfigMixin, HunyuanDiT2DControlNetModel, HunyuanDiT2DModel, ModelMixin
+from diffusers import HunyuanDiT2DControlNetModel, HunyuanDiT2DModel, ModelMixin
 from diffusers.models.attention import AttentionMixin
 from diffusers.models.attention_processor import (
     Attention,
@@ -17,25 +21,136 @@ from diffusers.models.attention_processor import (
     PAGCFGHunyuanAttnProcessor2_0,
     PAGHunyuanAttnProcessor2_0,
 )
+from diffusers.models.controlnets.controlnet_hunyuan import HunyuanControlNetOutput
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from hydit.backends.denoiser import Denoiser
 from hydit.errors import InputError
-from hydit.families.hunyuandit.checkpoint import from_state
-from hydit.families.hunyuandit.conditioning import TextEmbeddings
-from hydit.families.hunyuandit.diffusers_controlnet import AcceleratedControlNet, DeferredSamples, rotary_from_diffusers
-from hydit.families.hunyuandit.dit import HunyuanDiT
+from hydit.families.hunyuandit.architecture import PATCH, Architecture
+from hydit.families.hunyuandit.checkpoint import controlnet_from_state, from_state, on_device
+from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition, embed_hint
+from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanConditioning, patchify
 from hydit.families.hunyuandit.hosted import Encode, Extras, HostedHunyuanDiT, Perturbation, require_residuals
 from hydit.families.hunyuandit.keys import diffusers_config, require_supported_config, to_diffusers
 from hydit.host.private_torch import uncompiled
-from hydit.integrations.diffusers.placed import WithoutLayers, host_state, stock_model
+from hydit.integrations.diffusers.placed import PlacedModule, WithoutLayers, host_state, stock_model
 from hydit.integrations.diffusers.transformer import HostedTransformer
 from hydit.request.settings import Settings
 from hydit.stages.layers import Weights
+from hydit.stages.stage import run_eagerly
 from hydit.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+
+
+class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
+    """The pipeline asks for the stock class, so this is one, with none of its layers."""
+
+    def __init__(self, stock: Any, arch: Architecture) -> None:
+        ModelMixin.__init__(self)
+        self.register_to_config(**stock.config)
+        require_supported_config(stock.config, "pipe.controlnet")
+        self._arch = arch
+        self.hold(host_state(stock, "pipe.controlnet"))
+        self.take_state(self._state)
+        self.place(stock.device, stock.dtype)
+
+    def take_state(self, state: Weights) -> None:
+        self._weights = controlnet_from_state(state, "pipe.controlnet", self._arch)
+        self._network: ControlNet | None = None
+
+    def unload(self) -> None:
+        self._network = None
+
+    def network(self, device: torch.device, dtype: torch.dtype) -> ControlNet:
+        self.follow_state()
+        if self._network is None or (self._network.device, self._network.dtype) != (device, dtype):
+            self._network = ControlNet(self._arch, on_device(self._weights, self._arch, device, dtype))
+        return self._network
+
+    def stock(self) -> Any:
+        return stock_model(
+            HunyuanDiT2DControlNetModel, self.config, to_diffusers(self._weights), self.device, self.dtype
+        )
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        raise InputError("an accelerated ControlNet has no save_pretrained; call it after hydit.unaccelerate(pipe)")
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        controlnet_cond: Tensor,
+        conditioning_scale: float = 1.0,
+        encoder_hidden_states: Any = None,
+        text_embedding_mask: Any = None,
+        encoder_hidden_states_t5: Any = None,
+        text_embedding_mask_t5: Any = None,
+        image_meta_size: Tensor | None = None,
+        style: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        text = TextEmbeddings(
+            encoder_hidden_states, text_embedding_mask, encoder_hidden_states_t5, text_embedding_mask_t5
+        )
+        rotary = rotary_from_diffusers(image_rotary_emb, hidden_states, self._arch)
+        samples = DeferredSamples(
+            self, hidden_states, timestep, controlnet_cond, conditioning_scale, text, image_meta_size, rotary
+        )
+        return HunyuanControlNetOutput(controlnet_block_samples=samples) if return_dict else (samples,)
+
+
+@dataclass(eq=False)
+class DeferredSamples(Sequence[Tensor]):
+    """A call of the ControlNet, for the transformer to make. For any other reader, PyTorch works the samples out."""
+
+    model: AcceleratedControlNet
+    latents: Tensor
+    timestep: Tensor
+    hint: Tensor
+    scale: float
+    text: TextEmbeddings
+    sizes: Tensor | None
+    rotary: tuple[Tensor, Tensor]
+
+    def inputs(self, network: ControlNet, conditioning: HunyuanConditioning) -> ControlNetInputs:
+        hint = embed_hint(network, self.hint).expand(len(self.latents), -1, -1)
+        return ControlNetInputs(conditioning, hint, hint.new_full((network.arch.skips,), self.scale))
+
+    @property
+    def was_read(self) -> bool:
+        """If so, the reader may have changed the samples in place."""
+        return "_samples" in vars(self)
+
+    @cached_property
+    def _samples(self) -> list[Tensor]:
+        network = self.model.network(self.latents.device, self.latents.dtype)
+        inputs = self.inputs(network, condition(network, self.text, self.sizes))
+        timesteps = self.timestep.float().expand(len(self.latents))
+        return list(network.residuals(run_eagerly, patchify(self.latents), timesteps, inputs, self.rotary))
+
+    def pop(self) -> Tensor:
+        """The stock transformer takes them so."""
+        return self._samples.pop()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples[index]
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+
+def rotary_from_diffusers(
+    tables: tuple[Tensor, Tensor] | None, latents: Tensor, arch: Architecture
+) -> tuple[Tensor, Tensor]:
+    if tables is None:
+        sin = torch.zeros(latents[0, 0].numel() // PATCH**2, arch.head_size // 2, device=latents.device)
+        return sin + 1, sin
+    # Diffusers repeats each entry for both channels of its pair.
+    cos, sin = (table[:, ::2].to(latents.device, torch.float32).contiguous() for table in tables)
+    return cos, sin
+
 
 _PLAIN = (HunyuanAttnProcessor2_0, FusedHunyuanAttnProcessor2_0)
 _PAG_BRANCHES = {PAGHunyuanAttnProcessor2_0: 2, PAGCFGHunyuanAttnProcessor2_0: 3}
@@ -51,15 +166,12 @@ class _ProcessorSlot(WithoutLayers, Attention):
 
 
 class _BlockSlots(WithoutLayers):
+    """Its slots have the names of a stock block's attention layers."""
+
     def __init__(self) -> None:
         super().__init__()
         self.attn1 = _ProcessorSlot(is_cross_attention=False)
         self.attn2 = _ProcessorSlot(is_cross_attention=True)
-
-
-def processor_slots(depth: int) -> torch.nn.ModuleList:
-    """Return slots under the names of the stock blocks' attention layers."""
-    return torch.nn.ModuleList(_BlockSlots() for _ in range(depth))
 
 
 def perturbation_of(model: torch.nn.Module) -> Perturbation | None:
@@ -79,26 +191,18 @@ def perturbation_of(model: torch.nn.Module) -> Perturbation | None:
     return Perturbation(tuple(blocks), branches) if blocks else None
 
 
-class Transformer(HostedTransformer, ModelMixin, AttentionMixin, ConfigMixin):
-    """For inference only. It follows `.to()`, and sets its backend up again at the next call."""
-
-    config_name = "config.json"
+class Transformer(HostedTransformer, AttentionMixin):
     hosted: HostedHunyuanDiT
+    stock_class = HunyuanDiT2DModel
+    config_of = staticmethod(diffusers_config)
 
     def __init__(self, state: Weights, source: str, settings: Settings, encode: Encode | None = None) -> None:
-        """`state` has diffusers' names, and `source` says where it came from. It starts on the CPU, in float32."""
-        super().__init__()
-        checkpoint = from_state(state, source)
-        ConfigMixin.register_to_config(self, **diffusers_config(checkpoint.arch))
-        self.arch = checkpoint.arch
-        self.settings = settings
+        super().__init__(state, HostedHunyuanDiT(from_state(state, source), settings, encode))
+        self.arch = self.hosted.arch
         self.inner_dim = self.arch.width
         self.num_heads = self.arch.heads
         self.out_channels = self.arch.out_channels
-        self.blocks = processor_slots(self.arch.depth)
-        self.place(torch.device("cpu"), torch.float32)
-        self.hold(state)
-        self.host(HostedHunyuanDiT(checkpoint, settings, encode))
+        self.blocks = torch.nn.ModuleList(_BlockSlots() for _ in range(self.arch.depth))
 
     @classmethod
     def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
@@ -130,23 +234,6 @@ class Transformer(HostedTransformer, ModelMixin, AttentionMixin, ConfigMixin):
         """Return the blocks of diffusers' own transformer, in their fastest form."""
         stock.fuse_qkv_projections()
         return list(stock.blocks)
-
-    def take_state(self, state: Weights) -> None:
-        self.unload()
-        self.hosted.checkpoint = from_state(state, "the state dict")
-
-    def stock(self) -> Any:
-        weights = to_diffusers(self.hosted.checkpoint.weights)
-        return stock_model(HunyuanDiT2DModel, self.config, weights, self.device, self.dtype)
-
-    @property
-    def dit(self) -> HunyuanDiT:
-        return self.hosted.load(self.device, self.dtype, None)
-
-    @property
-    def denoiser(self) -> Denoiser:
-        """The denoiser of a plain step."""
-        return self.hosted.denoiser(self.dit.arch.text_length, Extras())
 
     def set_default_attn_processor(self) -> None:
         AttentionMixin.set_attn_processor(self, HunyuanAttnProcessor2_0())

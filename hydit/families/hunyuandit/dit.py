@@ -13,7 +13,7 @@ from torch import Tensor
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH, Architecture
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
 from hydit.stages.layers import Weights, linear
-from hydit.stages.stage import Outputs, Runner, Sizes, Stage, Step
+from hydit.stages.stage import DiT, Outputs, Runner, Sizes, Stage, Step
 
 GRID = 32
 REHEARSED = (999, 500, 50)  # Timesteps.
@@ -146,7 +146,7 @@ def unpatchify(patches: Tensor, height: int, width: int) -> Tensor:
 
 
 class Network:
-    """Tensors under upstream's names, on one device, in the order of `rotary.reorder_heads`."""
+    """Tensors under upstream's names, on one device, in the order of `reorder_heads`."""
 
     def __init__(self, arch: Architecture, weights: Weights) -> None:
         self.arch = arch
@@ -169,7 +169,7 @@ class ControlNet(Network):
             yield linear(x, self.weights, f"after_proj_list.{index}") * inputs.weights[index]
 
 
-class HunyuanDiT(Network):
+class HunyuanDiT(Network, DiT):
     is_captured = True
     typical_batch = 2
 
@@ -217,15 +217,6 @@ class HunyuanDiT(Network):
 
     def token_count(self, shape: Sequence[int]) -> int:
         return shape[2] * shape[3] // PATCH**2
-
-    def row_counts(self, tokens: int) -> tuple[int, ...]:
-        return (tokens,)
-
-    def row_count(self, tokens: int, conditioning: HunyuanConditioning) -> int:
-        return tokens
-
-    def warm_up(self, run: Runner, shape: Sequence[int], rows: int) -> None:
-        """There is only one row count, which the first step meets."""
 
     def rehearse(
         self, run: Runner, noise: Tensor, conditioning: HunyuanConditioning, on_step: Callable[[int, int, int], None]

@@ -12,20 +12,21 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from hydit.backends.probes import random_like
-from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, Architecture
-from hydit.families.hunyuandit.dit import HunyuanDiT, reorder_heads
-from hydit.families.hunyuandit.files import (
+from hydit.backends.checks import random_like
+from hydit.families.hunyuandit import (
     BERT_FOLDER,
     BERT_TOKENIZER_FOLDER,
     DIFFUSERS,
+    FAMILY,
     T5_FOLDER,
     T5_TOKENIZER_FOLDER,
 )
+from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.dit import HunyuanDiT, reorder_heads
 from hydit.families.hunyuandit.keys import diffusers_config, to_diffusers
 from hydit.families.hunyuandit.text_encoders import PAD, T5_END
 from hydit.host.files import write_atomically
-from hydit.weights.card import Card, words
+from hydit.weights.configs import Card, words
 from hydit.weights.layout import SCHEDULER
 from hydit.weights.pretrained import reading
 
@@ -75,17 +76,8 @@ class ModelSizes:
     def vae(self) -> Any:
         from diffusers import AutoencoderKL
 
-        return AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * len(self.vae_channels),
-            up_block_types=("UpDecoderBlock2D",) * len(self.vae_channels),
-            block_out_channels=self.vae_channels,
-            layers_per_block=self.vae_layers,
-            norm_num_groups=self.vae_groups,
-            latent_channels=LATENT_CHANNELS,
-            sample_size=1024,
-            scaling_factor=0.13025,
-            force_upcast=False,
-        ).eval()
+        sizes = FAMILY.vae.config(self.vae_channels, self.vae_layers, self.vae_groups)
+        return AutoencoderKL(**sizes, scaling_factor=0.13025, force_upcast=False).eval()
 
 
 def save_tokenizers(root: Path, sentences: Sequence[str], pieces: int) -> None:

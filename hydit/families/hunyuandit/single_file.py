@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from hydit.errors import InputError
-from hydit.families.hunyuandit import FAMILY
-from hydit.families.hunyuandit.files import (
+from hydit.families.hunyuandit import (
     BERT_FOLDER,
     DEFAULT_REPOSITORY,
     DIFFUSERS,
+    FAMILY,
     T5_FOLDER,
     T5_TOKENIZER_FOLDER,
     UPSTREAM,
 )
 from hydit.host.files import HOME_VARIABLE, home, require_writable, stamp, write_atomically
-from hydit.models.components import LINKED_MODELS, link
+from hydit.models.locate import LINKED_MODELS, link
 from hydit.stages.stage import Shapes
 from hydit.weights.download import NotDownloadedError, download_component, folder_for
 from hydit.weights.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, Layout, has_ldm_names, require_whole, under
@@ -118,17 +118,13 @@ def vae_config(shapes: Shapes) -> dict[str, Any]:
     resnet = "encoder.down.{}.block.{}" if has_ldm_names(shapes) else "encoder.down_blocks.{}.resnets.{}"
     conv = f"{resnet}.conv1.weight"
     levels = _count(shapes, conv.format(r"\d+", 0))
+    widths = [shapes[conv.format(level, 0)][0] for level in range(levels)]
     return {
         "_class_name": "AutoencoderKL",
-        "block_out_channels": [shapes[conv.format(level, 0)][0] for level in range(levels)],
-        "down_block_types": ["DownEncoderBlock2D"] * levels,
-        "up_block_types": ["UpDecoderBlock2D"] * levels,
-        "layers_per_block": _count(shapes, conv.format(0, r"\d+")),
+        **FAMILY.vae.config(widths, layers=_count(shapes, conv.format(0, r"\d+")), groups=32),
         "latent_channels": shapes["post_quant_conv.weight"][0],
         "act_fn": "silu",
-        "norm_num_groups": 32,
         "out_channels": 3,
-        "sample_size": 1024,
         "scaling_factor": 0.13025,
         "force_upcast": True,  # Nothing says whether these are the weights that survive fp16.
     }

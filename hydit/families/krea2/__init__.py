@@ -34,6 +34,7 @@ class Krea2Family(StreamFamily):
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}, required=(INDEX,)),)
     models = MODELS
     stock_pipeline = "Krea2Pipeline"
+    checkpoint_class = f"{__name__}.dit:Krea2Checkpoint"
     vae = VaeKind("AutoencoderKLQwenImage", channels=16)
 
     def defaults_of(self, files: "ModelFiles") -> Defaults:

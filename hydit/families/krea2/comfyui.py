@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from hydit.errors import InputError
-from hydit.families.krea2.checkpoint import Krea2Checkpoint
-from hydit.families.single_stream.comfyui import StreamStandIn
+from hydit.families.krea2.dit import Krea2Checkpoint
+from hydit.families.single_stream.hosted import StreamStandIn
 
 
 class DiffusionModel(StreamStandIn):

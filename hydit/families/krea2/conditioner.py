@@ -11,7 +11,7 @@ from hydit.families.krea2.dit import PATCH
 from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
 from hydit.host.records import read_json
-from hydit.pipeline.config import ModelConfig
+from hydit.pipeline.loaded_model import ModelConfig
 
 USUAL_LAYERS = tuple(range(2, 36, 3))
 # The model was trained with exactly these words.

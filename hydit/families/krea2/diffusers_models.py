@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from diffusers import Krea2Transformer2DModel
 from torch import Tensor
 
-from hydit.families.krea2.checkpoint import Krea2Checkpoint
-from hydit.families.krea2.dit import PATCH, PATCH_VALUES, Architecture
+from hydit.families.krea2.dit import PATCH, PATCH_VALUES, Architecture, Krea2Checkpoint
 from hydit.families.single_stream.dit import HEAD_SIZE
 from hydit.families.single_stream.drop_in import StreamTransformer, reply
 

@@ -36,6 +36,7 @@ class QwenImageFamily(StreamFamily):
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"processor": "tokenizer.json"}),)
     models = MODELS
     stock_pipeline = "QwenImage21Pipeline"
+    checkpoint_class = f"{__name__}.dit:QwenImageCheckpoint"
     vae = VaeKind("AutoencoderKLQwenImage21", channels=64, scale=16)
 
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from hydit.errors import InputError
 from hydit.families.qwen_image.dit import TOKENS_PER_SLOT, EncodedPrompt
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner
 from hydit.pictures.colour import flattened
-from hydit.pipeline.config import ModelConfig
+from hydit.pipeline.loaded_model import ModelConfig
 from hydit.request.request import Job
 from hydit.weights.pretrained import reading
 

@@ -8,8 +8,7 @@ import torch
 from diffusers import QwenImage21Transformer2DModel
 from torch import Tensor
 
-from hydit.families.qwen_image.checkpoint import QwenImageCheckpoint
-from hydit.families.qwen_image.dit import CHANNELS, Architecture, EncodedPrompt
+from hydit.families.qwen_image.dit import CHANNELS, Architecture, EncodedPrompt, QwenImageCheckpoint
 from hydit.families.single_stream.drop_in import StreamTransformer, reply
 
 

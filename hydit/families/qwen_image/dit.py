@@ -1,4 +1,4 @@
-"""Qwen-Image 2.1's sizes and tensors, and what its DiT does round the blocks.
+"""Qwen-Image 2.1's sizes and tensors, and what its DiT does round the blocks. ComfyUI names them as diffusers does.
 
 The text and the pictures to edit are a prefix, which sees neither the new picture nor the timestep. So its keys and
 values are worked out once, and a step has rows for the new picture alone.
@@ -6,13 +6,16 @@ values are worked out once, and a step has rows for the new picture alone.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.backends.sdpa import without_plans
+from hydit.backends.attention import without_plans
+from hydit.families.qwen_image import FAMILY
+from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, Naming, StreamCheckpoint
 from hydit.families.single_stream.dit import (
     BLOCKS,
     HEAD_SIZE,
@@ -200,3 +203,29 @@ class QwenImageDiT(StreamDiT):
                 keys[index, : k.shape[1]] = k[0]
                 values[index, : v.shape[1]] = v[0]
                 (x,) = after_attention(block, x, modulation, _attend_in_order(q, k, v, segments))
+
+
+_DIFFUSERS = {
+    **DIFFUSERS_BLOCK,
+    ".feed_forward.w1.": ".img_mlp.gate_layer.",
+    ".feed_forward.w3.": ".img_mlp.proj.",
+    ".feed_forward.w2.": ".img_mlp.out.",
+}
+_FIXED_CONFIG = {
+    "patch_size": 1,
+    "axes_dims_rope": list(QwenImageDiT.rotary.channels),
+    "eps": LAYER_NORM_EPSILON,
+    "causal_condition": True,
+}
+
+
+@dataclass(frozen=True)
+class QwenImageCheckpoint(StreamCheckpoint):
+    family = FAMILY
+    architecture = Architecture
+    dit_class = QwenImageDiT
+    namings = (Naming(_DIFFUSERS),)
+    marker = "img_in.weight"
+    fixed_config = MappingProxyType(_FIXED_CONFIG)
+    zero_centred = ("text_norm",)
+    headroom = 6.5e9  # It includes the keys and values of one picture to edit.

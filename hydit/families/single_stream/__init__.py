@@ -12,10 +12,10 @@ from hydit.errors import InputError
 from hydit.families.protocol import Family
 from hydit.messages import Message
 from hydit.request.features import Features, Memory
-from hydit.request.presets import Preset
+from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import RequestFields
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 
 if TYPE_CHECKING:
     from hydit.models.locate import ModelFiles

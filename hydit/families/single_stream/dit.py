@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.backends.sdpa import without_plans
+from hydit.backends.attention import without_plans
 from hydit.errors import InputError
 from hydit.families.single_stream.stages import MATRICES
 from hydit.stages.layers import HIDDEN, Weights, working_dtype_of

@@ -1,45 +1,28 @@
 """What the stand-ins for diffusers' transformers share. A family's subclass adds the stock model's `forward`."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
-from diffusers import ConfigMixin, ModelMixin
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from hydit.errors import InputError
 from hydit.families.single_stream.checkpoint import StreamCheckpoint
 from hydit.families.single_stream.hosted import HostedStreamDiT
-from hydit.integrations.diffusers.placed import host_state, stock_model
+from hydit.integrations.diffusers.placed import host_state
 from hydit.integrations.diffusers.transformer import HostedTransformer
 from hydit.request.settings import Settings
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import Checkpoint
 
 
-class StreamTransformer(HostedTransformer, ModelMixin, ConfigMixin):
-    """For inference only. It follows `.to()`, and sets its backend up again at the next call."""
-
-    config_name = "config.json"
+class StreamTransformer(HostedTransformer):
     hosted: HostedStreamDiT
     checkpoint_class: ClassVar[type[StreamCheckpoint]]
-    stock_class: ClassVar[type]
     pipelines: ClassVar[tuple[str, ...]]
     """The names of diffusers' pipelines that it runs in."""
 
     def __init__(self, state: Weights, source: str, settings: Settings) -> None:
-        """`state` has diffusers' names, and `source` says where it came from. It starts on the CPU, in float32."""
-        super().__init__()
-        checkpoint = self.checkpoint_class.from_state(state, source)
-        ConfigMixin.register_to_config(self, **self.config_of(checkpoint.arch))
-        self.place(torch.device("cpu"), torch.float32)
-        self.hold(state)
-        self.host(HostedStreamDiT(checkpoint, settings))
-
-    @staticmethod
-    def config_of(arch: Any) -> Mapping[str, Any]:
-        """Return the stock model's config for an architecture."""
-        raise NotImplementedError
+        super().__init__(state, HostedStreamDiT(self.checkpoint_class.from_state(state, source), settings))
 
     @classmethod
     def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
@@ -70,13 +53,6 @@ class StreamTransformer(HostedTransformer, ModelMixin, ConfigMixin):
     def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
         """Return the blocks of diffusers' own transformer."""
         return list(stock.transformer_blocks)
-
-    def take_state(self, state: Weights) -> None:
-        self.unload()
-        self.hosted.checkpoint = self.checkpoint_class.from_state(state, "the state dict")
-
-    def stock(self) -> Any:
-        return stock_model(self.stock_class, self.config, self.state_dict(), self.device, self.dtype)
 
     def velocity(self, latents: torch.Tensor, *arguments: Any) -> torch.Tensor:
         """Take the arguments of `HostedStreamDiT.velocity`."""

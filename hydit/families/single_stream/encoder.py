@@ -1,27 +1,27 @@
 """Qwen's language models as text encoders, from transformers' folders, ComfyUI's files or llama.cpp's."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hydit.backends.sdpa import without_plans
+from hydit.backends.attention import without_plans
 from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError, NonFiniteError
+from hydit.families.protocol import Conditioner
 from hydit.families.single_stream.dit import StreamDiT
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.models.adapters import AdapterFiles
-from hydit.pipeline.config import ModelConfig
+from hydit.pipeline.loaded_model import ModelConfig
 from hydit.prompts import bare, warn_if_cut
 from hydit.request.request import Job
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import read_state, require_shapes
 from hydit.weights.layout import ENCODER_WEIGHTS, first_file, under
-from hydit.weights.lora import Updates
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
 
@@ -52,8 +52,11 @@ class _HostTable(torch.nn.Module):
         return self._table[ids.cpu()].to(self._device)
 
 
-class QwenConditioner(ABC):
-    """A family's subclass makes an `empty_model`, trims it, gives it to `place_language_model`, and has `encode`."""
+class QwenConditioner(Conditioner):
+    """A family's subclass makes an `empty_model`, trims it, gives it to `place_language_model`, and has `encode`.
+
+    No LoRA reaches the encoder. Nothing warms it up, since the choice of attention kernels holds for every thread.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         from transformers import Qwen2Tokenizer
@@ -74,17 +77,10 @@ class QwenConditioner(ABC):
     def encode(self, prompt: str) -> Any:
         """Return the prompt as the DiT's `condition` takes it."""
 
-    def change(self, updates: Mapping[str, Updates]) -> None:  # noqa: B027
-        """No LoRA reaches the encoder. Those of the blocks that refine the text are among the DiT's weights."""
-
-    def warm_up(self) -> None:  # noqa: B027
-        """Nothing runs early, since the choice of attention kernels holds for every thread."""
-
     def condition(self, job: Job, dit: StreamDiT, adapters: AdapterFiles, vae: FullVae) -> Any:
-        prompts = (job.negative, job.prompt) if job.guided else (job.prompt,)
         shape = [side // self.config.files.family.vae.scale for side in job.size]
-        conditioning = dit.condition(self.encode_all(tuple(map(bare, prompts)), job, vae), shape)
-        return conditioning.rows(torch.arange(len(prompts), device=dit.device).repeat_interleave(job.images))
+        conditioning = dit.condition(self.encode_all(tuple(map(bare, job.prompts)), job, vae), shape)
+        return conditioning.rows(torch.arange(len(job.prompts), device=dit.device).repeat_interleave(job.images))
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[Any]:
         return list(map(self.encode, prompts))

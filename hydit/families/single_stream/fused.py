@@ -19,9 +19,8 @@ from hydit.backends.fused.modulated import (
     normed_rows,
 )
 from hydit.families.single_stream.stages import DOWN, GATE, OUT, QKV, SIGMOID, UP, epsilon_of, slices, split_qkv
-from hydit.stages.eight_bit import OutputQuantization
+from hydit.stages.eight_bit import ROTATION, OutputQuantization
 from hydit.stages.layers import Weights, attend
-from hydit.stages.rotated import ROTATION
 from hydit.stages.stage import PRODUCT, WEIGHT, Outputs, Runner
 
 

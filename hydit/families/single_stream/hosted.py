@@ -1,14 +1,19 @@
-"""A DiT in another framework's sampling loop, which passes the encoded prompt at every step."""
+"""A DiT in another framework's sampling loop, and what the stand-ins for ComfyUI's models share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.backends.denoiser import Denoiser
+from hydit.families.single_stream.checkpoint import StreamCheckpoint
 from hydit.families.single_stream.dit import PURE_NOISE, StreamDiT
+from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
 from hydit.integrations.hosted import HostedDiT, predict_in_parts
+from hydit.request.settings import Settings
+from hydit.stages.layers import Weights
 
 
 def _no_calibration(precision: str) -> NoReturn:
@@ -38,3 +43,26 @@ class HostedStreamDiT(HostedDiT):
         conditioning = self.conditioning_for(latents.shape, given, lambda: dit.condition(states(), latents.shape))
         timesteps = (PURE_NOISE * sigmas.to(dit.device, torch.float32)).expand(len(latents))
         return predict_in_parts(self._denoiser, latents, timesteps, conditioning).to(latents.dtype)
+
+
+class StreamStandIn(StandIn):
+    checkpoint_class: ClassVar[type[StreamCheckpoint]]
+
+    def host(self, state: Weights, settings: Settings) -> None:
+        self.hosted = HostedStreamDiT(self.checkpoint_class.from_state(state, "the model"), settings)
+
+    @property
+    def base_weights(self) -> Weights:
+        return self.hosted.checkpoint.weights.stored
+
+    def change(self, patched: Weights) -> None:
+        super().change(self.hosted.checkpoint.weights.changed(patched))
+
+    def velocity(self, x: Tensor, sigmas: Tensor, states: Tensor, others: Mapping[str, Any]) -> Tensor:
+        """`states` has a prompt for each sample, and `others` are the further arguments of the stock model's call."""
+        unread = ("transformer_options", "control", "attention_mask", "num_tokens", "clip_text_pooled")
+        conditions = {name: value for name, value in others.items() if name not in unread}
+        require_plain_call(others.get("transformer_options", {}), {}, {"control": others.get("control"), **conditions})
+        height, width = x.shape[-2:]
+        latents = F.pad(x, (0, width % 2, 0, height % 2), mode="circular")
+        return self.hosted.velocity(latents, sigmas, [states], states.unbind)[..., :height, :width]

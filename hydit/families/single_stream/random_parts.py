@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hydit.backends.probes import random_like
+from hydit.backends.checks import random_like
 from hydit.host.files import write_atomically
-from hydit.weights.card import Card
+from hydit.weights.configs import Card
 from hydit.weights.pretrained import reading
 
 Makers = Mapping[str, Callable[[], Any]]

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hydit.stages.eight_bit import GROUP, ROTATION, project
 from hydit.stages.layers import HIDDEN, Weights, attend, rms_norm, rotate
-from hydit.stages.rotated import GROUP, ROTATION, project
 from hydit.stages.stage import KEY_BIAS, PREFIX, AttentionSplit, Outputs, Port, Stage
 
 RMS_EPSILON = 1e-5

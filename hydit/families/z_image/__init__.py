@@ -30,6 +30,7 @@ class ZImageFamily(StreamFamily):
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}),)
     models = MODELS
     stock_pipeline = "ZImagePipeline"
+    checkpoint_class = f"{__name__}.dit:ZImageCheckpoint"
     vae = VaeKind("AutoencoderKL", channels=16, has_shift=True)
 
     def defaults_of(self, files: "ModelFiles") -> Defaults:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hydit.families.single_stream.comfyui import StreamStandIn
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
+from hydit.families.single_stream.hosted import StreamStandIn
+from hydit.families.z_image.dit import ZImageCheckpoint
 
 
 class DiffusionModel(StreamStandIn):

@@ -8,7 +8,7 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
-from hydit.pipeline.config import ModelConfig
+from hydit.pipeline.loaded_model import ModelConfig
 
 
 class Conditioner(QwenConditioner):

@@ -10,8 +10,7 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.families.single_stream.drop_in import StreamTransformer, reply
 from hydit.families.z_image import FAMILY
-from hydit.families.z_image.checkpoint import ZImageCheckpoint
-from hydit.families.z_image.dit import Architecture
+from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 
 
 class Transformer(StreamTransformer):

@@ -1,12 +1,14 @@
-"""Z-Image's sizes and tensors, under ComfyUI's names, and what its DiT does round the blocks."""
+"""Z-Image's sizes and tensors, under ComfyUI's names and diffusers', and what its DiT does round the blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hydit.families.single_stream.checkpoint import Naming, StreamCheckpoint
 from hydit.families.single_stream.dit import (
     BLOCKS,
     PURE_NOISE,
@@ -24,6 +26,7 @@ from hydit.families.single_stream.dit import (
     without_shifts,
 )
 from hydit.families.single_stream.stages import RMS_EPSILON, block_stage
+from hydit.families.z_image import FAMILY
 from hydit.stages.layers import FREQUENCIES, HIDDEN, linear, mlp, rms_norm, timestep_embedding
 from hydit.stages.stage import Runner, Shapes
 
@@ -145,3 +148,31 @@ class ZImageDiT(StreamDiT):
         padding = w["cap_pad_token"].expand(_padded(len(state)) - len(state), -1)
         x = torch.cat([linear(normed, w, "cap_embedder.1"), padding])
         return self.run_unmodulated(self.arch.prompt_blocks, x[None], _text_positions(len(x)))[0]
+
+
+_DIFFUSERS = {
+    "^x_embedder.": "^all_x_embedder.2-1.",
+    "^final_layer.": "^all_final_layer.2-1.",
+    ".qkv.": (".to_q.", ".to_k.", ".to_v."),
+    ".out.": ".to_out.0.",
+    ".q_norm.": ".norm_q.",
+    ".k_norm.": ".norm_k.",
+}
+_FIXED_CONFIG = {
+    "all_patch_size": [PATCH],
+    "all_f_patch_size": [1],
+    "axes_dims": list(ZImageDiT.rotary.channels),
+    "norm_eps": RMS_EPSILON,
+    "rope_theta": ZImageDiT.rotary.base,
+    "t_scale": float(PURE_NOISE),
+}
+
+
+@dataclass(frozen=True)
+class ZImageCheckpoint(StreamCheckpoint):
+    family = FAMILY
+    architecture = Architecture
+    dit_class = ZImageDiT
+    namings = (Naming(_DIFFUSERS), Naming({}))
+    marker = "x_embedder.weight"
+    fixed_config = MappingProxyType(_FIXED_CONFIG)

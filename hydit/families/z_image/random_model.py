@@ -26,19 +26,9 @@ class ModelSizes:
     def vae(self) -> Any:
         from diffusers import AutoencoderKL
 
-        return AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * len(self.vae_channels),
-            up_block_types=("UpDecoderBlock2D",) * len(self.vae_channels),
-            block_out_channels=self.vae_channels,
-            layers_per_block=self.vae_layers,
-            norm_num_groups=self.vae_groups,
-            latent_channels=FAMILY.vae.channels,
-            sample_size=1024,
-            scaling_factor=0.3611,
-            shift_factor=0.1159,
-            use_quant_conv=False,
-            use_post_quant_conv=False,
-        ).eval()
+        sizes = FAMILY.vae.config(self.vae_channels, self.vae_layers, self.vae_groups)
+        without = {"use_quant_conv": False, "use_post_quant_conv": False}
+        return AutoencoderKL(**sizes, **without, scaling_factor=0.3611, shift_factor=0.1159).eval()
 
 
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:

@@ -1,1 +1,1 @@
-"""The ComfyUI node. Only `node` and `patcher` import ComfyUI."""
+"""The ComfyUI node. Only `node` imports ComfyUI."""

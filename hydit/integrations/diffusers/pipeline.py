@@ -18,10 +18,9 @@ from hydit.families import family_of_class
 from hydit.families.protocol import Family
 from hydit.host.devices import device_guard, resolve_device
 from hydit.host.private_torch import uncompiled, write_counts
-from hydit.integrations.diffusers.keywords import with_keywords
 from hydit.integrations.diffusers.loras import PipelineLoras, find_lora
 from hydit.integrations.diffusers.placed import PlacedModule
-from hydit.integrations.diffusers.transformer import HostedTransformer
+from hydit.integrations.diffusers.transformer import HostedTransformer, with_keywords
 from hydit.integrations.hosted import HostedDiT
 from hydit.models.locate import locate_dit
 from hydit.request.settings import Settings

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydit.errors import InputError, require_choice
-from hydit.request.presets import preset_names
 from hydit.request.request import Request
-from hydit.request.settings import ATTENTIONS, EIGHT_BIT_PRECISIONS, PRECISIONS
+from hydit.request.settings import ATTENTIONS, EIGHT_BIT_PRECISIONS, PRECISIONS, preset_names
 
 OURS = ("trt", "fa", "torch", "cpu")
 PEERS = {

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hydit.backends.probes import error_from_float32, random_arguments, random_like, relative_error
+from hydit.backends.checks import error_from_float32, random_arguments, random_like, relative_error
 from hydit.components.vae import VaeDecoder
 from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT, rotary_tables
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE
 from hydit.models.locate import DEMO_ROOT
 from hydit.stages import layers

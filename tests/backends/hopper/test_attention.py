@@ -9,8 +9,8 @@ import pytest
 import torch
 from support import needs_hopper, run
 
-from hydit.backends.hopper import choice
-from hydit.backends.probes import relative_error
+from hydit.backends import attention as choice
+from hydit.backends.checks import relative_error
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.stages.eight_bit import FP8, INT8, OutputQuantization
@@ -175,15 +175,15 @@ def test_a_new_thread_gets_the_same_bits(engine_dir):
     ids=["wrong", "broken"],
 )
 def test_a_kernel_that_fails_is_ruled_out_with_a_warning(kernel, message, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "load_attention", lambda folder: kernel)
-    assert not choice.is_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 256))
+    monkeypatch.setattr(choice, "load_hopper_attention", lambda folder: kernel)
+    assert not choice.is_hopper_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 256))
     assert message in caplog.text
 
 
 @on_hopper
 def test_a_slower_kernel_is_not_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "load_attention", lambda folder: normed_attention)
-    assert not choice.is_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 4096))
+    monkeypatch.setattr(choice, "load_hopper_attention", lambda folder: normed_attention)
+    assert not choice.is_hopper_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 4096))
 
 
 @on_hopper

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import needs_hopper
 
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.errors import EngineError
 from hydit.stages.layers import HIDDEN, attend
 

@@ -52,6 +52,7 @@ def modification_times(folder):
     return {path: path.stat().st_mtime_ns for path in (*folder.glob("*.plan"), *folder.glob("graphs/*"))}
 
 
+@pytest.mark.slow
 def test_a_new_size_exports_nothing_and_rebuilds_no_other(builder):
     before = modification_times(builder.store.folder)
     assert builder.ensure((signature, SECOND) for signature in signatures(DIT)) == 6
@@ -158,8 +159,9 @@ def test_a_first_runs_first_task_goes_to_a_worker_that_started_before_pytorch_lo
     script = """
 import sys, psutil
 from hydit.backends.tensorrt.pool import anticipate_first_run, pool_for
-from hydit.backends.tensorrt.worker import Task
+from hydit.backends.tensorrt.pool import Task
 from hydit.request.settings import Settings
+import pytest
 
 def workers_after(**settings):
     anticipate_first_run(Settings(**settings))

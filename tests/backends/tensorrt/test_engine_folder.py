@@ -9,9 +9,8 @@ import pytest
 from support import hydit
 
 from hydit.backends.findings import TIMINGS_FILE, Verdicts, remembered, stored_timings
-from hydit.backends.tensorrt.housekeeping import mark_used, trim_fixed_plans
 from hydit.backends.tensorrt.profiles import Profiles, Use, most_used, record_use, use_counts
-from hydit.backends.tensorrt.store import EngineSpec, Store
+from hydit.backends.tensorrt.store import EngineSpec, Store, mark_used, trim_fixed_plans
 from hydit.errors import EngineError, InputError
 
 FOLDER = Path("ckpts/engines")

@@ -19,8 +19,8 @@ from hydit.backends.tensorrt.signature import Signature, signatures
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.stages.eight_bit import FP8, INT8
 
@@ -128,6 +128,7 @@ def test_an_interrupted_build_leaves_nothing(builder, monkeypatch):
     assert {path.name for path in store.folder.iterdir()} <= {".locks"}
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_share_the_work(tiny_root):
     command = (sys.executable, "-m", "hydit", "build", "--model-root", tiny_root, "--engine-dir", Path("e").resolve())
     with ThreadPoolExecutor(2) as pool:

@@ -7,10 +7,10 @@ import pytest
 import torch
 from support import CPU, TINY, hydit, onnx_session
 
-from hydit.backends.probes import random_arguments, relative_error
+from hydit.backends.checks import random_arguments, relative_error
 from hydit.backends.tensorrt.signature import Signature, decoder_signature, signatures
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.stages import BEFORE_ATTENTION, BLOCK_IP_ADAPTER
 from hydit.stages.eight_bit import INT8
 
@@ -24,6 +24,7 @@ WITH_PICTURE = Signature.of(BLOCK_IP_ADAPTER, TINY.arch.port_sizes(), OUTLINE.bl
     [*signatures(OUTLINE, "engine", "split", "hopper"), EIGHT_BIT, WITH_PICTURE],
     ids=lambda signature: signature.stage.name,
 )
+@pytest.mark.slow
 def test_each_stage_at_several_shapes(signature):
     run = onnx_session(signature)
     stage = signature.stage

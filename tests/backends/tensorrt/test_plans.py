@@ -13,8 +13,8 @@ from hydit.backends.tensorrt.plans import TURING, rtx_config
 from hydit.backends.tensorrt.signature import Signature, decoder_signature
 from hydit.components.vae import VaeDecoder
 from hydit.families.hunyuandit.architecture import Architecture
+from hydit.families.hunyuandit.calibration import convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.quantize import convert_meta_dit
 from hydit.families.hunyuandit.random_model import ModelSizes
 from hydit.families.hunyuandit.stages import BLOCK_IP_ADAPTER, EMBED, FEED_FORWARD, FINAL, MERGE
 from hydit.stages.eight_bit import INT8

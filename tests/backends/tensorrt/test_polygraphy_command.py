@@ -21,6 +21,7 @@ def polygraphy(*arguments):
     return reply.stdout
 
 
+@pytest.mark.slow
 def test_it_lists_the_layers_of_an_exported_graph():
     assert hydit("export", "onnx", "--demo", "--precision", "fp16", "--trt-attention", "engine") == 0
     listing = polygraphy("inspect", "model", "onnx/block.onnx", "--show", "layers")

@@ -8,7 +8,7 @@ from adapter_files import random_tensors
 from support import TINY, run
 
 from hydit import InputError
-from hydit.backends.probes import relative_error
+from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint
 from hydit.families.hunyuandit.comfyui import DiffusionModel
 from hydit.families.hunyuandit.hosted import HostedHunyuanDiT

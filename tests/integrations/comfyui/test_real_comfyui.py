@@ -21,7 +21,7 @@ from stream_models import checkpoint_of
 from support import ROOT, until
 from z_models import lora_pairs
 
-from hydit.backends.probes import random_like, relative_error
+from hydit.backends.checks import random_like, relative_error
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
 from hydit.families.single_stream.stages import MATRICES
