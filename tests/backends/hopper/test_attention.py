@@ -196,5 +196,5 @@ def test_compute_sanitizer_finds_no_stray_access_at_odd_sizes(monkeypatch):
     if "Device not supported" in reply.stdout:
         pytest.skip("compute-sanitizer does not support this device")
     assert reply.returncode == 0, reply.stdout[-3000:]
-    assert "29 passed" in reply.stdout
+    assert "42 passed" in reply.stdout
     assert "ERROR SUMMARY: 0 errors" in reply.stdout

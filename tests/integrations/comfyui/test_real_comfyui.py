@@ -343,12 +343,12 @@ def test_at_full_size_the_weights_are_there_once(comfyui, mode):
         (device,) = httpx.get(f"{comfyui.url}/system_stats").json()["devices"]
         return step, device["torch_vram_total"] - device["torch_vram_free"]
 
-    stock_step, stock_memory = step_and_memory(False)
+    stock_step, _ = step_and_memory(False)  # ComfyUI's dynamic manager keeps weights where PyTorch counts none.
     step, memory = step_and_memory(True)
     print(
         f"{mode}: {1000 * step:.1f} ms a step and {memory / 1e9:.1f} GB, against ComfyUI's {1000 * stock_step:.1f} ms"
     )
-    assert memory < stock_memory + 2e9  # A second copy would be 3 GB.
+    assert 2.9e9 < memory < 5e9  # Each copy is 3 GB.
 
 
 def save_z_image_in_both_precisions(folder, arch):
