@@ -67,6 +67,7 @@ def test_the_checker_fails_wrong_pictures():
 
 
 @pytest.mark.parametrize("caption", [english, chinese])
+@pytest.mark.slow
 def test_held_out_prompts_through_the_script(caption):
     scenes = combinations(held_out=True)[caption is chinese :: 8]
     first = run(sys.executable, ROOT / "sample_t2i.py", "--demo", "--device", "cpu", "--prompt", caption(scenes[0]))

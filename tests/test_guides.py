@@ -48,6 +48,7 @@ def default_model():
 
 
 @pytest.mark.parametrize("title", [title for title in GUIDES if title not in (SERVICE, SHIPPING)])
+@pytest.mark.slow
 def test_a_guides_commands_draw_pictures(title, default_model, z_root, small_model, demo):
     install(z_root, "ckpts/Z-Image-Turbo")
     install(small_model(QWEN).root, "ckpts/Qwen-Image-2.1")

@@ -37,6 +37,7 @@ def test_tiles_change_a_large_picture_little(demo):
     assert 25 < psnr(tiled.pictures[0].image, whole.pictures[0].image) < 99
 
 
+@pytest.mark.slow
 def test_loading_holds_one_copy_of_the_weights(tmp_path):
     """Files are mapped, which the system can drop at will. What counts is the process's own memory."""
     arch = replace(TINY.arch, depth=12, width=768, head_size=64, mlp_width=3072, t5_width=1024)

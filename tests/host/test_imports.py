@@ -33,6 +33,7 @@ print(threads != [threading.main_thread()], imported, sys.getswitchinterval() ==
 
 @pytest.mark.parametrize("eight_bits", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(
     device, eight_bits, upstream_root, monkeypatch
 ):

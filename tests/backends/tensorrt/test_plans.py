@@ -56,6 +56,7 @@ def sums_of_products(text):
     return sums
 
 
+@pytest.mark.slow
 def test_a_block_sums_in_fp16_only_over_the_normalized_values_of_text_and_picture(capability):
     text = plan_text(Signature.of(BLOCK_IP_ADAPTER, DIT.sizes, DIT.blocks[0]), capability)
     attentions = re.findall(r"fmha::\w+_(fp\d\d)_traits,\s*fmha::\w+_(fp\d\d)_traits", text)
@@ -71,6 +72,7 @@ def test_the_small_stages_sum_in_float32(capability):
         assert set(re.findall(r"AddOp<(\w+)>", text)) <= {"__myln_float"}
 
 
+@pytest.mark.slow
 def test_the_decoders_attention_and_norms_sum_in_float32(capability):
     """Its four projections do not, like its convolutions."""
     text = plan_text(decoder(), capability)
