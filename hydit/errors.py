@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Collection
 
-from hydit.messages import Message
+from hydit.messages import Message, joined
 
 
 class HyditError(Exception):
@@ -91,3 +91,9 @@ def require_range(what: str, value: object, low: float, high: float) -> None:
             low=low,
             high=high,
         )
+
+
+def require_at_most(what: str, value: float, limit: float, remedy: str) -> None:
+    if value > limit:
+        fault = Message("{what} is {value}, and the limit is {limit}", what=what, value=value, limit=limit)
+        raise InputError(joined("; ", (fault, remedy)))

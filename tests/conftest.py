@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import ssl
 import threading
 from contextlib import contextmanager
 from functools import cache
@@ -16,12 +17,14 @@ from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
+from hydit.components.vae import VaeDecoder
 from hydit.families import family_named
 from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.models.locate import DEMO_ROOT
 
 os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the user's.
 os.environ.pop("HYDIT_KEEP_WARM", None)
+ssl.create_default_context = cache(ssl.create_default_context)  # httpx reads every certificate for each request.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
 
@@ -44,6 +47,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def without_decoding(monkeypatch):
+    """Every picture is grey. A CPU takes longer to decode in 16 bits than to do all else."""
+    monkeypatch.setattr(VaeDecoder, "pixels", lambda vae, latents: torch.zeros(1, 3, 8, 8))
 
 
 @pytest.fixture(scope="session")

@@ -134,8 +134,9 @@ def fused_block_error(meta, has_bare_products):
         return stage.function(stage.select(weights), x)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    prompt, tokens = (11, 19) if device.type == "cuda" else (4, 7)  # The interpreter runs each row by itself.
     stage, like = meta.typical_call()
-    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": 11}, like, 2, 19, device)
+    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": prompt}, like, 2, tokens, device)
     options = {"run_product": run_product} if has_bare_products else {}
     outputs = run_fused(stage, weights, *inputs, attention=partial(attend_in_two, "flash"), **options)
     return error_from_float32(stage, weights, inputs, outputs)

@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.backends.base import ruling_out
-from hydit.backends.checks import TOLERANCES, relative_error
+from hydit.backends.checks import TOLERANCES, relative_error, require_near
 from hydit.backends.findings import alone_on_gpu, remembered
 from hydit.backends.hopper import HEAD_SIZE, kernel_digest
 from hydit.components.graphs import time_ms
-from hydit.errors import EngineError, is_out_of_memory
+from hydit.errors import is_out_of_memory
 from hydit.host.devices import describe
 from hydit.host.gpu import HOPPER
+from hydit.messages import Message
 from hydit.stages.layers import HeadNorm, attend, normed_attention
 from hydit.stages.stage import DiT
 
@@ -113,11 +114,7 @@ def _check_and_time(engine_dir: Path, dit: DiT, shape: tuple[int, int], device: 
     exact_norm = HeadNorm(*(tensor.float() for tensor in norm))
     expected = normed_attention(q[-1:].float(), k[-1:].float(), v[-1:].float(), exact_norm, exact_norm)
     error = relative_error(ours()[-1:], expected)
-    if error > TOLERANCES[dit.dtype]:
-        raise EngineError(
-            "it is {error:.1e} from PyTorch, and the limit is {limit:.0e}",
-            error=error,
-            limit=TOLERANCES[dit.dtype],
-        )
+    remedy = Message("PyTorch's kernel takes its place")
+    require_near(Message("its result"), Message("on random data"), error, TOLERANCES[dit.dtype], remedy)
     with alone_on_gpu(engine_dir):
         return {HOPPER_KERNEL: time_ms(ours)} | time_kernels(q, k, v)

@@ -64,8 +64,8 @@ class Backend:
         """Do the one-time work for this size."""
         return vae
 
-    def record_use(self, batch: int, size: Size) -> None:
-        """Called once for each shape of each request, on another thread, while it is sampled."""
+    def record_use(self, batches: list[int], size: Size) -> None:
+        """Note a request's shapes. It is called on another thread, while the request is sampled."""
 
 
 def fused_code(dit: DiT) -> str:

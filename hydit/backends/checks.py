@@ -23,6 +23,7 @@ from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, WeightsOverflowError
 from hydit.host.activity import announce, report_progress
 from hydit.host.devices import describe
+from hydit.messages import Message, joined
 from hydit.request.sizes import Size
 from hydit.stages.eight_bit import FORMATS, GROUP, ROTATION, hadamard
 from hydit.stages.layers import Weights, attend
@@ -119,24 +120,21 @@ def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor],
     return max(errors)
 
 
+def require_near(subject: str, case: str, error: float, limit: float, remedy: str) -> None:
+    if error > limit:
+        fault = Message("it is {error:.2g} from PyTorch, and the limit is {limit}", error=error, limit=limit)
+        refusal = Message("{subject} is refused: {case} {fault}", subject=subject, case=case, fault=fault)
+        raise EngineError(joined(". ", (refusal, remedy)))
+
+
 def require_correct(
     run: Runner, stage: Stage, sizes: Sizes, like: Weights, shape: tuple[int, int], subject: str, remedy: str
 ) -> None:
     device = torch.device("cuda", torch.cuda.current_device())
     weights, inputs = random_arguments(stage, sizes, like, *shape, device)
     error = error_from_float32(stage, weights, inputs, run(stage, weights, *inputs))
-    limit = tolerance(weights)
-    if error > limit:
-        raise EngineError(
-            "{subject} is refused: at batch {batch}, {tokens} tokens it is {error:.1e} from PyTorch, and the "
-            "limit is {limit:.0e}. {remedy}",
-            subject=subject,
-            batch=shape[0],
-            tokens=shape[1],
-            error=error,
-            limit=limit,
-            remedy=remedy,
-        )
+    case = Message("at batch {batch}, {tokens} tokens", batch=shape[0], tokens=shape[1])
+    require_near(subject, case, error, tolerance(weights), remedy)
 
 
 def random_latents(vae: VaeDecoder, size: Size) -> Tensor:
@@ -152,14 +150,7 @@ def require_decodes(decoder: Decoder, vae: VaeDecoder, size: Size, subject: str,
     actual, _ = decoder(latents)
     error = float((actual.float() - expected).square().mean().sqrt())
     limit = 2 * LEVELS if vae.dtype == torch.bfloat16 else LEVELS
-    if error > limit:
-        raise EngineError(
-            "{subject} is refused: it is {error:.1f} levels from PyTorch, and the limit is {limit}. {remedy}",
-            subject=subject,
-            error=error,
-            limit=limit,
-            remedy=remedy,
-        )
+    require_near(subject, Message("in levels of 255,"), error, limit, remedy)
 
 
 TIMES_EAGER = 3

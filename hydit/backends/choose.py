@@ -54,8 +54,8 @@ class AutoBackend(Backend):
         with suppress(HyditError), backend_failures(self.name):
             self._first.prefetch_decoder(vae, size)
 
-    def record_use(self, batch: int, size: Size) -> None:
-        self._first.record_use(batch, size)
+    def record_use(self, batches: list[int], size: Size) -> None:
+        self._first.record_use(batches, size)
 
     def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
         for backend in self._backends:

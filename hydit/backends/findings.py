@@ -9,8 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from hydit.host.files import file_lock
 from hydit.host.records import editing_record, read_observations
 
 FORMAT = 1
@@ -59,7 +58,7 @@ def alone_on_gpu(folder: Path) -> Iterator[None]:
     """Wait until no plain TensorRT builds for this engine folder, and keep any from starting. Both time the GPU."""
     with ExitStack() as stack:
         with suppress(OSError):  # Nothing builds into a read-only folder.
-            stack.enter_context(FileLock(folder / ".locks/gpu"))
+            stack.enter_context(file_lock(folder / ".locks/gpu"))
         yield
 
 

@@ -20,11 +20,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hydit.batch.rows import KEY_LENGTH, Row, RowInspector
+from hydit.batch.rows import Row, RowInspector
 from hydit.errors import HyditError, InputError
 from hydit.families import family_named
 from hydit.host.files import naming_folder, staged
-from hydit.host.records import loads_finite
+from hydit.host.records import DIGEST_LENGTH, loads_finite, require_format
 from hydit.pictures.png import Picture, is_whole_png, read_settings
 from hydit.request.recipe import IDENTITY_FORMAT, format_of
 from hydit.request.request import Request, offset_seed
@@ -63,8 +63,7 @@ def read_entries(path: Path) -> Iterator[dict[str, Any]]:
                     ) from error
                 file.truncate(path.stat().st_size - len(line))
                 return
-            if found != FORMAT:
-                raise InputError(f"{path} has format {found!r} and this hydit reads {FORMAT}; upgrade")
+            require_format(path, found, FORMAT, "give another --results-dir")
             yield entry
             if not line.endswith(b"\n"):
                 file.write(b"\n")
@@ -104,7 +103,7 @@ def require_apart(prompts: Path, folder: Path) -> None:
             raise InputError(f"{prompts} is where the batch's record goes; rename it, or give another --results-dir")
 
 
-_NAME = re.compile(rf"[0-9]+-(?P<key>[0-9a-f]{{{KEY_LENGTH}}})-(?P<image>[0-9])(-[0-9]+)?\.png")
+_NAME = re.compile(rf"[0-9]+-(?P<key>[0-9a-f]{{{DIGEST_LENGTH}}})-(?P<image>[0-9])(-[0-9]+)?\.png")
 _PARTS = ".batch.parts"
 
 

@@ -1,6 +1,5 @@
 """Every row, checked with the files that it names, and put in the order of least work. Rows are kept on disk."""
 
-import hashlib
 import itertools
 import json
 import logging
@@ -15,6 +14,7 @@ from hydit.batch.table import NOTE, PATHS, Cells, read_table, row_values
 from hydit.errors import InputError
 from hydit.families import family_named
 from hydit.host.files import user_path
+from hydit.host.records import digest_of
 from hydit.prompts import as_text
 from hydit.request.fields import Values, request_arguments
 from hydit.request.kinds import Lora
@@ -93,7 +93,6 @@ def _picture_requests(request: Request) -> Iterator[Request]:
 
 
 MAX_ROWS = 10_000_000
-KEY_LENGTH = 16
 _PROMPTS = ("prompt", "negative")
 
 
@@ -107,10 +106,6 @@ class Row(NamedTuple):
     notes: dict[str, Any]
     contents: Identity
     """The key follows the names of the row's files, and this follows what they hold."""
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def _stated(value: Any) -> Any:
@@ -183,7 +178,7 @@ class PromptRows:
         values = row_values(cells)
         request = self._request(self._placed(values))
         contents = self.inspect(request)
-        content = digest(self._asked_for(values), self._setting)
+        content = digest_of(self._asked_for(values), self._setting)
         (last_repeat,) = self._rows.execute("SELECT max(repeat) FROM rows WHERE content = ?", (content,)).fetchone()
         repeat = 0 if last_repeat is None else last_repeat + 1
         control = request.control and (request.control.type, request.control.model)
@@ -234,4 +229,4 @@ class PromptRows:
             request = self._request(self._placed(values))
             if "seed" not in values:  # A row that is written twice asks for two pictures, and not for one twice.
                 request = request.after(repeat)
-            yield Row(number, line, digest(content, repeat), request, json.loads(notes), json.loads(files))
+            yield Row(number, line, digest_of(content, repeat), request, json.loads(notes), json.loads(files))

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from hydit.batch.results import ResultsFolder
 from hydit.batch.rows import PromptRows, Row
 from hydit.errors import InputError, first_line
+from hydit.host.files import writing_behind
 from hydit.pictures.png import Picture
 from hydit.pipeline import Pipeline
 from hydit.request.request import Request
@@ -57,21 +58,16 @@ def run_batch(
     with (
         start() as make,
         tqdm(total=prompt_rows.size, initial=earlier, desc="Batch", unit="row", smoothing=0.05) as bar,
-        ThreadPoolExecutor(1) as saver,
+        writing_behind() as write,
     ):
-        last: Future[None] | None = None
         for row, outcome in make(rows):
-            if last:
-                last.result()  # A full disk stops the run here, and pictures cannot pile up.
             if isinstance(outcome, str):
                 log.error("line %d failed: %s", row.line, outcome)
-                last = saver.submit(results.fail, row, outcome)
+                write(results.fail, row, outcome)
                 failed += 1
             else:
-                last = saver.submit(results.save, row, outcome)
+                write(results.save, row, outcome)
             bar.update()
-        if last:
-            last.result()
     results.finish()
     return Tally(earlier, prompt_rows.size - earlier - failed, failed)
 

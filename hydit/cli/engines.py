@@ -3,13 +3,13 @@
 import argparse
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hydit.backends.findings import stored_timings
+from hydit.backends.tensorrt.library import load_library
+from hydit.backends.tensorrt.store import NEWER, READY, Store, remove_caches, remove_orphans, status, summary
 from hydit.cli import options as shared
 from hydit.errors import HyditError, InputError
-
-if TYPE_CHECKING:
-    from hydit.backends.tensorrt.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_engine_dir(parser)
 
 
-def _select(store: "Store", options: argparse.Namespace) -> list[str]:
-    from hydit.backends.tensorrt.store import NEWER, READY, status
-
+def _select(store: Store, options: argparse.Namespace) -> list[str]:
     if options.action != "list" and not (options.names or options.stale or options.all):
         raise InputError(f"say which engines to {options.action}: names from `hydit engines`, --stale or --all")
     names = store.names()
@@ -36,10 +34,7 @@ def _select(store: "Store", options: argparse.Namespace) -> list[str]:
     return [name for name in names if not options.stale or status(store, name) not in (READY, NEWER)]
 
 
-def _details(store: "Store", name: str) -> dict[str, Any]:
-    from hydit.backends.findings import stored_timings
-    from hydit.backends.tensorrt.store import status
-
+def _details(store: Store, name: str) -> dict[str, Any]:
     details: dict[str, Any] = {"name": name, "status": status(store, name)}
     with suppress(InputError):  # The status says why there is no more.
         details |= store.manifest(name).record()
@@ -51,10 +46,7 @@ def _details(store: "Store", name: str) -> dict[str, Any]:
     return details
 
 
-def _require_ready(store: "Store", names: list[str]) -> None:
-    from hydit.backends.tensorrt.library import load_library
-    from hydit.backends.tensorrt.store import READY, status
-
+def _require_ready(store: Store, names: list[str]) -> None:
     load_library()  # Without one, nothing could be found stale.
     if not names:
         raise HyditError(f"there are no engines in {store.folder}; run `hydit build`")
@@ -64,8 +56,6 @@ def _require_ready(store: "Store", names: list[str]) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from hydit.backends.tensorrt.store import Store
-
     if options.action == "remove" and (options.check or options.json):
         raise InputError("--check and --json go with list or inspect; drop them")
     store = Store(options.engine_dir)
@@ -78,9 +68,7 @@ def run(options: argparse.Namespace) -> None:
         _require_ready(store, names)
 
 
-def _act(store: "Store", names: list[str], options: argparse.Namespace) -> None:
-    from hydit.backends.tensorrt.store import remove_caches, remove_orphans, summary
-
+def _act(store: Store, names: list[str], options: argparse.Namespace) -> None:
     if not names:
         what = "stale engines" if options.stale else "engines"
         print(f"No {what} in {store.folder}.")

@@ -10,22 +10,24 @@ import logging
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from PIL import Image
 
 from hydit.batch.table import NOTE, column_name, parse_cell
-from hydit.errors import InputError
-from hydit.host.files import require_writable, user_path
+from hydit.errors import InputError, require_at_most
+from hydit.host.files import require_writable, user_path, writing_behind
+from hydit.pictures.grid import labelled_grid, tile, tile_side
+from hydit.pictures.metadata import require_fits_jpeg
+from hydit.pictures.png import NumberedFolder, Picture, has_settings, kind_of, numbered_name, write_beside
 from hydit.request.fields import SIDES, Values, request_arguments
 from hydit.request.kinds import Lora
 from hydit.request.request import Request
-
-if TYPE_CHECKING:
-    from PIL import Image
-
-    from hydit.pictures.png import Picture
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +78,7 @@ class Sweep:
         if len({axis.key for axis in self.axes}) < len(self.axes):
             raise InputError("--sweep names one field twice; give all its values in one, between commas")
         count = math.prod(len(axis.values) for axis in self.axes)
-        if count > MAX_REQUESTS:
-            raise InputError(f"the sweep has {count} combinations and the limit is {MAX_REQUESTS}; give fewer values")
+        require_at_most("the number of the sweep's combinations", count, MAX_REQUESTS, "give fewer values")
         self.columns = len(self.axes[-1].values)
         self.rows = count // self.columns
 
@@ -142,55 +143,41 @@ class Phases:
 
 
 class Output:
-    """Making one checks that it can be written. Leaving it waits for the last file."""
+    """Making one checks that it can be written."""
 
     def __init__(self, options: argparse.Namespace, sweep: Sweep | None, requests: Sequence[Request]) -> None:
-        from hydit.pictures.png import NumberedFolder, Saver
-
         self._sweep = sweep
         self._file = options.output and _checked_file(options.output, () if sweep else requests)
         self._first: Path | None = None
         self._tiles: list[Image.Image] = []
         self._numbers = itertools.count(1)
-        if self._file and not sweep:
+        self._folder = None if self._file and not sweep else NumberedFolder(options.results_dir)
+        if self._folder is None:
             _require_free_names(self._file, options.count * requests[0].images, [options.source, *_inputs(requests[0])])
-            self._saver = Saver(self._write_named, self._on_saved)
         else:
             require_writable(options.results_dir, "--results-dir")
-            folder = NumberedFolder(options.results_dir)
-            self._saver = Saver(lambda picture: folder.add(picture.png()), self._on_saved)
 
-    def __enter__(self) -> "Output":
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._saver.__exit__()
-        if self._sweep and not failure:
+    @contextmanager
+    def saving(self) -> Iterator[Callable[[Sequence[Picture]], None]]:
+        """Yield what saves a request's pictures while the next are made. Leaving waits for the last file."""
+        with writing_behind() as write:
+            yield partial(write, self._save)
+        if self._sweep:
             self._write_sheet(self._sweep)
 
-    def add(self, pictures: Sequence["Picture"]) -> None:
-        """Save a request's pictures. The sheet shows the first."""
-        from hydit.pictures.grid import tile, tile_side
-
-        if self._sweep:
+    def _save(self, pictures: Sequence[Picture]) -> None:
+        if self._sweep:  # The sheet shows the first.
             self._tiles.append(tile(pictures[0].image, tile_side(self._sweep.rows, self._sweep.columns)))
-        self._saver.submit(pictures)
-
-    def _write_named(self, picture: "Picture") -> Path:
-        from hydit.pictures.png import numbered_name
-
-        path = numbered_name(self._file, next(self._numbers))
-        picture.write(path)
-        return path
-
-    def _on_saved(self, path: Path, seed: int) -> None:
-        self._first = self._first or path
-        print(f"{path} (seed {seed})", flush=True)
+        for picture in pictures:
+            if self._folder:
+                path = self._folder.add(picture.png())
+            else:
+                path = numbered_name(self._file, next(self._numbers))
+                picture.write(path)
+            self._first = self._first or path
+            print(f"{path} (seed {picture.settings['request']['seed']})", flush=True)
 
     def _write_sheet(self, sweep: Sweep) -> None:
-        from hydit.pictures.grid import labelled_grid
-        from hydit.pictures.png import Picture, write_beside
-
         assert self._first
         sheet = Picture(labelled_grid(self._tiles, *sweep.labels()), {"machine_generated": True})
         if self._file:
@@ -205,8 +192,6 @@ def _inputs(request: Request) -> list[Path]:
 
 def _require_free_names(file: Path, count: int, inputs: Sequence[Path | None]) -> None:
     """The user has named only the first file. The others may replace only hydit's pictures, and none that is read."""
-    from hydit.pictures.png import has_settings, numbered_name
-
     read = [path for path in inputs if path and path.exists()]
     for number in range(2, count + 1):
         path = numbered_name(file, number)
@@ -215,9 +200,6 @@ def _require_free_names(file: Path, count: int, inputs: Sequence[Path | None]) -
 
 
 def _checked_file(name: Path, requests: Sequence[Request]) -> Path:
-    from hydit.pictures.metadata import require_fits_jpeg
-    from hydit.pictures.png import kind_of
-
     file = user_path(name)
     if kind_of(file) == "jpeg":
         for request in requests:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydit.errors import InputError
+from hydit.errors import InputError, require_at_most
 from hydit.request.fields import BY_COLUMN, SIDES, join_sides, request_arguments
 from hydit.request.request import Request, settled_seed
 
@@ -60,8 +60,7 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
         if not any(lines) or any("\0" in line for line in lines):
             raise InputError(f"{options.prompts} holds no prompts in UTF-8; write one on each line")
         prompts += filter(None, lines)
-    if len(prompts) > MAX_PROMPTS:
-        raise InputError(f"there are {len(prompts)} prompts and the limit is {MAX_PROMPTS}; give fewer")
+    require_at_most("the number of prompts", len(prompts), MAX_PROMPTS, "give fewer")
     for prompt in prompts:
         Request(prompt)
     return prompts

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from hydit.cli import options as shared
 from hydit.cli import upstream, warm
-from hydit.cli.output import Output, Phases, Sweep
 from hydit.cli.request_flags import add_request, request_values
 from hydit.cli.restore import Restorer, fill_from_foreign
 from hydit.components.rewriting import DEFAULT_REWRITER, enhance
@@ -24,6 +23,7 @@ from hydit.request.recipe import Recipe, read_foreign, read_recipe
 from hydit.request.request import Request, settled_seed
 
 if TYPE_CHECKING:
+    from hydit.cli.output import Phases, Sweep
     from hydit.pictures.png import Picture
     from hydit.pipeline import Pipeline
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     upstream.add_arguments(parser)
 
 
-def _requests(options: argparse.Namespace, sweep: Sweep | None, restorer: Restorer | None) -> list[Request]:
+def _requests(options: argparse.Namespace, sweep: "Sweep | None", restorer: Restorer | None) -> list[Request]:
     """Return the one request, or those of a sweep."""
     values = request_values(options)
     values["prompt"] = options.prompt or ""
@@ -68,7 +68,7 @@ def _requests(options: argparse.Namespace, sweep: Sweep | None, restorer: Restor
 
 
 def _here(
-    options: argparse.Namespace, sweep: Sweep | None, restorer: Restorer | None, phases: Phases
+    options: argparse.Namespace, sweep: "Sweep | None", restorer: Restorer | None, phases: "Phases"
 ) -> tuple[Make, list[Request]]:
     from hydit.backends.tensorrt.pool import anticipate_first_run
 
@@ -101,7 +101,7 @@ def _here(
     return partial(_generate, pipeline, phases.begin), requests
 
 
-def _first_request(options: argparse.Namespace, sweep: Sweep | None, restorer: Restorer | None) -> Request:
+def _first_request(options: argparse.Namespace, sweep: "Sweep | None", restorer: Restorer | None) -> Request:
     """Return it with its pictures read, so that a bad one is reported before PyTorch is imported."""
     given = _requests(options, sweep, restorer)[0]
     first = given.opened()
@@ -112,7 +112,7 @@ def _first_request(options: argparse.Namespace, sweep: Sweep | None, restorer: R
 
 
 def _on_server(
-    options: argparse.Namespace, sweep: Sweep | None, restorer: Restorer | None, phases: Phases
+    options: argparse.Namespace, sweep: "Sweep | None", restorer: Restorer | None, phases: "Phases"
 ) -> tuple[Make, list[Request]]:
     from hydit.cli.remote import Remote
 
@@ -140,6 +140,8 @@ def run(options: argparse.Namespace) -> int:
     if minutes and not options.kept:
         return warm.run_in_warm_process(options.words, minutes)
 
+    from hydit.cli.output import Output, Phases, Sweep
+
     phases = Phases("start")
     upstream.apply(options)
     require_range("--count", options.count, 1, MAX_COUNT)
@@ -154,12 +156,12 @@ def run(options: argparse.Namespace) -> int:
     output = Output(options, sweep, _requests(options, sweep, restorer))
 
     make, requests = (_on_server if options.server else _here)(options, sweep, restorer, phases)
-    with output:
+    with output.saving() as save:
         for index in range(options.count):
             for request in requests:
                 pictures = make(request.after(index))
                 phases.begin("save")
-                output.add(pictures)
+                save(pictures)
     phases.report()
     return 0
 

@@ -6,7 +6,6 @@ hydit, or has another environment, it leaves instead, and the command starts a n
 """
 
 import argparse
-import hashlib
 import json
 import logging
 import os
@@ -20,7 +19,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hydit.errors import HyditError, InputError, require_range
+from hydit.host.files import file_lock
 from hydit.host.installation import PACKAGE
+from hydit.host.records import digest_of
 from hydit.host.warm_process import SOCKET, connect, private_folder
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def identity() -> str:
     code = [*sorted(PACKAGE.rglob("*.py")), *sorted(PACKAGE.rglob("*.cu*")), Path(sysconfig.get_path("purelib"))]
     states = [(str(path), path.stat().st_mtime_ns) for path in code]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_START))
-    return hashlib.sha256(ascii((sys.prefix, states, variables)).encode()).hexdigest()
+    return digest_of(sys.prefix, states, variables)
 
 
 def run_in_warm_process(words: Sequence[str], idle_minutes: float) -> int:
@@ -104,10 +105,8 @@ def _is_pipe(word: str) -> bool:
 
 def _connect_or_start(own_identity: object) -> socket.socket:
     """The socket listens before the new process is there, so nobody has to wait for it to appear."""
-    from filelock import FileLock
-
     folder = private_folder()
-    with FileLock(folder / "start.lock"):
+    with file_lock(folder / "start.lock"):
         connection = connect()
         if connection:
             return connection

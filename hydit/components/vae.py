@@ -16,11 +16,13 @@ from PIL import Image
 from torch import Tensor
 
 from hydit.components.precision import wider_precision
-from hydit.errors import InputError, NonFiniteError
+from hydit.errors import NonFiniteError
 from hydit.families.protocol import VaeKind
+from hydit.messages import Message
 from hydit.request.sizes import TILE, Size
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Outputs, Port, Stage
+from hydit.weights.configs import require_settings, require_size_of
 from hydit.weights.pretrained import load_pretrained
 
 LEAST_NORM = 1e-12  # That of `F.normalize`.
@@ -127,18 +129,16 @@ class VaeDecoder(torch.nn.Module):
         """Load a VAE, which must be of this `kind`. One of video's gives a `FrameDecoder`."""
         model = _load(folder, kind)
         decoder = cls(model, kind) if kind.is_plain else FrameDecoder(model, kind)
-        decoder.require_kind(folder)
+        channels, scale, unread = decoder.traits()
+        require_size_of(Message("the scale of the VAE"), folder, scale, kind.scale)
+        require_size_of(Message("the channel count of the VAE"), folder, channels, kind.channels)
+        require_settings(folder, model.config, dict.fromkeys(unread, False), Message("give the model's own VAE"))
         return decoder.to(device, vae_dtype(dtype, model.config.get("force_upcast", False)))
 
-    def require_kind(self, folder: Path) -> None:
-        _require_sizes(folder, self.config.latent_channels, 2 ** (len(self.config.block_out_channels) - 1), self.kind)
-        for name in ("latents_mean", "latents_std", *([] if self.kind.has_shift else ["shift_factor"])):
-            if self.config.get(name):
-                raise InputError(
-                    "the VAE in {folder} sets {name}, and the model's latents have none; give its own",
-                    folder=folder,
-                    name=name,
-                )
+    def traits(self) -> tuple[int, int, tuple[str, ...]]:
+        """Return its latents' channels, its scale, and the settings that must be off."""
+        unread = ("latents_mean", "latents_std", *([] if self.kind.has_shift else ["shift_factor"]))
+        return self.config.latent_channels, 2 ** (len(self.config.block_out_channels) - 1), unread
 
     @property
     def dtype(self) -> torch.dtype:
@@ -193,12 +193,8 @@ class FrameDecoder(VaeDecoder):
         super().__init__(model, kind)
         use_frame_layers(self.layers)
 
-    def require_kind(self, folder: Path) -> None:
-        _require_sizes(folder, self.config.z_dim, 2 ** len(self.config.temperal_downsample), self.kind)
-        if self.config.get("patch_size"):
-            raise InputError(
-                "the VAE in {folder} sets patch_size, which hydit cannot follow; give the model's own", folder=folder
-            )
+    def traits(self) -> tuple[int, int, tuple[str, ...]]:
+        return self.config.z_dim, 2 ** len(self.config.temperal_downsample), ("patch_size",)
 
     def pixels(self, latents: Tensor) -> Tensor:
         """diffusers' `decode` would also keep each layer's input, for frames that never come."""
@@ -222,23 +218,6 @@ def _load(folder: Path, kind: VaeKind, **options: Any) -> Any:
     import diffusers
 
     return load_pretrained(getattr(diffusers, kind.class_name), folder, **options)
-
-
-def _require_sizes(folder: Path, channels: int, scale: int, kind: VaeKind) -> None:
-    if scale != kind.scale:
-        raise InputError(
-            "the VAE in {folder} scales by {scale}, and the model needs {needed}; give the model's own",
-            folder=folder,
-            scale=scale,
-            needed=kind.scale,
-        )
-    if channels != kind.channels:
-        raise InputError(
-            "the VAE in {folder} has {channels} channels, and the model needs {needed}; give its own",
-            folder=folder,
-            channels=channels,
-            needed=kind.channels,
-        )
 
 
 class FullVae:

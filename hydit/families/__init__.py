@@ -20,15 +20,16 @@ class Entry(NamedTuple):
     """Parts of tensors' names that no other family's DiT has."""
     owner: str
     """The account on the hub that releases it."""
+    has_node: bool = True
+    """Whether it has a stand-in for ComfyUI."""
 
 
 FAMILIES = {
     "HunyuanDiT": Entry("hydit.families.hunyuandit", ("mlp_t5.0.", "text_embedding_padding"), "Tencent-Hunyuan"),
     "Z-Image": Entry("hydit.families.z_image", ("cap_pad_token",), "Tongyi-MAI"),
     "Krea 2": Entry("hydit.families.krea2", ("txtfusion.projector.", "text_fusion.projector."), "krea"),
-    "Qwen-Image 2.1": Entry("hydit.families.qwen_image", ("txt_in.text_norm.",), "Qwen"),
+    "Qwen-Image 2.1": Entry("hydit.families.qwen_image", ("txt_in.text_norm.",), "Qwen", has_node=False),
 }
-"""The names of a family's classes in diffusers and in ComfyUI begin with the letters and digits of its key."""
 USUAL_FAMILY = "HunyuanDiT"
 """That of the default model, of a picture that records none, and of a folder that has no configs."""
 
@@ -66,10 +67,15 @@ def every_family() -> Iterator[Family]:
     return map(family_named, FAMILIES)
 
 
+def class_prefix(name: str) -> str:
+    """Return how the names of a family's classes begin, in diffusers and in ComfyUI."""
+    return "".join(filter(str.isalnum, name))
+
+
 def family_of_class(class_name: str, source: object) -> Family:
     """Return the family of a pipeline or a transformer of this class. `source` says where it was found."""
     for name in FAMILIES:
-        if class_name.startswith("".join(filter(str.isalnum, name))):
+        if class_name.startswith(class_prefix(name)):
             return family_named(name)
     raise _lacking(source, f"a {class_name[:80]}")
 

@@ -4,6 +4,7 @@ A `Family` is plain data, and imports no PyTorch until it is asked for a `Checkp
 is a `stages.stage.DiT`, which the checkpoint makes.
 """
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -12,6 +13,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hydit.messages import Message
+from hydit.weights.layout import Layout, tensor_names
 
 if TYPE_CHECKING:
     from hydit.components.vae import FullVae
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from hydit.stages.layers import Weights
     from hydit.stages.stage import Conditioning
     from hydit.weights.checkpoint import Checkpoint
-    from hydit.weights.layout import Layout
     from hydit.weights.lora import Updates
     from hydit.weights.scales import Scales
 
@@ -81,7 +82,7 @@ class Family(ABC):
     """A notice that is shown before a download."""
     features: "Features"
     defaults: "Defaults"
-    layouts: tuple["Layout", ...]
+    layouts: tuple[Layout, ...]
     """The first is diffusers'."""
     encoders: Mapping[str, str]
     """For each text encoder that LoRAs reach, in a layout's order: its key in a LoRA, and its class in transformers."""
@@ -93,8 +94,10 @@ class Family(ABC):
     is_flow_matching: bool
     """Whether its schedule is a `FlowSchedule`, and not the `Schedule` of diffusion."""
     vae: VaeKind
+    packed: Mapping[str, str]
+    """For the folder of each component that ComfyUI's files may hold beside the DiT, the prefix of its tensors."""
     checkpoint_class: str
-    """Its `Checkpoint`, as "module:name". That has `from_state`, and the class `architecture` of its sizes."""
+    """Its `Checkpoint`, as "module:name". That has `from_state`."""
 
     def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
         """Return the DiT that these tensors make, under any naming. Raises an InputError if they make none."""
@@ -113,6 +116,15 @@ class Family(ABC):
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count."""
 
+    @abstractmethod
+    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
+        """Return a folder in diffusers' layout that stands for one of ComfyUI's files, or raise an InputError."""
+
+    def packed_in(self, path: Path) -> dict[str, str]:
+        """Return the entries of `packed` that this file holds."""
+        names = tensor_names(path)
+        return {folder: start for folder, start in self.packed.items() if any(one.startswith(start) for one in names)}
+
     def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
         """Return the fields of its schedule that one of its models' configs state."""
         return files.scheduler_config.schedule
@@ -123,17 +135,17 @@ class Family(ABC):
 
     def how_to_fetch(self, files: "ModelFiles", missing: Sequence[Path]) -> str:
         """Return advice for a folder of the user's that lacks these files."""
-        return Message("Fetch them from where this folder came.")
+        if not files.card.repository:
+            return Message("Fetch them from where this folder came.")
+        command = f"hydit download {files.card.repository} --to {shlex.quote(str(files.root))}"
+        return Message("Get them with: {command}", command=command)
 
     def part(self, name: str) -> Any:
         """Import a module of its folder, which needs PyTorch or more.
 
-        Those are `conditioner`, `single_file`, `diffusers_models`, `comfyui` and `random_model`.
+        Those are `conditioner`, `diffusers_models`, `comfyui` and `random_model`.
         """
         return import_module(f"{type(self).__module__}.{name}")
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self)  # A worker's copy is the same family.
-
-    def __hash__(self) -> int:
-        return hash(self.name)
+    def __reduce__(self) -> str:
+        return "FAMILY"  # It is pickled by its name, so that a worker has the same one.

@@ -1,8 +1,7 @@
-"""From the user's words to a PyTorch device, and guards and timers for the work on it."""
+"""From the user's words to a PyTorch device, and guards for the work on it."""
 
 import platform
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -79,19 +78,6 @@ def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
             "the host ran out of memory for {purpose}; use smaller input pictures, or close other programs",
             purpose=purpose,
         ) from None
-
-
-class PhaseTimer:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.seconds: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        synchronize(self.device)
-        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
 
 def can_pin(device: torch.device) -> bool:

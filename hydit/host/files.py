@@ -5,12 +5,16 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hydit.errors import InputError
+
+if TYPE_CHECKING:
+    from filelock import FileLock
 
 HOME_VARIABLE = "HYDIT_HOME"
 LOCAL_HOME = Path("ckpts")
@@ -73,6 +77,25 @@ def write_atomically(path: Path, data: bytes) -> None:
         part.replace(path)
 
 
+@contextmanager
+def writing_behind() -> Iterator[Callable[..., None]]:
+    """Yield what calls a function with its arguments on another thread, so that the GPU does not wait for a disk.
+
+    Each call waits for the one before, as leaving does. So a full disk stops a run, and pictures cannot pile up.
+    """
+    pending: list[Future[object]] = []
+
+    def submit(write: Callable[..., object], *arguments: object) -> None:
+        if pending:
+            pending.pop().result()
+        pending.append(thread.submit(write, *arguments))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield submit
+    if pending:
+        pending.pop().result()
+
+
 def write_sealed(path: Path, data: bytes) -> None:
     """Write machine code behind its checksum, so that a damaged file is never run."""
     write_atomically(path, hashlib.sha256(data).hexdigest().encode() + data)
@@ -112,14 +135,18 @@ _MARK = ".hydit"
 @contextmanager
 def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
     """Make a temporary folder that does not outlive a kill for long, since the next one of its kind removes it."""
-    from filelock import FileLock, Timeout  # The installer imports this module before any package is there.
-
     parent = parent or Path(tempfile.gettempdir())
     for folder in parent.glob(f"{prefix}*"):
-        with suppress(OSError, Timeout):
+        with suppress(OSError):  # The lock's Timeout is one too.
             if not folder.is_symlink() and folder.stat().st_uid == os.getuid() and (folder / _MARK).is_file():
-                with FileLock(folder / _LOCK, blocking=False):
+                with file_lock(folder / _LOCK, blocking=False):
                     shutil.rmtree(folder)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as name, FileLock(Path(name) / _LOCK):
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as name, file_lock(Path(name) / _LOCK):
         (Path(name) / _MARK).touch()  # Only once it is locked may another process judge it.
         yield Path(name)
+
+
+def file_lock(path: Path, blocking: bool = True) -> "FileLock":
+    from filelock import FileLock  # The installer and `--help` import this module before any package is there.
+
+    return FileLock(path, blocking=blocking)

@@ -1,5 +1,6 @@
 """JSON records with a format version."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterator
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hydit.errors import InputError, NewerFormatError
-from hydit.host.files import write_atomically
+from hydit.host.files import file_lock, write_atomically
 from hydit.messages import Message, warn
 
+DIGEST_LENGTH = 16
 _START = b'{"format":'
 
 
@@ -26,20 +28,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
+def require_format(path: object, found: object, newest: int, other_way: str) -> None:
+    """Refuse a format that this hydit does not read. `other_way` is what the user can do without upgrading."""
+    if found not in range(1, newest + 1):
+        error = NewerFormatError if isinstance(found, int) and found > newest else InputError
+        fault = Message("{path} has format {found!r} and this hydit reads {own}", path=path, found=found, own=newest)
+        raise error(Message("{fault}; upgrade hydit, or {other_way}", fault=fault, other_way=other_way))
+
+
 def read_record(path: Path, version: int) -> dict[str, Any]:
     record = read_json(path)
-    found = record.pop("format", None)
-    if found != version:
-        is_newer = isinstance(found, int) and found > version
-        error = NewerFormatError if is_newer else InputError
-        raise error(
-            Message(
-                "{path} has format {found!r} and this hydit reads {version}; upgrade hydit or remove it",
-                path=path,
-                found=found,
-                version=version,
-            )
-        )
+    require_format(path, record.pop("format", None), version, Message("remove it"))
     return record
 
 
@@ -79,13 +78,11 @@ def editing_record(path: Path, version: int) -> Iterator[dict[str, Any]]:
     A damaged record starts afresh. One that is read-only, of a newer format or another program's stays as it is.
     Each costs a warning.
     """
-    from filelock import FileLock
-
     with ExitStack() as stack:
         record = None
         with _tolerating_failure(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_name(".records.lock")))
+            stack.enter_context(file_lock(path.with_name(".records.lock")))
             record = _record_to_edit(path, version)
         yield {} if record is None else record
         if record is not None:
@@ -132,3 +129,8 @@ def loads_finite(text: str | bytes) -> Any:
         return value if math.isfinite(value) else word
 
     return json.loads(text, parse_float=number, parse_constant=number)
+
+
+def digest_of(*values: object) -> str:
+    """Return the digest of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:DIGEST_LENGTH]

@@ -23,6 +23,7 @@ from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.lora import Updates
 from hydit.weights.scales import Scales
 
+KEPT_DENOISERS = 2  # A long prompt and a short negative one may run apart, at every step.
 MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit.
 
 
@@ -44,6 +45,7 @@ class HostedDiT:
         self._changes: tuple[Weights, Updates, str] = ({}, {}, "")
         self._is_current = False
         self._backends: dict[str, Backend] = {}
+        self._denoisers: dict[object, Denoiser] = {}
         self._prompts: list[tuple[object, list[Tensor], Any]] = []
 
     def change(self, replacements: Weights, updates: Updates, encoders: str = "") -> None:
@@ -57,6 +59,7 @@ class HostedDiT:
             synchronize(self.loaded.dit.device)  # Its graphs may still be running.
         self.loaded = None
         self._backends.clear()
+        self._denoisers.clear()
         self._prompts.clear()
 
     def conditioning_for(self, key: object, given: Sequence[Tensor], make: Callable[[], Any]) -> Any:
@@ -85,6 +88,19 @@ class HostedDiT:
             with device_guard(dit.device):
                 self._backends[mode] = choose_backend(settings, dit, family.defaults.sizes[0])
         return self._backends[mode]
+
+    def denoiser_for(self, key: object, make: Callable[[], tuple[DiT, str]]) -> Denoiser:
+        """For a new `key`, `make` gives a DiT that shares the loaded one's weights, and the mode that it runs in."""
+        assert self.loaded
+        denoiser = self._denoisers.pop(key, None)
+        if denoiser is None:
+            dit, mode = make()
+            denoiser = self.loaded.denoiser(dit, self.backend_for(mode), self.settings.engine_dir)
+        self._denoisers[key] = denoiser
+        if len(self._denoisers) > KEPT_DENOISERS:
+            synchronize(denoiser.dit.device)
+            del self._denoisers[next(iter(self._denoisers))]
+        return denoiser
 
     def current(self, device: torch.device, dtype: torch.dtype, measure: Callable[[str], Scales], ending: str) -> DiT:
         """Return the DiT on the device, with every change. The framework's `dtype` holds unless the settings name one.

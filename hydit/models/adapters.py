@@ -18,7 +18,7 @@ from hydit.weights import lora
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.layout import CHECKPOINTS, CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, LORAS, first_file, layout_of
 from hydit.weights.lora import PEFT_WEIGHTS
-from hydit.weights.lora_targets import LayerTable
+from hydit.weights.naming import LayerTable
 from hydit.weights.pretrained import encoder_shapes
 
 _SUFFIXES = (".safetensors", ".pt", ".bin", ".gguf")

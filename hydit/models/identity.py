@@ -15,12 +15,13 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.host.file_index import cached_digest, places_of, recall, remember, remember_places
 from hydit.host.files import home
+from hydit.host.records import digest_of
 from hydit.models.adapters import AdapterFiles, AdapterIndex, CheckpointIndex
 from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Difference, Identity, Recipe, format_of
 from hydit.weights.checkpoint import dit_digest, read_checkpoint, read_file, read_state
-from hydit.weights.digests import digest_of, file_digest, format_1_file_digest, tensor_digest
+from hydit.weights.digests import file_digest, format_1_file_digest, tensor_digest
 from hydit.weights.layout import TOKENIZER_SETTINGS, shards
 from hydit.weights.lora import lora_files, recorded_path
 

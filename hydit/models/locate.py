@@ -3,7 +3,6 @@
 With a text encoder or a VAE in a file of its own, as ComfyUI keeps them, the model is read as a folder of links.
 """
 
-import hashlib
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ from hydit.errors import InputError, require_choice
 from hydit.families import every_family, family_named, family_of_folder, family_of_tensors
 from hydit.families.protocol import Family
 from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, stamp, user_path
+from hydit.host.records import digest_of
 from hydit.messages import Message
 from hydit.request.features import Defaults
 from hydit.request.settings import FlowSchedule, Schedule
@@ -90,8 +90,7 @@ class ComponentFiles(NamedTuple):
                 "--vae-weight needs a model in diffusers' layout, and {root} is not; give another", root=root
             )
         root = root.resolve()
-        key = hashlib.sha256(repr((root, [*files], [*map(stamp, files.values())])).encode()).hexdigest()[:16]
-        linked = home() / LINKED_MODELS / key / root.name
+        linked = home() / LINKED_MODELS / digest_of(root, [*files], [*map(stamp, files.values())]) / root.name
         targets = {entry.name: entry for entry in root.glob("[!.]*") if entry.name not in files}
         for folder, file in files.items():
             targets[f"{folder}/config.json"] = root / folder / "config.json"
@@ -187,8 +186,7 @@ def _folder_and_repository(model_root: str | Path, fetch: bool) -> tuple[Path, s
     root = user_path(home() if model_root is DEFAULT_ROOT else model_root)
     name = str(model_root)
     if root.is_file():
-        family = family_of_tensors(tensor_names(root), root)
-        return family.part("single_file").folder_for_single_file(root, fetch), None
+        return family_of_tensors(tensor_names(root), root).folder_for_single_file(root, fetch), None
     if _layout_in(root):
         return root, None
     if root.name == "t2i" and _layout_in(root.parent):

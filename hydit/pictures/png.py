@@ -8,8 +8,6 @@ import re
 import threading
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +18,8 @@ from PIL.PngImagePlugin import PngInfo, putchunk
 
 from hydit.errors import InputError, NewerFormatError
 from hydit.host.files import staged, write_atomically
+from hydit.host.records import require_format
+from hydit.messages import Message
 from hydit.pictures.metadata import QUALITY, encode_lossy, parameters_text, xmp_record
 from hydit.prompts import as_text
 
@@ -206,14 +206,7 @@ def read_settings(path: str | Path | BinaryIO) -> dict[str, Any]:
         raise InputError(
             "{path} is not a picture with hydit's settings; editors and chat apps often remove them", path=path
         ) from error
-    found = settings.pop("format", None)
-    if found != FORMAT:
-        raise NewerFormatError(
-            "{path} has settings of format {found!r} and this hydit reads {format}; upgrade hydit",
-            path=path,
-            found=found,
-            format=FORMAT,
-        )
+    require_format(path, settings.pop("format", None), FORMAT, Message("give another picture"))
     return settings if "prompt_syntax" in settings else _with_prompts_as_text(settings)
 
 
@@ -225,35 +218,3 @@ def _with_prompts_as_text(settings: dict[str, Any]) -> dict[str, Any]:
     names = [name for name in ("prompt", "negative") if isinstance(request.get(name), str)]
     escaped = request | {name: as_text(request[name]) for name in names}
     return settings if escaped == request else settings | {"request": escaped, "prompt_syntax": False}
-
-
-class Saver:
-    """Saves batches in order on another thread, while the next one is made. Leaving it waits for the last."""
-
-    def __init__(self, write: Callable[[Picture], Path], on_saved: Callable[[Path, int], object]) -> None:
-        """`on_saved` is given each file that `write` has made, and its seed."""
-        self._write = write
-        self._on_saved = on_saved
-        self._thread = ThreadPoolExecutor(1)
-        self._last: Future[None] | None = None
-
-    def __enter__(self) -> "Saver":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._thread:
-            self._wait()
-
-    def submit(self, pictures: Sequence[Picture]) -> None:
-        self._wait()  # A full disk stops the run at the next batch, and pictures cannot pile up.
-        self._last = self._thread.submit(self._save, pictures)
-
-    def _wait(self) -> None:
-        last = self._last
-        self._last = None
-        if last:
-            last.result()
-
-    def _save(self, pictures: Sequence[Picture]) -> None:
-        for picture in pictures:
-            self._on_saved(self._write(picture), picture.settings["request"]["seed"])

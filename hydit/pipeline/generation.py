@@ -1,7 +1,7 @@
 """One job's way through a loaded model: prepare, encode the text, sample, decode."""
 
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -11,17 +11,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hydit.backends.base import Backend, backend_failures
+from hydit.backends.base import backend_failures
 from hydit.backends.checks import Finding, compare_stages
 from hydit.components.graphs import side_stream
 from hydit.components.tiled_decoder import decode_in_tiles
 from hydit.components.vae import Decoder
 from hydit.errors import WeightsOverflowError
-from hydit.host.devices import PhaseTimer, describe, device_guard
+from hydit.host.devices import describe, device_guard, synchronize
+from hydit.host.files import writing_behind
 from hydit.host.installation import __version__
 from hydit.pictures.png import Picture
 from hydit.pipeline.image_input import Refinement, encode_init_image, finished, paste_back
-from hydit.pipeline.loaded_model import LoadedModel
+from hydit.pipeline.loaded_model import LoadedModel, ModelConfig
 from hydit.request.request import Job
 from hydit.request.sizes import TILE, Size
 from hydit.sampling.loop import GuidedDenoiser, InitImage, LatentPreviewer, Preview, Progress, TiledDenoiser, denoise
@@ -44,8 +45,8 @@ def run_job(
     model: LoadedModel, job: Job, progress: Progress | None, preview: Preview | None, on_phase: OnPhase | None
 ) -> Result:
     config = model.config
-    timer = PhaseTimer(config.device)
-    phase = partial(_phase, timer, config.low_vram, on_phase)
+    seconds: dict[str, float] = {}
+    phase = partial(_phase, config, seconds, on_phase)
     refinement = Refinement.of(job, config.defaults, config.low_vram) if job.hires else None
     later_steps = len(sampler_for(refinement.job, config.schedule).timesteps) if refinement else 0
     first_steps = 0 if job.only_enlarges else len(sampler_for(job, config.schedule).timesteps)
@@ -74,7 +75,7 @@ def run_job(
     pictures = []
     for image, single in zip(images, job.singles(), strict=True):
         pictures.append(Picture(image, _record(model, single, contents, tiled)))
-    return Result(pictures, latents, timer.seconds)
+    return Result(pictures, latents, seconds)
 
 
 def _decodes_in_tiles(model: LoadedModel, size: Size) -> bool:
@@ -97,7 +98,8 @@ def _run_pass(
         guided = guided_denoiser(model, job)
     with phase("prepare"):
         guided.prepare(kinds)
-    with phase("sample"), _recording_use(model.backend, job, shapes):
+    with phase("sample"), writing_behind() as write:
+        write(model.backend.record_use, [shape[0] for shape in shapes], job.size)
         latents = sample(guided)
         del guided  # The decoder can use its memory.
     with phase("decode"), backend_failures(model.backend.name):
@@ -180,23 +182,16 @@ def _prepare(model: LoadedModel, job: Job, shapes: list[tuple[int, ...]], tiled:
 
 
 @contextmanager
-def _recording_use(backend: Backend, job: Job, shapes: list[tuple[int, ...]]) -> Iterator[None]:
-    """This writes on another thread, so that the GPU does not wait for a busy disk."""
-    with ThreadPoolExecutor(1) as pool:
-        writes = [pool.submit(backend.record_use, shape[0], job.size) for shape in shapes]
-        yield
-    for write in writes:
-        write.result()
-
-
-@contextmanager
-def _phase(timer: PhaseTimer, low_vram: bool, on_phase: OnPhase | None, name: str) -> Iterator[None]:
+def _phase(config: ModelConfig, seconds: dict[str, float], on_phase: OnPhase | None, name: str) -> Iterator[None]:
+    """Add the time of this work to the `seconds` of its phase."""
     if on_phase:
         on_phase(name)
-    with timer(name):
-        yield
-        if low_vram:  # The DiT runs on a stream of its own, and PyTorch keeps spare memory for each stream.
-            torch.cuda.empty_cache()
+    start = time.perf_counter()
+    yield
+    if config.low_vram:  # The DiT runs on a stream of its own, and PyTorch keeps spare memory for each stream.
+        torch.cuda.empty_cache()
+    synchronize(config.device)
+    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
 
 
 def _record(model: LoadedModel, job: Job, contents: dict[str, Any], tiled: bool) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from hydit.request.request import Job
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, FlowSchedule, Preset, Schedule, Settings, find_preset
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.lora import by_weight
-from hydit.weights.lora_targets import DIT
+from hydit.weights.naming import DIT
 from hydit.weights.scales import Scales, stored_scales
 
 log = logging.getLogger(__name__)
@@ -206,10 +206,8 @@ class LoadedModel:
     def _load_dit(self, loaded: LoadedDiT | None) -> ActiveAdapters:
         config = self.config
         files = config.files
-        unused = [] if files.own_dit else files.family.part("single_file").packed_components(files.dit)
-        if unused:
-            parts = ", ".join(unused)
-            log.info("%s also holds %s, which --dit-weight does not read.", files.dit.name, parts)
+        if not files.own_dit and (unused := files.family.packed_in(files.dit)):
+            log.info("%s also holds %s, which --dit-weight does not read.", files.dit.name, ", ".join(unused))
         self.conditioner.change({})  # It may still hold the last model's LoRAs.
         if loaded is None:
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydit.errors import InputError, require_choice, require_range
+from hydit.errors import InputError, require_at_most, require_choice, require_range
 from hydit.messages import Message
 from hydit.request.sizes import Size, require_size
 
@@ -84,13 +84,7 @@ class String(Kind):
     def check(self, what: str, value: Any) -> None:
         if not isinstance(value, str):
             raise InputError("{what} is {value!r}; give a string", what=what, value=value)
-        if len(value) > MAX_PROMPT:
-            raise InputError(
-                "{what} has {count} characters and the limit is {max_prompt}; shorten it",
-                what=what,
-                count=len(value),
-                max_prompt=MAX_PROMPT,
-            )
+        require_at_most(Message("the length of {what}", what=what), len(value), MAX_PROMPT, Message("shorten it"))
         try:
             value.encode()
         except UnicodeEncodeError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydit.errors import InputError
+from hydit.errors import InputError, require_at_most
 from hydit.messages import Message
 from hydit.prompts import spans, take_lora_tags
 from hydit.request.features import Defaults
@@ -20,8 +20,6 @@ from hydit.request.table import (
     OUTPAINT_STRENGTH,
     SAMPLERS,
     USUAL_STRENGTH,
-    Control,
-    Reference,
     RequestFields,
     check_options,
     edit_names,
@@ -31,30 +29,22 @@ if TYPE_CHECKING:
     from PIL import Image
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job(RequestFields):
     """These fields are declared again, with narrower types. One that needs no resolving is simply inherited."""
 
-    prompt: str
     negative: str
     size: Size
     steps: int
     guidance: float
     sampler: str
-    seed: int
-    images: int
-    size_cond: Size
     cache_interval: int
     guidance_interval: tuple[int, int]
-    original_prompt: str | None
     loras: tuple[Lora, ...]
-    control: Control | None
-    reference: Reference | None
     image: "Image.Image | None"
     strength: float
     """It is 0 where the input picture is only enlarged."""
     mask: "Image.Image | None"
-    fit: str
     edit: tuple["Image.Image", ...]
     size_asked: bool = True
     """If not, a picture that is inpainted, extended or enlarged goes by the size that it came in."""
@@ -237,15 +227,9 @@ class Request(RequestFields):
             "strength": strength,
         }
         job = Job(**(vars(opened) | resolved))
-        if job.hires and max(job.final_size) > MAX_ENLARGED_SIDE:
-            height, width = job.final_size
-            raise InputError(
-                "the enlarged picture would be {height}x{width}, and the limit on a side is {max_enlarged_side}; "
-                "enlarge it less",
-                height=height,
-                width=width,
-                max_enlarged_side=MAX_ENLARGED_SIDE,
-            )
+        if job.hires:
+            what = Message("the enlarged picture's longer side")
+            require_at_most(what, max(job.final_size), MAX_ENLARGED_SIDE, Message("enlarge it less"))
         return job
 
     def _usual_strength(self) -> float:

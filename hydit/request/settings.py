@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydit.errors import InputError, require_choice, require_range
+from hydit.errors import InputError, require_at_most, require_choice, require_range
 from hydit.host.files import default_engine_dir, home
 from hydit.host.records import read_record, write_record
 from hydit.messages import Message
@@ -200,12 +200,7 @@ class Schedule:
     def __post_init__(self) -> None:
         require_range("--beta-start", self.beta_start, 1e-6, 0.1)
         require_range("--beta-end", self.beta_end, 1e-6, 0.1)
-        if self.beta_start > self.beta_end:
-            raise InputError(
-                "--beta-start is {beta_start}; it must not exceed --beta-end, {beta_end}",
-                beta_start=self.beta_start,
-                beta_end=self.beta_end,
-            )
+        require_at_most("--beta-start", self.beta_start, self.beta_end, Message("lower it, or raise --beta-end"))
         require_choice("--noise-schedule", self.beta_schedule, NOISE_SCHEDULES)
         require_choice("--predict-type", self.prediction_type, PREDICTIONS)
         require_choice("--timestep-spacing", self.timestep_spacing or SPACINGS[0], SPACINGS)

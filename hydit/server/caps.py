@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hydit.errors import InputError, require_range
+from hydit.errors import require_at_most, require_range
+from hydit.messages import Message
 from hydit.request.features import Defaults
 from hydit.request.request import Request
 from hydit.request.sizes import MAX_ENLARGED_SIDE, MIN_SIDE, Size
 from hydit.request.table import MAX_STEPS
 
 MAX_N = 10
+_FEWER = Message("ask this server for fewer")
 
 
 @dataclass(frozen=True)
@@ -26,30 +28,15 @@ class Caps:
     def admit(self, request: Request, defaults: Defaults) -> Request:
         """Return the request, with no more than the cap for steps that it leaves to the model."""
         steps = request.steps or min(defaults.steps, self.steps)
-        if steps > self.steps:
-            raise InputError(
-                "there are {steps} steps, and this server's limit is {limit}; ask for fewer",
-                steps=steps,
-                limit=self.steps,
-            )
+        require_at_most(Message("the number of steps"), steps, self.steps, _FEWER)
         if request.size or not request.input_pictures():  # Otherwise its size shows once its pictures are read.
             height, width = request.size or defaults.sizes[0]
             self.require_size((round(height * (request.hires or 1)), round(width * (request.hires or 1))))
         return replace(request, steps=steps)
 
     def require_size(self, size: Size) -> None:
-        if max(size) > self.side:
-            raise InputError(
-                "a side would be {size}, and this server's limit is {side}; ask for a smaller picture",
-                size=max(size),
-                side=self.side,
-            )
+        require_at_most(Message("the longer side"), max(size), self.side, Message("ask this server for less"))
 
     def require_count(self, requests: Sequence[Request]) -> None:
         count = sum(request.images for request in requests)
-        if count > self.images:
-            raise InputError(
-                "there are {count} pictures, and this server's limit is {images}; ask for fewer",
-                count=count,
-                images=self.images,
-            )
+        require_at_most(Message("the number of images"), count, self.images, _FEWER)

@@ -27,9 +27,10 @@ from hydit.request.settings import SCHEDULE_OPTIONS
 from hydit.request.table import RequestFields
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT, Shapes
+from hydit.weights.configs import require_settings
 from hydit.weights.digests import format_1_tensor_digest, tensor_digest
 from hydit.weights.layout import DIFFUSERS_WEIGHTS, is_gguf, is_safetensors, require_whole, shards
-from hydit.weights.lora_targets import LayerTable
+from hydit.weights.naming import LayerTable
 from hydit.weights.quantized import formats_in_header, read_gguf
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class Checkpoint(ABC):
     load_key: str | None = None
 
     family: ClassVar[Family]
+    architecture: ClassVar[Any]
+    """The class of `arch`, which has `from_shapes`. Its defaults are the sizes of the releases."""
+    fixed_config: ClassVar[Mapping[str, Any]]
+    """The settings of diffusers' config that no tensor shows."""
 
     @property
     def title(self) -> str:
@@ -87,8 +92,22 @@ class Checkpoint(ABC):
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:
         """Return every name by which a LoRA may call a layer of this DiT, or of these text encoders."""
 
-    def require_config(self, config: Mapping[str, Any], source: object) -> None:  # noqa: B027
-        """Refuse what a diffusers config changes without changing a tensor's name or shape."""
+    @classmethod
+    def require_config(cls, config: Mapping[str, Any], source: object) -> None:
+        require_settings(source, config, cls.fixed_config, Message("use diffusers"))
+
+    @classmethod
+    def architecture_of(cls, shapes: Shapes, source: object) -> Any:
+        """Return the sizes that these tensors tell, under the family's own names."""
+        try:
+            return cls.architecture.from_shapes(shapes)
+        except (KeyError, ValueError) as error:
+            cause = joined(" ", (Message("it lacks"), error)) if isinstance(error, KeyError) else error
+            raise InputError("{fault}: {cause}; give a whole DiT", fault=cls.not_whole(source), cause=cause) from error
+
+    @classmethod
+    def not_whole(cls, source: object) -> Message:
+        return Message("{source} is not a whole {family}", source=source, family=cls.family.name)
 
     # A family that takes `control` or `reference` has the next four too.
 

@@ -4,6 +4,7 @@ Each of the scheduler's settings that changes the picture is honoured, or refuse
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -144,13 +145,8 @@ class SchedulerConfig:
     @classmethod
     def read(cls, path: Path, is_flow_matching: bool) -> "SchedulerConfig":
         config = read_json(path)
-        refused = _departures(config, _OF_FLOW_MATCHING if is_flow_matching else _OF_THE_MODEL)
-        if refused:
-            raise InputError(
-                "{path} sets {refused}, which hydit cannot follow; remove that if the model allows",
-                path=path,
-                refused=refused,
-            )
+        supported = _OF_FLOW_MATCHING if is_flow_matching else _OF_THE_MODEL
+        require_settings(path, config, supported, Message("remove that if the model allows"))
         if is_flow_matching:
             stated = {one.name: config[one.name] for one in fields(FlowSchedule) if config.get(one.name) is not None}
             return cls({"shift": 1.0, **stated}, "euler")  # That is the class's own shift.
@@ -170,6 +166,25 @@ class SchedulerConfig:
         return cls(schedule, sampler)
 
 
-def _departures(config: dict[str, Any], supported: dict[str, Any]) -> str:
-    names = [name for name, value in supported.items() if config.get(name) not in (None, value)]
-    return ", ".join(f"{name} {config[name]!r:.40}" for name in names)
+def _departures(config: Mapping[str, Any], supported: Mapping[str, Any]) -> str:
+    departures = []
+    for name, value in supported.items():
+        stated = list(config[name]) if isinstance(config.get(name), tuple) else config.get(name)
+        if stated if value is False else stated not in (None, value):
+            departures.append(f"{name} {stated!r:.40}")
+    return ", ".join(departures)
+
+
+def require_settings(source: object, config: Mapping[str, Any], supported: Mapping[str, Any], remedy: str) -> None:
+    """Refuse a config that states another value than one of the `supported`. There, False stands for any empty one."""
+    if refused := _departures(config, supported):
+        fault = Message("{source} sets {refused}, which hydit cannot follow", source=source, refused=refused)
+        raise InputError(joined("; ", (fault, remedy)))
+
+
+def require_size_of(what: str, source: Path, given: int, needed: int) -> None:
+    """Refuse a component that was made for another model."""
+    if given != needed:
+        fault = Message("{what} in {source} is {given}", what=what, source=source, given=given)
+        remedy = Message("give the model's own, or the --model-root that this DiT belongs to")
+        raise InputError("{fault}, and the model needs {needed}; {remedy}", fault=fault, needed=needed, remedy=remedy)

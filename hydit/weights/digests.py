@@ -1,24 +1,18 @@
 """Digests of tensors and of files, which are quick enough for every start."""
 
 import hashlib
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from hydit.host.records import DIGEST_LENGTH, digest_of
 from hydit.stages.layers import Weights
 
-LENGTH = 16
 WHOLE_UP_TO = 2**16  # Values. A larger tensor is sampled, in RUNS evenly spaced runs of RUN_LENGTH values.
 RUNS = 64
 RUN_LENGTH = 64
-
-
-def digest_of(*values: object) -> str:
-    """Return the digest of values that JSON can hold."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:LENGTH]
 
 
 def file_digest(*paths: Path) -> str:
@@ -27,7 +21,7 @@ def file_digest(*paths: Path) -> str:
     for path in paths:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:LENGTH]
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def _samples(tensor: Tensor) -> Tensor:
@@ -47,7 +41,7 @@ def tensor_digest(weights: Weights) -> str:
         tensor = weights[name]
         digest.update(f"{name} {list(tensor.shape)}".encode())
         digest.update(_samples(tensor).to("cpu", torch.float16).numpy().tobytes())
-    return digest.hexdigest()[:LENGTH]
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def norm_digest(tensors: Iterable[Tensor]) -> str:
@@ -62,12 +56,12 @@ def format_1_tensor_digest(weights: Weights) -> str:
     for name in sorted(weights):
         values = weights[name].flatten()
         digest.update(values[:: len(values) // 61 + 1].to("cpu", torch.float16).numpy().tobytes())
-    return digest.hexdigest()[:LENGTH]
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def format_1_file_digest(*paths: Path, stride: int = 2**18) -> str:
     """Return the digest by which a picture or a tuned preset of format 1 knows these files."""
-    return hashlib.sha256(b"".join(_format_1_samples(path, stride) for path in paths)).hexdigest()[:LENGTH]
+    return hashlib.sha256(b"".join(_format_1_samples(path, stride) for path in paths)).hexdigest()[:DIGEST_LENGTH]
 
 
 def _format_1_samples(path: Path, stride: int) -> bytes:

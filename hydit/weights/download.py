@@ -3,7 +3,8 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,34 +31,33 @@ class _Repository:
 
         self.id = repository
         self._remedy = f"Check the name, the network and HF_ENDPOINT, then run: hydit download {name}"
-        try:
+        with self._failing_as(InputError, f"cannot list {repository} on the hub"):
             info = HfApi().model_info(repository, files_metadata=True, timeout=30)
-        except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
-            self._require_access(error)
-            raise InputError(f"cannot list {repository} on the hub ({first_line(error)}). {self._remedy}") from error
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         self._revision = info.sha
 
-    def _require_access(self, error: BaseException) -> None:
+    @contextmanager
+    def _failing_as(self, kind: type[HyditError], failure: str, *notes: str) -> Iterator[None]:
         from huggingface_hub.errors import GatedRepoError
 
-        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            raise InputError(
-                f"{self.id} is gated. Accept its terms at https://huggingface.co/{self.id}, run `hf auth login` with "
-                "that account, and then run this again"
-            ) from error
+        try:
+            yield
+        except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
+            if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+                raise InputError(
+                    f"{self.id} is gated. Accept its terms at https://huggingface.co/{self.id}, run `hf auth login` "
+                    "with that account, and then run this again"
+                ) from error
+            raise kind("\n".join([f"{failure} ({first_line(error)}). {self._remedy}", *notes])) from error
 
     def family(self) -> Family:
         """Return the family that its model_index.json names, which is all that this fetches."""
         from huggingface_hub import hf_hub_download
 
         with TemporaryDirectory() as folder:
-            try:
-                if "model_index.json" in self.sizes:
+            if "model_index.json" in self.sizes:
+                with self._failing_as(HyditError, "the download stopped"):
                     hf_hub_download(self.id, "model_index.json", revision=self._revision, local_dir=folder)
-            except Exception as error:
-                self._require_access(error)
-                raise HyditError(f"the download stopped ({first_line(error)}). {self._remedy}") from error
             return family_of_folder(Path(folder), self.id)
 
     def fetch(self, family: Family, wanted: Iterable[str], folder: Path, card: Card | None = None) -> None:
@@ -73,18 +73,12 @@ class _Repository:
             raise InputError(f"the download needs {size:.1f} GB and {folder} has {free:.1f} GB free; make room")
         if card:
             replace(Card.read(folder), repository=card.repository).write(folder)  # The user's defaults stay.
-        try:
-            if names:
+        notes = ["Whole files are kept, and an unfinished one starts again."]
+        if os.environ.get("HF_ENDPOINT"):
+            notes.append("Files in Xet storage can bypass a mirror. If so, set HF_HUB_DISABLE_XET=1.")
+        if names:
+            with self._failing_as(HyditError, "the download stopped", *notes):
                 snapshot_download(self.id, revision=self._revision, local_dir=folder, allow_patterns=names)
-        except Exception as error:
-            self._require_access(error)
-            lines = [
-                f"the download stopped ({first_line(error)}). {self._remedy}",
-                "Whole files are kept, and an unfinished one starts again.",
-            ]
-            if os.environ.get("HF_ENDPOINT"):
-                lines.append("Files in Xet storage can bypass a mirror. If so, set HF_HUB_DISABLE_XET=1.")
-            raise HyditError("\n".join(lines)) from error
 
 
 def download(

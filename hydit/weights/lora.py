@@ -16,7 +16,7 @@ from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import name_a_few, read_file
 from hydit.weights.lora_algorithms import ALGORITHMS, Parts, Scale, TrainerSettings, weight_change
-from hydit.weights.lora_targets import LayerTable, Target, bias_of
+from hydit.weights.naming import LayerTable, Target, bias_of
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -181,7 +181,8 @@ def _keys_by_layer(path: Path, keys: Collection[str], table: LayerTable) -> dict
             )
         parts[part] = key
     if not layers:
-        kind = Message("a LoRA for another model") if any("lora" in key.lower() for key in strays) else "not a LoRA"
+        is_lora = any("lora" in key.lower() for key in strays)
+        kind = Message("a LoRA for another model") if is_lora else Message("not a LoRA")
         raise InputError(
             "{path} is {kind}: nothing in {table} matches {strays}",
             path=path,

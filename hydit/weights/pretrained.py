@@ -10,9 +10,11 @@ import torch
 from hydit.errors import InputError, first_line
 from hydit.families import family_of_folder
 from hydit.host.records import read_json
+from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import name_a_few, read_shards
+from hydit.weights.configs import require_settings
 from hydit.weights.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, first_file, has_ldm_names, under, variant_of
 from hydit.weights.quantized import Dequantized
 
@@ -52,10 +54,8 @@ def reading(folder: Path) -> Iterator[None]:
 
 def require_plain_folder(folder: Path) -> None:
     """Refuse a component whose folder changes its weights in a way that hydit would not follow."""
-    if read_json(folder / "config.json").get("quantization_config"):
-        raise InputError(
-            "{folder} has a quantization_config, which hydit does not read; give the plain weights", folder=folder
-        )
+    config = read_json(folder / "config.json")
+    require_settings(folder, config, {"quantization_config": False}, Message("give the plain weights"))
     if (folder / "adapter_config.json").is_file():
         raise InputError(
             "{folder} holds a PEFT adapter beside its weights; move it out, and give it to --lora", folder=folder
@@ -68,7 +68,7 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     assert file is not None
     require_plain_folder(folder)
     config = read_json(folder / "config.json")
-    state = _own_tensors(file, config)
+    state = _own_tensors(file)
     with reading(folder):
         if state is not None:
             model, info = _from_state(model_class, config, state, **options)
@@ -91,9 +91,9 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _own_tensors(file: Path, config: dict[str, Any]) -> Weights | None:
+def _own_tensors(file: Path) -> Weights | None:
     """Return the tensors of a file that the libraries would misread: one of ComfyUI's, or a quantised one."""
-    prefix = family_of_folder(file.parent.parent).part("single_file").component_prefix(file, config)
+    prefix = family_of_folder(file.parent.parent).packed_in(file).get(file.parent.name, "")
     state = under(prefix, read_shards(file))
     tensors = Dequantized({name: value for name, value in state.items() if isinstance(value, torch.Tensor)}, file)
     return dict(tensors) if prefix or tensors.is_quantized or has_ldm_names(state) or _WAN_NAME in state else None

@@ -25,7 +25,6 @@ _COMFY = ".comfy_quant"
 """After a layer's name, it holds the JSON that gives the layer's format."""
 _GGUF = ".gguf"
 """After a tensor's name, it holds that tensor's type in GGUF and then its shape."""
-_REMEDY = Message("give the bf16, fp16, scaled FP8, ComfyUI's INT8 or GGUF file")
 
 
 def read_gguf(path: Path) -> dict[str, Tensor]:
@@ -94,12 +93,7 @@ class Dequantized(LazyWeights):
         }
         for name, scale in self._scales.items():
             if name not in self._stored or not scale.is_floating_point() or not _fits(scale, self._stored[name]):
-                raise InputError(
-                    "{source} is quantised in blocks, which hydit does not read ({name}); {remedy}",
-                    source=source,
-                    name=name,
-                    remedy=_REMEDY,
-                )
+                raise self._unread(name, Message("scaled blocks"))
 
     @property
     def is_quantized(self) -> bool:
@@ -122,6 +116,11 @@ class Dequantized(LazyWeights):
             return _from_convrot(tensor, scale, self._rotation_groups[name])
         return tensor.to(torch.float32) * scale
 
+    def _unread(self, name: str, kind: str) -> InputError:
+        fault = Message("{source} is quantised to {kind} ({name})", source=self._source, kind=kind, name=name)
+        remedy = Message("give the bf16, fp16, scaled FP8, ComfyUI's INT8 or a usual GGUF file")
+        return InputError("{fault}, which hydit does not read; {remedy}", fault=fault, remedy=remedy)
+
     def _rotation_group(self, name: str) -> int:
         """Return the group in which ComfyUI rotated an integer weight, or 0. Without its word, that is unknown."""
         tensor = self._stored[name]
@@ -138,14 +137,7 @@ class Dequantized(LazyWeights):
                     error=error,
                 ) from error
         if tensor.dtype != torch.int8 or form.get("format") != "int8_tensorwise" or name not in self._scales:
-            kind = form.get("format") or str(tensor.dtype).removeprefix("torch.")
-            raise InputError(
-                "{source} is quantised to {kind}, which hydit does not read ({name}); {remedy}",
-                source=self._source,
-                kind=kind,
-                name=name,
-                remedy=_REMEDY,
-            )
+            raise self._unread(name, form.get("format") or str(tensor.dtype).removeprefix("torch."))
         if form.get("convrot") and not find_spec("comfy_kitchen"):
             command = pip_install("comfy-kitchen")
             raise InputError(
@@ -167,12 +159,7 @@ class Dequantized(LazyWeights):
         try:
             values = gguf.dequantize(self._stored[name].view(-1, block_bytes).numpy(), kind)
         except NotImplementedError as error:
-            raise InputError(
-                "{source} is quantised to {kind}, which gguf cannot read ({name})",
-                source=self._source,
-                kind=kind.name,
-                name=name,
-            ) from error
+            raise self._unread(name, kind.name) from error
         return torch.from_numpy(values).view(shape)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.host.files import write_atomically
+from hydit.host.records import require_format
 from hydit.messages import Message
 from hydit.request.settings import Settings
 from hydit.weights.checkpoint import Checkpoint, dit_digest
@@ -47,14 +48,7 @@ class Scales:
             with safe_open(path, "pt") as file:
                 record = json.loads(file.metadata()["hydit"])
                 found = record.pop("format")
-                if found not in (1, FORMAT):
-                    raise InputError(
-                        "{path} has format {found!r} and this hydit reads {format}; upgrade, or {remedy}",
-                        path=path,
-                        found=found,
-                        format=FORMAT,
-                        remedy=remedy,
-                    )
+                require_format(path, found, FORMAT, remedy)
                 peaks = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
                 scales = cls(**record, peaks=peaks)
         except (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:

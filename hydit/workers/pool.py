@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from hydit.errors import HyditError, InputError, StoppedError, first_line
+from hydit.errors import HyditError, InputError, StoppedError, first_line, require_at_most
 from hydit.host.files import HOME_VARIABLE, home
 from hydit.messages import Message, warn
 from hydit.pipeline import Pipeline
@@ -77,14 +77,7 @@ def _resources(count: int, device: str | None) -> dict[str, int]:
         )
     total = ray.cluster_resources()
     kind = "GPU" if device == "cuda" or (device is None and total.get("GPU")) else "CPU"
-    there = int(total.get(kind, 0))
-    if count > there:
-        raise InputError(
-            "--workers is {count}, and the cluster has {there} {kind}s; ask for no more than that",
-            count=count,
-            there=there,
-            kind=kind,
-        )
+    require_at_most("--workers", count, int(total.get(kind, 0)), Message("the cluster has no more {kind}s", kind=kind))
     return {"num_cpus": 1, "num_gpus": int(kind == "GPU")}
 
 

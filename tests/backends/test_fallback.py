@@ -58,7 +58,7 @@ def limits(monkeypatch):
 
 
 @pytest.fixture
-def load(tiny_root, limits):
+def load(tiny_root, limits, without_decoding):
     save_lora(Path("strong"), TINY.arch, gain=2)
     save_lora(Path("overflowing"), TINY.arch, gain=3000)
     return lambda mode: Pipeline(tiny_root, device="cpu", mode=mode, precision="fp16")

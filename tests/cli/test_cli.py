@@ -56,7 +56,7 @@ def test_upstreams_flags_keep_their_meaning(upstream_root, capsys):
         ("--count 0", "--count is 0"),
         ("--prompt " + "x" * 20_001, "the limit is 20000"),
         ("--prompt \udcff", "UTF-8"),
-        ("--beta-end 0.0001", "must not exceed"),
+        ("--beta-end 0.0001", "the limit is 0.0001"),
         ("--cache-interval 0", "from 1 to 20"),
         ("--guidance-interval 600 500", "from 600 to 1000"),
         ("--device tpu", "give cpu, cuda or cuda:N"),

@@ -24,7 +24,7 @@ import hydit
 from hydit.backends.base import Backend
 from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import DEFAULTS
-from hydit.families.hunyuandit.keys import to_diffusers
+from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.models.locate import DEMO_ROOT
 from hydit.pictures.metrics import psnr
@@ -49,7 +49,7 @@ def draw(pipe, prompt="a cat", **options):
 def with_controlnet(root, count=1):
     config = HunyuanDiT2DModel.load_config(root / "transformer")
     controlnet = HunyuanDiT2DControlNetModel.from_config(config, transformer_num_layers=TINY.arch.depth)
-    controlnet.load_state_dict(to_diffusers(random_tensors(TINY.arch.controlnet_shapes(), seed=1)))
+    controlnet.load_state_dict(DIFFUSERS_NAMING.state(random_tensors(TINY.arch.controlnet_shapes(), seed=1)))
     return load(root, HunyuanDiTControlNetPipeline, controlnet=controlnet if count == 1 else [controlnet] * count)
 
 

@@ -11,6 +11,7 @@ from support import CPU, shared
 from hydit.backends.base import Backend
 from hydit.backends.checks import relative_error
 from hydit.backends.denoiser import Denoiser
+from hydit.backends.loaded_dit import LoadedDiT
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import from_state
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
@@ -26,7 +27,7 @@ TEXT = ("encoder_hidden_states", "text_embedding_mask", "encoder_hidden_states_t
 
 
 def load(model, case):
-    dit = read_checkpoint(shared(f"golden/{model}.weights.safetensors")).load(CPU, torch.float32)
+    dit = LoadedDiT(read_checkpoint(shared(f"golden/{model}.weights.safetensors")), CPU, torch.float32).dit
     io = load_file(shared(f"golden/{model}.io.safetensors"))
     text = TextEmbeddings(*(io[f"{case}.{name}"] for name in TEXT))
     return dit, io, condition(dit, text, io.get(f"{case}.image_meta_size"))

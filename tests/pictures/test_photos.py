@@ -132,9 +132,13 @@ def test_masks_as_editors_save_them():
             read_mask(mask, CLEAN)
 
 
+@pytest.fixture(scope="module")
+def start(demo):
+    return demo("a red circle on a blue background", steps=8).pictures[0].image
+
+
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_strength_sets_the_steps_and_the_noise(sampler, demo):
-    start = demo("a red circle on a blue background", steps=8).pictures[0].image
+def test_strength_sets_the_steps_and_the_noise(sampler, demo, start):
     done = []
     request = Request(
         "a red circle on a blue background", image=start, strength=0.25, steps=12, sampler=sampler, seed=1

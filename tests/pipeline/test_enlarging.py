@@ -95,7 +95,7 @@ def test_the_plan_is_whole_within_the_models_range_and_in_the_drafts_tiles_past_
         return refinement.size[0], refinement.job.size[0]
 
     assert [plan(2), plan(2, low_vram=True), plan(4)] == [(2048, 2048), (2048, 1024), (4096, 1024)]
-    with pytest.raises(InputError, match="would be 4198x4198, and the limit on a side is 4096"):
+    with pytest.raises(InputError, match="side is 4198, and the limit is 4096"):
         plan(4.1)
 
 
@@ -146,7 +146,7 @@ def test_from_a_draft_to_a_print_and_a_batch_of_both():
         ("--outpaint 64", "give the image too"),
         ("--image a.png --outpaint 1 2 3", "give one, two or four numbers"),
         ("--hires 0.5", "give a number from 1.0 to 16.0"),
-        ("--image-size 2048 --hires 3", "the limit on a side is 4096"),
+        ("--image-size 2048 --hires 3", "is 6144, and the limit is 4096"),
     ],
 )
 def test_what_cannot_be_done_is_refused(flags, message, capsys):

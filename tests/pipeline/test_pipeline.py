@@ -15,8 +15,9 @@ from hydit.backends.checks import relative_error
 from hydit.errors import NonFiniteError
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.families.hunyuandit.conditioning import condition
+from hydit.host.files import writing_behind
 from hydit.pictures import read_settings
-from hydit.pictures.png import Picture, Saver
+from hydit.pictures.png import Picture
 from hydit.pipeline.generation import guided_denoiser
 from hydit.request.table import MAX_SEED, SAMPLERS
 
@@ -128,12 +129,12 @@ def test_saving_never_overwrites(hard_links, monkeypatch):
 def test_saving_overlaps_the_callers_work_and_reports_failure():
     carried_on = threading.Event()
     overlapped = []
-    with Saver(lambda picture: picture.save("out"), lambda path, seed: overlapped.append(carried_on.wait(5))) as saver:
-        saver.submit([dot(1)])
+    with writing_behind() as write:
+        write(lambda: overlapped.append(dot(1).save("out") and carried_on.wait(5)))
         carried_on.set()
     assert overlapped == [True]
-    with pytest.raises(OSError, match=r"0.png"), Saver(lambda picture: picture.save("out/0.png"), print) as saver:
-        saver.submit([dot(1)])
+    with pytest.raises(OSError, match=r"0.png"), writing_behind() as write:
+        write(dot(1).save, "out/0.png")
 
 
 def test_running_out_of_memory_fails_one_request_with_advice(pipeline):
@@ -158,9 +159,9 @@ def test_sampling_does_not_wait_for_the_record_of_use(pipeline, monkeypatch):
     sampled = threading.Event()
     records = []
 
-    def slow_disk(batch, size):
-        records.append((batch, size, sampled.wait(20)))
+    def slow_disk(batches, size):
+        records.append((batches, size, sampled.wait(20)))
 
     monkeypatch.setattr(pipeline.backend, "record_use", slow_disk)
     pipeline.generate(Request("a cat", **QUICK), lambda done, total: sampled.set())
-    assert records == [(2, (256, 256), True)]
+    assert records == [([2], (256, 256), True)]

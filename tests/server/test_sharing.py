@@ -39,7 +39,7 @@ def test_caps(start_site):
     site = start_site(language=None, options={"caps": Caps(steps=2, side=384, images=2)})
     for body, limit in (({"steps": 3}, 2), ({"n": 3}, 2), ({"size": "256x400"}, 384), ({"hires": 2}, 384)):
         reply = post(site.url, **body)
-        assert (reply.status_code, f"this server's limit is {limit};" in reply.text) == (400, True)
+        assert (reply.status_code, f"the limit is {limit}; ask this server" in reply.text) == (400, True)
     photo(256, 400).save("wide.png")
     files = {"image": Path("wide.png").read_bytes()}
     assert httpx.post(f"{site.url}/v1/images/edits", data={"prompt": PROMPT}, files=files).status_code == 400

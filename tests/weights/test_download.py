@@ -11,8 +11,9 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
+from huggingface_hub import constants
 from stream_models import KREA, QWEN
-from support import QUICK_FLAGS, ROOT, packed_file, run, serving
+from support import QUICK_FLAGS, ROOT, hydit, packed_file, run, serving
 
 from hydit import Control, InputError, Reference, Request
 from hydit.families import family_named
@@ -32,7 +33,7 @@ def contents(root):
 
 
 @pytest.fixture
-def hub(tiny_root, upstream_root, z_root, tmp_path):
+def hub(tiny_root, upstream_root, z_root, tmp_path, monkeypatch, capsys):
     spare = {"README.md": b"x", "vae/diffusion_pytorch_model.bin": b"x", "asset/logo.png": b"x"}
     unused = {"t2i/model/pytorch_model_module.pt": b"x", "dialoggen/model.safetensors": b"x"}
     repositories = {
@@ -81,15 +82,31 @@ def hub(tiny_root, upstream_root, z_root, tmp_path):
         def log_message(self, *_):
             pass
 
+    def in_this_process(*arguments):
+        capsys.readouterr()
+        status = hydit(*arguments)
+        printed = capsys.readouterr()
+        return SimpleNamespace(returncode=status, stdout=printed.out, stderr=printed.err)
+
     with serving(Handler) as address:
-        variables = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "PYTHONPATH": str(ROOT)}
-        state.variables = variables
-        state.hydit = lambda *arguments: run(sys.executable, "-m", "hydit", *arguments, env=variables)
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        # The library has read those two already.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for name, value in (
+            ("HUGGINGFACE_CO_URL_TEMPLATE", template),
+            ("ENDPOINT", address),
+            ("HF_HUB_OFFLINE", False),
+        ):
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
+        state.hydit = in_this_process
         yield state
 
 
 def test_the_first_run_fetches_only_what_it_needs_and_later_ones_nothing(hub, tiny_root):
-    first = hub.hydit("sample", "--image-size", 256, "--device", "cpu", "--cfg-scale", 1)
+    flags = ("--image-size", 256, "--device", "cpu", "--cfg-scale", 1)
+    first = run(sys.executable, "-m", "hydit", "sample", *flags, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert first.returncode == 0, first.stderr
     assert first.stderr.index(" GB.") < first.stderr.index("European Union") < first.stderr.index("Fetching")
     assert sorted(hub.fetched) == sorted(contents(tiny_root))
@@ -165,8 +182,9 @@ def test_a_single_file_fetches_only_what_it_lacks(hub, tiny_root):
 
 
 def test_with_no_ckpts_folder_the_weights_are_fetched_once_for_every_folder(hub, tmp_path, monkeypatch):
-    del hub.variables["HYDIT_HOME"]
-    hub.variables["XDG_DATA_HOME"] = str(tmp_path / "data")
+    monkeypatch.delenv("HYDIT_HOME")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for name in ("one", "two"):
         Path(tmp_path, name).mkdir()
         monkeypatch.chdir(tmp_path / name)
@@ -187,11 +205,8 @@ def test_the_family_may_refuse_a_run_before_any_file_is_fetched(hub):
     def refuse(family):
         raise InputError(f"{family.name} refuses")
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("huggingface_hub.constants.ENDPOINT", hub.variables["HF_ENDPOINT"])
-        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        with pytest.raises(InputError, match="HunyuanDiT refuses"):
-            locate("v1.2-distilled", before_download=refuse)
+    with pytest.raises(InputError, match="HunyuanDiT refuses"):
+        locate("v1.2-distilled", before_download=refuse)
     assert hub.fetched == []
 
 

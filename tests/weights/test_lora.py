@@ -119,7 +119,7 @@ def test_text_encoder_layers(folder, prefix, layers, device, low_vram, tiny_root
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8", "int8"])
-def test_swapping_leaves_no_trace_and_moves_no_tensor(precision, tiny_root):
+def test_swapping_leaves_no_trace_and_moves_no_tensor(precision, tiny_root, without_decoding):
     a, b = (save_lora(Path(name), TINY.arch, seed) for seed, name in enumerate("ab"))
     fresh = Pipeline(tiny_root, device="cpu", precision=precision, scales=calibrated(tiny_root, precision))
     denoiser = fresh.model.denoiser

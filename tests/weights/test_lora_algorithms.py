@@ -19,7 +19,7 @@ from hydit import Pipeline
 from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit import BERT, T5
 from hydit.weights import lora
-from hydit.weights.lora_targets import DIT
+from hydit.weights.naming import DIT
 
 
 class HunYuanDiTBlock(nn.Module):

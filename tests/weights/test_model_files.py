@@ -34,7 +34,10 @@ def test_a_single_file_as_the_dit(prefix, base, tiny_root, caplog):
     with caplog.at_level("INFO", "hydit"):
         ours = picture(tiny_root, dit_weight=packed_file(base, "packed.safetensors", prefix))
     assert (ours == picture(tiny_root, dit_weight=base)).all()
-    assert "packed.safetensors also holds BERT, mT5, VAE, which --dit-weight does not read" in caplog.text
+    assert (
+        "packed.safetensors also holds text_encoder, text_encoder_2, vae, which --dit-weight does not read"
+        in caplog.text
+    )
 
 
 @pytest.mark.parametrize("ldm_names", [True, False])

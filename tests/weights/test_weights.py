@@ -15,7 +15,7 @@ from support import CPU, QUICK, TINY
 
 from hydit import InputError, Pipeline
 from hydit.families.hunyuandit.dit import reorder_heads
-from hydit.families.hunyuandit.keys import to_diffusers
+from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING
 from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.families.hunyuandit.text_encoders import pad_or_truncate, t5_tokenizer
 from hydit.models.locate import locate, locate_dit
@@ -42,7 +42,7 @@ def test_every_kind_of_dit_file(state):
     torch.save(state, "old.pt", _use_new_zipfile_serialization=False)
     torch.save({f"module.{name}": tensor for name, tensor in state.items()}, "wrapped.pt")
     save_file(state, "UPSTREAM.SAFETENSORS")
-    save_file({name: tensor.clone() for name, tensor in to_diffusers(state).items()}, "diffusers.safetensors")
+    save_file({name: tensor.clone() for name, tensor in DIFFUSERS_NAMING.state(state).items()}, "diffusers.safetensors")
     for path in Path().iterdir():
         assert same(path, state), path
 

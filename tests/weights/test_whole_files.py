@@ -76,7 +76,7 @@ Q = "encoder.block.0.layer.0.SelfAttention.q"
     ("change", "message"),
     [
         (lambda root: add_tensors(root / T5, **{f"{Q}.weight": torch.ones(32, 32).char()}), "quantised to int8"),
-        (lambda root: add_tensors(root / T5, **{f"{Q}.weight_scale": torch.ones(2, 2)}), "quantised in blocks"),
+        (lambda root: add_tensors(root / T5, **{f"{Q}.weight_scale": torch.ones(2, 2)}), "quantised to scaled blocks"),
         (lambda root: add_tensors(root / T5, **{f"{Q}.lora_A.weight": torch.ones(2, 32)}), "has no place"),
         (lambda root: change_json(root / "text_encoder/config.json", quantization_config={"a": 1}), "quantization_"),
         (lambda root: change_json(root / "vae/config.json", shift_factor=0.1), "sets shift_factor"),

@@ -185,7 +185,7 @@ def test_configs_or_the_catalogue_tell_turbo_from_the_base_model_and_nothing_is_
 def test_a_config_that_no_tensor_shows_is_refused(z_copy):
     path = z_copy / "transformer/config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_theta": 10000.0}))
-    with pytest.raises(InputError, match="sets rope_theta to 10000"):
+    with pytest.raises(InputError, match="sets rope_theta 10000"):
         Pipeline(z_copy, device="cpu")
 
 

@@ -1,6 +1,7 @@
 """Z-Image at full size on a GPU, with its full-size text encoder and random weights."""
 
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from hydit.backends.tensorrt.pool import WorkerPool
 from hydit.components.graphs import time_ms
 from hydit.families.z_image import FAMILY
 from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
-from hydit.host.devices import PhaseTimer
 from hydit.pictures import read_settings
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
@@ -90,10 +90,10 @@ def test_loras_are_swapped_and_leave_no_trace(precision, root, engine_dir):
     before = pipeline("a fox", steps=2).latents
     for seed in range(2):
         lora = save_z_lora(Path(f"{seed}.safetensors"), Architecture(), seed, rank=64)
-        timer = PhaseTimer(GPU)
-        with timer("swap"):
-            pipeline.model.use_adapters(pipeline.resolve(Request("a fox", loras=[lora])))
-        print(precision, timer.seconds)
+        start = time.perf_counter()
+        pipeline.model.use_adapters(pipeline.resolve(Request("a fox", loras=[lora])))
+        torch.cuda.synchronize()
+        print(f"{precision}: the swap took {time.perf_counter() - start:.2f} s")
     assert torch.equal(pipeline("a fox", steps=2).latents, before)
 
 

@@ -117,7 +117,7 @@ def test_load_transformer_and_what_a_drop_in_refuses(z_root):
     transformer = hydit.load_transformer(z_root, "torch", "cpu")
     pipe = stock_pipeline(z_root, transformer=transformer)
     assert levels(stock_picture(pipe, "a fox"), stock_picture(stock_pipeline(z_root), "a fox")) <= 2
-    with pytest.raises(InputError, match="has 600 tokens, and the limit is 512"):
+    with pytest.raises(InputError, match="count is 600, and the limit is 512"):
         stock_picture(pipe, prompt_of(600), max_sequence_length=1024)
     with pytest.raises(InputError, match="does not take the precision fp16, since its activations overflow"):
         stock_picture(hydit.accelerate(stock_pipeline(z_root, dtype=torch.float16), "torch"), "a fox")

@@ -4,7 +4,6 @@ Both kernels have the same tiles, which are described to the copy engine here.
 """
 
 import ctypes
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from torch import Tensor
 from hydit.backends.hopper import CUBINS, kernel_digest
 from hydit.errors import EngineError
 from hydit.host.files import read_sealed, write_sealed
+from hydit.host.records import digest_of
 
 SOURCES = Path(__file__).parent
 
@@ -63,8 +63,7 @@ def cached_cubin(path: Path, file_name: str, macros: Mapping[str, object]) -> by
 
 def load_module(engine_dir: Path, file_name: str, macros: Mapping[str, object]) -> Any:
     """Call this within `driver_context`. The engine folder keeps what it compiles."""
-    recipe = hashlib.sha256(f"{kernel_digest()} {torch.version.cuda} {file_name} {macros}".encode())
-    path = engine_dir / CUBINS / f"attention-{recipe.hexdigest()[:12]}"
+    path = engine_dir / CUBINS / f"attention-{digest_of(kernel_digest(), torch.version.cuda, file_name, macros)[:12]}"
     return checked(driver.cuModuleLoadData(cached_cubin(path, file_name, macros)))
 
 

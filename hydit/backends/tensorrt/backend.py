@@ -70,8 +70,9 @@ class TensorRTBackend(Backend):
         stage, _ = dit.typical_call()
         return graph_code(stage.function.__module__) + kernel_digest() + (fused_code(dit) if stage.products else "")
 
-    def record_use(self, batch: int, size: Size) -> None:
-        record_use(self._builder.store.folder, Use(batch, *size))
+    def record_use(self, batches: list[int], size: Size) -> None:
+        for batch in batches:
+            record_use(self._builder.store.folder, Use(batch, *size))
 
     def prefetch(self, dit: DiT, batch: int, tokens: int) -> None:
         shape = (batch, tokens)

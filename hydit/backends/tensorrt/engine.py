@@ -17,7 +17,7 @@ from hydit.backends.checks import random_latents, require_correct, require_decod
 from hydit.backends.findings import Verdicts, alone_on_gpu, remembered
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import timing_key
-from hydit.backends.tensorrt.library import Library, checked, reporting
+from hydit.backends.tensorrt.library import Library, Refused, checked, reporting
 from hydit.backends.tensorrt.plans import LoadedPlan
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, named_sizes
 from hydit.backends.tensorrt.signature import Signature, decoder_signature
@@ -73,12 +73,7 @@ class Context:
                 # TensorRT sees only an address, and would read a wrong tensor as a right one.
                 if tensor.shape != port.at(self.sizes) or tensor.dtype != port.dtype or not tensor.is_cuda:
                     given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
-                    raise EngineError(
-                        "{failure}: it takes {port}, and was given {given}",
-                        failure=self._failure,
-                        port=port,
-                        given=given,
-                    )
+                    raise Refused(f"it takes {port}, and was given {given}")
                 checked(self._context.set_tensor_address(port.name, tensor.data_ptr()), "set_tensor_address")
             self._context.set_device_memory(scratch.data_ptr(), scratch.numel())
             checked(self._context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "execute_async_v3")

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from hydit.errors import InputError, require_range
+from hydit.errors import InputError, require_at_most, require_range
 from hydit.host.records import editing_record, is_count, read_observations, read_record, write_record
 from hydit.messages import Message
 from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
@@ -53,12 +53,8 @@ class Profiles:
 
     def __post_init__(self) -> None:
         require_range(Message("the largest token count"), self.max_tokens, 1, Profiles.max_tokens)
-        if self.min_tokens > self.max_tokens:
-            raise InputError(
-                "--min-size has {min_tokens} tokens, more than --max-size's {max_tokens}",
-                min_tokens=self.min_tokens,
-                max_tokens=self.max_tokens,
-            )
+        remedy = Message("lower it, or raise --max-size")
+        require_at_most(Message("the token count of --min-size"), self.min_tokens, self.max_tokens, remedy)
 
     @classmethod
     def read(cls, folder: Path) -> "Profiles":

@@ -9,20 +9,18 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, get_origin
-
-from filelock import FileLock
 
 from hydit.backends.findings import TIMINGS_FILE, VERDICTS_FILE
 from hydit.backends.hopper import CUBINS
 from hydit.backends.tensorrt.library import load_library
 from hydit.backends.tensorrt.profiles import FIXED
 from hydit.errors import HyditError, InputError, NewerFormatError
-from hydit.host.files import read_sealed, require_writable, write_atomically, write_sealed
+from hydit.host.files import file_lock, read_sealed, require_writable, write_atomically, write_sealed
 from hydit.host.installation import source_digest
 from hydit.host.records import is_foreign, read_record, write_record
 from hydit.messages import Message, joined, warn
@@ -196,8 +194,8 @@ class Store:
     def write_kernels(self, name: str, kernels: bytes) -> None:
         write_sealed(self.folder / f"{name}.kernels", kernels)
 
-    def lock(self, name: str) -> FileLock:
-        return FileLock(self.folder / ".locks" / name)
+    def lock(self, name: str) -> AbstractContextManager[object]:
+        return file_lock(self.folder / ".locks" / name)
 
     def _unlink(self, name: str) -> None:
         for suffix in ENGINE_SUFFIXES:

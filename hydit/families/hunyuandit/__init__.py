@@ -74,6 +74,11 @@ DIFFUSERS = Layout(
     tokenizers={BERT_TOKENIZER_FOLDER: "vocab.txt", T5_TOKENIZER_FOLDER: "spiece.model"},
 )
 
+PACKED = {
+    BERT_FOLDER: "text_encoders.hydit_clip.transformer.bert.",
+    T5_FOLDER: "text_encoders.mt5xl.transformer.",
+    DIFFUSERS.vae: "vae.",
+}
 BERT = "bert"
 T5 = "t5"
 
@@ -144,6 +149,10 @@ class HunyuanFamily(Family):
     is_flow_matching = False
     checkpoint_class = f"{__name__}.checkpoint:HunyuanCheckpoint"
     vae = VaeKind("AutoencoderKL", channels=4)
+    packed = PACKED
+
+    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
+        return self.part("single_file").folder_for_single_file(path, fetch)
 
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         return {"guidance_scale": job.guidance, "use_resolution_binning": False}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,7 @@ from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.calibration import convert_block, convert_meta_dit
 from hydit.families.hunyuandit.conditioning import PROMPT_MATRICES
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT, Network, group_by_block, reorder_heads
-from hydit.families.hunyuandit.keys import from_diffusers, has_diffusers_names, layer_table, require_supported_config
-from hydit.families.hunyuandit.single_file import dit_prefix
+from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, FIXED_CONFIG, layer_table
 from hydit.host.files import Stamp, home, stamp, user_path
 from hydit.messages import Message
 from hydit.models.adapters import AdapterIndex
@@ -24,40 +23,31 @@ from hydit.request.table import Control, Reference, RequestFields
 from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
-from hydit.weights.checkpoint import Checkpoint, read_state, require_shapes
+from hydit.weights.checkpoint import Checkpoint, is_fused_copy, read_state, require_shapes
 from hydit.weights.layout import CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, first_file, under
-from hydit.weights.lora_targets import LayerTable
+from hydit.weights.naming import LayerTable, OwnNames
 from hydit.weights.quantized import Dequantized
 from hydit.weights.scales import Scales
 
+PREFIXES = ("model.diffusion_model.", "model.", "diffusion_model.")  # In ComfyUI's files.
 WRAPPERS = ("module.", "_orig_mod.")  # Left by distributed training and by torch.compile.
 
 
 def upstream_names(state: Weights, source: object) -> tuple[Weights, Shapes]:
     """Return the tensors of a state in either naming, and their shapes, which cost no reading."""
-    state = under(dit_prefix(state), state)
+    state = under(next((prefix for prefix in PREFIXES if f"{prefix}mlp_t5.0.weight" in state), ""), state)
     for wrapper in WRAPPERS:
         state = {name.replace(wrapper, ""): tensor for name, tensor in state.items()}
-    weights = Dequantized(state, source)
-    meta = {name: torch.empty(shape, device="meta") for name, shape in weights.shapes.items()}
-    rename = from_diffusers if has_diffusers_names(state) else lambda same: same
-    return rename(weights), {name: tuple(tensor.shape) for name, tensor in rename(meta).items()}
+    stored = Dequantized({name: tensor for name, tensor in state.items() if not is_fused_copy(name)}, source)
+    weights = OwnNames(stored, stored.shapes, DIFFUSERS_NAMING) if "pos_embed.proj.weight" in state else stored
+    return weights, weights.shapes
 
 
 def from_state(state: Weights, source: str) -> "HunyuanCheckpoint":
     """Accept either naming, and insist on exactly the tensors that the architecture has."""
     weights, shapes = upstream_names(state, source)
-    try:
-        arch = Architecture.from_shapes(shapes)
-    except KeyError as error:
-        raise InputError(
-            "{source} is not a HunyuanDiT: it has no tensor {error}; give a whole DiT", source=source, error=error
-        ) from error
-    require_shapes(
-        shapes,
-        arch.shapes(),
-        Message("{source} is not a whole HunyuanDiT {version}", source=source, version=arch.version),
-    )
+    arch = HunyuanCheckpoint.architecture_of(shapes, source)
+    require_shapes(shapes, arch.shapes(), HunyuanCheckpoint.not_whole(source))
     return HunyuanCheckpoint(arch, weights, {"beta_end": arch.beta_end})
 
 
@@ -167,6 +157,7 @@ class HunyuanCheckpoint(Checkpoint):
 
     family = FAMILY
     architecture = Architecture
+    fixed_config = FIXED_CONFIG
     from_state = staticmethod(from_state)
 
     @property
@@ -178,9 +169,6 @@ class HunyuanCheckpoint(Checkpoint):
 
     def dit(self, weights: Weights) -> HunyuanDiT:
         return HunyuanDiT(self.arch, weights)
-
-    def load(self, device: torch.device, dtype: torch.dtype) -> HunyuanDiT:
-        return self.dit(on_device(self.weights, self.arch, device, dtype))
 
     def meta_dit(self, dtype: torch.dtype, precision: str | None = None, sensitive: Collection[str] = ()) -> HunyuanDiT:
         dit = HunyuanDiT.meta(self.arch, dtype)
@@ -208,9 +196,6 @@ class HunyuanCheckpoint(Checkpoint):
 
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:
         return layer_table(self.arch, encoders)
-
-    def require_config(self, config: Mapping[str, Any], source: object) -> None:
-        require_supported_config(config, source)
 
     def find_networks(self, job: RequestFields, index: AdapterIndex) -> dict[str, Stamp]:
         found = {}

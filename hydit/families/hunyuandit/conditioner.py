@@ -32,6 +32,7 @@ from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanC
 from hydit.families.hunyuandit.text_encoders import TextEncoders
 from hydit.host.devices import device_guard
 from hydit.host.files import Stamp
+from hydit.messages import Message
 from hydit.models.adapters import AdapterFiles
 from hydit.pictures.fitting import canny_edges, fitted, is_edge_map
 from hydit.pictures.reading import pixel_digest, read_control
@@ -44,6 +45,7 @@ from hydit.sampling.schedule import RunNoise
 from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import dit_digest, read_state
+from hydit.weights.configs import require_size_of
 from hydit.weights.lora import Updates
 from hydit.weights.quantized import Dequantized
 from hydit.weights.scales import Scales
@@ -107,15 +109,8 @@ class Conditioner:
             embedding = embed_reference(encoder.path, image, device, dtype)
             last = _EmbeddedReference(encoder, pixels, embedding.to(ip_adapter.device))
             self._reference = last
-        given = len(last.embedding)
         needed = ip_adapter.weights["ip_adapter_clip_len_trans_block.weight"].shape[1]
-        if given != needed:
-            raise InputError(
-                "{path} gives {given} numbers, and the IP-Adapter beside it needs {needed}",
-                path=encoder.path,
-                given=given,
-                needed=needed,
-            )
+        require_size_of(Message("the width of the encoder"), encoder.path, len(last.embedding), needed)
         return last.embedding
 
 

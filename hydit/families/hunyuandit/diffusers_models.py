@@ -27,11 +27,11 @@ from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.families.hunyuandit.architecture import PATCH, Architecture
-from hydit.families.hunyuandit.checkpoint import controlnet_from_state, from_state, on_device
+from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint, controlnet_from_state, from_state, on_device
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition, embed_hint
 from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanConditioning, patchify
 from hydit.families.hunyuandit.hosted import Encode, Extras, HostedHunyuanDiT, Perturbation, require_residuals
-from hydit.families.hunyuandit.keys import diffusers_config, require_supported_config, to_diffusers
+from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, diffusers_config
 from hydit.host.private_torch import uncompiled
 from hydit.integrations.diffusers.placed import PlacedModule, WithoutLayers, host_state, stock_model
 from hydit.integrations.diffusers.transformer import HostedTransformer
@@ -49,7 +49,7 @@ class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
     def __init__(self, stock: Any, arch: Architecture) -> None:
         ModelMixin.__init__(self)
         self.register_to_config(**stock.config)
-        require_supported_config(stock.config, "pipe.controlnet")
+        HunyuanCheckpoint.require_config(stock.config, "pipe.controlnet")
         self._arch = arch
         self.hold(host_state(stock, "pipe.controlnet"))
         self.take_state(self._state)
@@ -70,7 +70,7 @@ class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
 
     def stock(self) -> Any:
         return stock_model(
-            HunyuanDiT2DControlNetModel, self.config, to_diffusers(self._weights), self.device, self.dtype
+            HunyuanDiT2DControlNetModel, self.config, DIFFUSERS_NAMING.state(self._weights), self.device, self.dtype
         )
 
     def save_pretrained(self, *_: Any, **__: Any) -> None:
@@ -207,7 +207,7 @@ class Transformer(HostedTransformer, AttentionMixin):
     @classmethod
     def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
         """Return what takes the place of the pipeline's `stock` transformer. Its ControlNet is replaced here."""
-        require_supported_config(stock.config, "pipe.transformer")
+        HunyuanCheckpoint.require_config(stock.config, "pipe.transformer")
         state = stock.state_dict() if isinstance(stock, cls) else host_state(stock, "pipe.transformer")
         perturbation_of(stock)
         has_encoders = pipe.text_encoder is not None and pipe.text_encoder_2 is not None
@@ -226,7 +226,7 @@ class Transformer(HostedTransformer, AttentionMixin):
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, source: str, settings: Settings) -> Self:
         """The tensors are copied, since their file may be saved anew."""
-        state = {name: tensor.clone() for name, tensor in to_diffusers(checkpoint.weights).items()}
+        state = {name: tensor.clone() for name, tensor in DIFFUSERS_NAMING.state(checkpoint.weights).items()}
         return cls(state, source, settings)
 
     @staticmethod

@@ -19,7 +19,6 @@ from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.calibration import calibration_jobs, measure_scales
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanConditioning, HunyuanDiT, Network
-from hydit.host.devices import synchronize
 from hydit.integrations.hosted import HostedDiT
 from hydit.request.settings import Schedule, Settings
 from hydit.stages.eight_bit import BY_NAME
@@ -75,9 +74,6 @@ def _outer_rows(text: TextEmbeddings, arch: Architecture) -> TextEmbeddings:
     return TextEmbeddings(*(tensor[[0, -1], :length] for tensor, length in zip(text, lengths, strict=True)))
 
 
-KEPT_DENOISERS = 2  # A long prompt and a short negative one run apart, at every step.
-
-
 class Extras(NamedTuple):
     """What a call asks of the DiT beyond a plain step."""
 
@@ -93,11 +89,6 @@ class HostedHunyuanDiT(HostedDiT):
         super().__init__(checkpoint, settings)
         self.arch: Architecture = checkpoint.arch
         self._encode = encode
-        self._denoisers: dict[tuple[int, Extras], Denoiser] = {}
-
-    def unload(self) -> None:
-        super().unload()
-        self._denoisers.clear()
 
     def load(self, device: torch.device, dtype: torch.dtype, text: TextEmbeddings | None) -> HunyuanDiT:
         """Return the DiT on the device. `text` is the call's own."""
@@ -115,15 +106,9 @@ class HostedHunyuanDiT(HostedDiT):
 
     def denoiser(self, text_length: int, extras: Extras) -> Denoiser:
         """Return a denoiser for the loaded DiT. Its graphs hold one length of text."""
-        key = (text_length, extras)
-        denoiser = self._denoisers.pop(key, None) or self._new_denoiser(text_length, extras)
-        self._denoisers[key] = denoiser
-        if len(self._denoisers) > KEPT_DENOISERS:
-            synchronize(denoiser.dit.device)
-            del self._denoisers[next(iter(self._denoisers))]
-        return denoiser
+        return self.denoiser_for((text_length, extras), partial(self._dit_and_mode, text_length, extras))
 
-    def _new_denoiser(self, text_length: int, extras: Extras) -> Denoiser:
+    def _dit_and_mode(self, text_length: int, extras: Extras) -> tuple[HunyuanDiT, str]:
         assert self.loaded
         mode = self.settings.mode
         plain = self.loaded.dit
@@ -133,9 +118,7 @@ class HostedHunyuanDiT(HostedDiT):
             limits = f"{self.arch.bert_length} tokens of BERT and {self.arch.t5_length} of mT5"
             log.warning("The engines take %s. This prompt is longer, so it runs on %s.", limits, mode)
         dit = HunyuanDiT(arch, plain.weights, extras.controlnet)
-        if extras.perturbation:
-            dit = PerturbedDiT(dit, extras.perturbation)
-        return self.loaded.denoiser(dit, self.backend_for(mode), self.settings.engine_dir)
+        return (PerturbedDiT(dit, extras.perturbation) if extras.perturbation else dit), mode
 
     def _measure(self, device: torch.device, first_text: TextEmbeddings | None, precision: str) -> Scales:
         if self._encode:

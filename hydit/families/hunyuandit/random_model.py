@@ -23,7 +23,7 @@ from hydit.families.hunyuandit import (
 )
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.dit import HunyuanDiT, reorder_heads
-from hydit.families.hunyuandit.keys import diffusers_config, to_diffusers
+from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, diffusers_config
 from hydit.families.hunyuandit.text_encoders import PAD, T5_END
 from hydit.host.files import write_atomically
 from hydit.weights.configs import Card, words
@@ -116,7 +116,8 @@ def save_models(root: Path, dit: HunyuanDiT, bert: Any, t5: Any, vae: Any, beta_
     config = {"_class_name": "HunyuanDiT2DModel", **diffusers_config(dit.arch)}
     _write_json(root / DIFFUSERS.dit / "config.json", config)
     weights = {name: reorder_heads(name, tensor, dit.arch, undo=True) for name, tensor in dit.weights.items()}
-    tensors = {name: t.detach().to("cpu", torch.float16, copy=True) for name, t in to_diffusers(weights).items()}
+    state = DIFFUSERS_NAMING.state(weights)
+    tensors = {name: tensor.detach().to("cpu", torch.float16, copy=True) for name, tensor in state.items()}
     save_file(tensors, root / DIFFUSERS.dit_choices(None)[0])
     scheduler = {"beta_start": 0.00085, "beta_end": beta_end, "beta_schedule": "scaled_linear", "steps_offset": 1}
     _write_json(root / SCHEDULER, {**scheduler, "prediction_type": "v_prediction", "clip_sample": False})

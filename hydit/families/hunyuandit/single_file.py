@@ -3,13 +3,13 @@
 It is read as a diffusers folder of configs and of links to the file, so that no weights are copied.
 """
 
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from hydit.errors import InputError
 from hydit.families.hunyuandit import (
@@ -22,59 +22,23 @@ from hydit.families.hunyuandit import (
     UPSTREAM,
 )
 from hydit.host.files import HOME_VARIABLE, home, require_writable, stamp, write_atomically
+from hydit.host.records import digest_of
 from hydit.models.locate import LINKED_MODELS, link
 from hydit.stages.stage import Shapes
 from hydit.weights.download import NotDownloadedError, download_component, folder_for
-from hydit.weights.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, Layout, has_ldm_names, require_whole, under
+from hydit.weights.layout import (
+    DIFFUSERS_WEIGHTS,
+    ENCODER_WEIGHTS,
+    Layout,
+    has_ldm_names,
+    is_safetensors,
+    require_whole,
+    under,
+)
 
 log = logging.getLogger(__name__)
 
-BERT_PREFIX = "text_encoders.hydit_clip.transformer.bert."
-T5_PREFIX = "text_encoders.mt5xl.transformer."
-VAE_PREFIX = "vae."
 SENTENCEPIECE = "text_encoders.mt5xl.spiece_model"
-_DIT_PREFIXES = ("model.diffusion_model.", "model.", "diffusion_model.")
-_TITLES = {BERT_PREFIX: "BERT", T5_PREFIX: "mT5", VAE_PREFIX: "VAE"}
-
-
-def dit_prefix(names: Collection[str]) -> str:
-    """Return the prefix of the DiT's tensors, which may be empty."""
-    return next((prefix for prefix in _DIT_PREFIXES if f"{prefix}mlp_t5.0.weight" in names), "")
-
-
-def packed_shapes(path: Path) -> Shapes:
-    """Return every tensor's shape, from the header alone. Empty for anything but such a file."""
-    from safetensors import SafetensorError, safe_open
-
-    if path.suffix.lower() != ".safetensors":
-        return {}
-    try:
-        with safe_open(path, "numpy") as file:
-            names = file.keys()
-            if not dit_prefix(names):
-                return {}
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    except (SafetensorError, OSError):  # Whoever reads the tensors says why it cannot.
-        return {}
-
-
-def packed_components(path: Path) -> list[str]:
-    """Return what the file holds beside the DiT, for messages."""
-    shapes = packed_shapes(path)
-    return [title for prefix, title in _TITLES.items() if under(prefix, shapes)]
-
-
-def component_prefix(path: Path, config: Mapping[str, Any]) -> str:
-    """Return the prefix that the component with this config has in such a file, and nothing for any other file."""
-    prefixes = {None: VAE_PREFIX, "bert": BERT_PREFIX}
-    return prefixes.get(config.get("model_type"), T5_PREFIX) if packed_shapes(path) else ""
-
-
-def sentencepiece_model(path: Path) -> bytes:
-    from safetensors import safe_open
-
-    with safe_open(path, "numpy") as file:
-        return file.get_tensor(SENTENCEPIECE).tobytes()
 
 
 def _count(shapes: Shapes, pattern: str) -> int:
@@ -136,14 +100,13 @@ RELEASED_HEAD_SIZE = 64  # Of both encoders.
 def folder_for_single_file(path: Path, fetch: bool) -> Path:
     """It has the file's name. What the file lacks is linked from the default model, and only that is fetched."""
     require_whole(path)
-    if not packed_components(path):
+    if not (is_safetensors(path) and FAMILY.packed_in(path)):
         raise InputError(
             "--model-root {path} is a file with no text encoders or VAE in it. A DiT alone goes to --dit-weight",
             path=path,
         )
     path = path.absolute()
-    key = hashlib.sha256(repr(stamp(path)).encode()).hexdigest()[:16]
-    root = home() / LINKED_MODELS / key / path.name
+    root = home() / LINKED_MODELS / digest_of(stamp(path)) / path.name
     if DIFFUSERS.missing(root, None, with_dit=True):
         require_writable(root, HOME_VARIABLE)
         try:
@@ -157,10 +120,11 @@ def folder_for_single_file(path: Path, fetch: bool) -> Path:
 
 
 def _describe(path: Path, root: Path) -> None:
-    shapes = packed_shapes(path)
-    bert = under(BERT_PREFIX, shapes)
-    t5 = under(T5_PREFIX, shapes)
-    vae = under(VAE_PREFIX, shapes)
+    with safe_open(path, "numpy") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        if SENTENCEPIECE in shapes:
+            write_atomically(root / T5_TOKENIZER_FOLDER / "spiece.model", file.get_tensor(SENTENCEPIECE).tobytes())
+    bert, t5, vae = (under(prefix, shapes) for prefix in FAMILY.packed.values())
 
     def add(folder: str, config: dict[str, Any], weights: str) -> None:
         write_atomically(root / folder / "config.json", json.dumps(config, indent=1).encode())
@@ -175,8 +139,6 @@ def _describe(path: Path, root: Path) -> None:
         add(BERT_FOLDER, bert_config(bert, head_size), ENCODER_WEIGHTS[0])
     if vae:
         add(DIFFUSERS.vae, vae_config(vae), DIFFUSERS_WEIGHTS[0])
-    if SENTENCEPIECE in shapes:
-        write_atomically(root / T5_TOKENIZER_FOLDER / "spiece.model", sentencepiece_model(path))
     link(root / DIFFUSERS.dit / DIFFUSERS_WEIGHTS[0], path)
 
 

@@ -16,8 +16,10 @@ from hydit.families.hunyuandit import BERT, T5
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.conditioning import TextEmbeddings
 from hydit.host.records import read_json
+from hydit.messages import Message
 from hydit.models.locate import ModelFiles
 from hydit.prompts import bare, has_weights, token_weights, warn_if_cut
+from hydit.weights.configs import require_size_of
 from hydit.weights.lora import MergedLoras, Updates
 from hydit.weights.pretrained import reading
 
@@ -109,18 +111,9 @@ class TextEncoders:
         self._t5_ids = t5_tokenizer(root / t5_vocabulary)
         bert = load_mapped(BertModel, root / bert_folder, add_pooling_layer=False)
         t5 = load_mapped(T5EncoderModel, root / t5_folder)
-        widths = bert.config.hidden_size, t5.config.d_model
-        if widths != (arch.bert_width, arch.t5_width):
-            raise InputError(
-                "the encoders in {root} are {bert} and {t5} wide, and {dit} needs {bert_width} and "
-                "{t5_width}; give the --model-root that this DiT belongs to",
-                root=root,
-                bert=widths[0],
-                t5=widths[1],
-                dit=files.dit,
-                bert_width=arch.bert_width,
-                t5_width=arch.t5_width,
-            )
+        what = Message("the width of the encoder")
+        require_size_of(what, root / bert_folder, bert.config.hidden_size, arch.bert_width)
+        require_size_of(what, root / t5_folder, t5.config.d_model, arch.t5_width)
         if dtype == torch.float16:
             _widen_residuals(t5)
         self.bert = TextEncoder(bert, device, dtype, streamed)

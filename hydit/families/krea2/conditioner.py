@@ -11,7 +11,9 @@ from hydit.families.krea2.dit import PATCH
 from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
 from hydit.host.records import read_json
+from hydit.messages import Message
 from hydit.pipeline.loaded_model import ModelConfig
+from hydit.weights.configs import require_settings
 
 USUAL_LAYERS = tuple(range(2, 36, 3))
 # The model was trained with exactly these words.
@@ -29,12 +31,7 @@ class Conditioner(QwenConditioner):
         super().__init__(config)
         path = config.files.root / INDEX
         index = read_json(path)
-        if index.get("patch_size", PATCH) != PATCH:
-            raise InputError(
-                "{path} sets a patch_size other than {patch}, which hydit cannot follow; use diffusers",
-                path=path,
-                patch=PATCH,
-            )
+        require_settings(path, index, {"patch_size": PATCH}, Message("use diffusers"))
         self._model = self.empty_model("Qwen3VLModel").language_model
         self._layers = index.get("text_encoder_select_layers") or USUAL_LAYERS
         needed = config.checkpoint.arch.text_layers

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.families.krea2 import FAMILY
-from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, Naming, StreamCheckpoint
+from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, StreamCheckpoint
 from hydit.families.single_stream.dit import (
     BLOCKS,
     JoinedText,
@@ -27,6 +27,7 @@ from hydit.families.single_stream.dit import (
 from hydit.families.single_stream.stages import RMS_EPSILON, SIGMOID, block_stage
 from hydit.stages.layers import FREQUENCIES, Weights, linear, rms_norm, timestep_embedding
 from hydit.stages.stage import Runner, Shapes
+from hydit.weights.naming import Naming
 
 PATCH = 2
 PATCH_VALUES = 64

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hydit.errors import InputError
 from hydit.families.protocol import VaeKind
 from hydit.families.single_stream import PROMPTS, SIZES, StreamFamily, stream_features
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE
+from hydit.weights.configs import require_settings
 from hydit.weights.layout import Layout
 
 if TYPE_CHECKING:
@@ -44,10 +44,8 @@ class QwenImageFamily(StreamFamily):
 
     def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
         index = self.described_by(files).root / "model_index.json"
-        if index.is_file() and read_json(index).get("sample_sigmas"):
-            raise InputError(
-                "{index} sets sample_sigmas, which hydit's loop cannot follow; use hydit.accelerate", index=index
-            )
+        if index.is_file():
+            require_settings(index, read_json(index), {"sample_sigmas": False}, Message("use hydit.accelerate"))
         return super().schedule_of(files)
 
 

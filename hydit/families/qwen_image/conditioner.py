@@ -11,6 +11,7 @@ from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
 from hydit.families.qwen_image.dit import TOKENS_PER_SLOT, EncodedPrompt
+from hydit.families.single_stream.dit import require_text_length
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner
 from hydit.pictures.colour import flattened
 from hydit.pipeline.loaded_model import ModelConfig
@@ -82,14 +83,9 @@ class Conditioner(QwenConditioner):
         return vision
 
     def _encode(self, prompt: str, latents: Sequence[torch.Tensor], seen: Any) -> EncodedPrompt:
-        count = len(self.ids(prompt))
-        if count > MAX_TEXT_TOKENS or SLOT in prompt:
-            raise InputError(
-                "a prompt has {count} tokens; give at most {max_text_tokens}, and no {slot}",
-                count=count,
-                max_text_tokens=MAX_TEXT_TOKENS,
-                slot=SLOT,
-            )
+        require_text_length([self.ids(prompt)], MAX_TEXT_TOKENS)
+        if SLOT in prompt:
+            raise InputError("a prompt has {slot}, which stands for a part of a picture; remove it", slot=SLOT)
         slots = [SLOT * (own[0].numel() // TOKENS_PER_SLOT) for own in latents]
         pictures = [f"<image{number}><|vision_start|>{own}<|vision_end|>" for number, own in enumerate(slots, 1)]
         ids = self.ids(SYSTEM + USER.format(" ".join(pictures) + (prompt or " ")))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hydit.backends.attention import without_plans
 from hydit.families.qwen_image import FAMILY
-from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, Naming, StreamCheckpoint
+from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, StreamCheckpoint
 from hydit.families.single_stream.dit import (
     BLOCKS,
     HEAD_SIZE,
@@ -31,6 +31,7 @@ from hydit.families.single_stream.dit import (
 from hydit.families.single_stream.stages import LAYER_NORM_EPSILON, after_attention, before_attention, block_stage
 from hydit.stages.layers import FREQUENCIES, HIDDEN, attend, rms_norm, timestep_embedding
 from hydit.stages.stage import Runner, Shapes
+from hydit.weights.naming import Naming
 
 CHANNELS = 64
 TOKENS_PER_SLOT = 4

@@ -1,16 +1,14 @@
 """What the DiTs that join the text and the picture in one stream share. This module holds what needs no PyTorch."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, replace
-from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from hydit.errors import InputError
 from hydit.families.protocol import Family
-from hydit.messages import Message
+from hydit.messages import Message, joined
 from hydit.request.features import Features, Memory
 from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
@@ -53,6 +51,7 @@ def stream_features(title: str, memory: Mapping[str, Memory], without_fp16: str)
 class StreamFamily(Family):
     encoders = MappingProxyType({})
     adapters = MappingProxyType({})
+    packed = MappingProxyType({"text_encoder": "text_encoders.", "vae": "vae."})
     is_flow_matching = True
 
     @property
@@ -79,14 +78,6 @@ class StreamFamily(Family):
             )
         return model.scheduler_config.schedule
 
-    def how_to_fetch(self, files: "ModelFiles", missing: Sequence[Path]) -> str:
-        if files.card.repository:
-            return Message(
-                "Get them with: hydit download {repository} --to {root}",
-                repository=files.card.repository,
-                root=shlex.quote(str(files.root)),
-            )
-        return super().how_to_fetch(files, missing)
-
-    def part(self, name: str) -> Any:
-        return import_module(f"{__name__}.{name}") if name == "single_file" else super().part(name)
+    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
+        fault = Message("{path} is a {family}, and nothing in it says of which release", path=path, family=self.name)
+        raise InputError(joined(". ", (fault, self.how_to_name)))

@@ -5,7 +5,7 @@ Only the blocks are stages, since all else is light. The main ones are `layers.N
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self
@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.backends.attention import without_plans
-from hydit.errors import InputError
+from hydit.errors import require_at_most
 from hydit.families.single_stream.stages import MATRICES
+from hydit.messages import Message
 from hydit.stages.layers import HIDDEN, Weights, working_dtype_of
 from hydit.stages.stage import Runner, Shapes, Sizes, Stage, Step
 from hydit.weights.layout import under
@@ -169,14 +170,8 @@ class JoinedText(NamedTuple):
         return JoinedText(*(tensor[index] for tensor in self))
 
 
-def require_text_length(states: Sequence[Tensor]) -> None:
-    longest = max(map(len, states))
-    if longest > MAX_TEXT_TOKENS:
-        raise InputError(
-            "a prompt has {longest} tokens, and the limit is {max_text_tokens}; shorten it",
-            longest=longest,
-            max_text_tokens=MAX_TEXT_TOKENS,
-        )
+def require_text_length(states: Sequence[Sized], limit: int = MAX_TEXT_TOKENS) -> None:
+    require_at_most(Message("a prompt's token count"), max(map(len, states)), limit, Message("shorten it"))
 
 
 class StreamDiT(ABC):

@@ -21,6 +21,7 @@ from hydit.prompts import bare, warn_if_cut
 from hydit.request.request import Job
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import read_state, require_shapes
+from hydit.weights.configs import require_size_of
 from hydit.weights.layout import ENCODER_WEIGHTS, first_file, under
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
@@ -124,15 +125,7 @@ class QwenConditioner(Conditioner):
                 "{file} is not the text encoder that this model takes: it lacks {table}", file=self.file, table=TABLE
             )
         width = model.config.hidden_size
-        if width != config.checkpoint.arch.text_width:
-            raise InputError(
-                "the encoder in {folder} is {width} wide, and {dit} needs {text_width}; give the --model-root "
-                "that this DiT belongs to",
-                folder=self.folder,
-                width=width,
-                dit=config.files.dit,
-                text_width=config.checkpoint.arch.text_width,
-            )
+        require_size_of(Message("the width of the encoder"), self.folder, width, config.checkpoint.arch.text_width)
         model.set_input_embeddings(_HostTable(stored[TABLE].to(config.dtype), config.device))
         place_encoder(model, stored, config.device, config.dtype, streamed=config.low_vram)
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.backends.denoiser import Denoiser
 from hydit.families.single_stream.checkpoint import StreamCheckpoint
 from hydit.families.single_stream.dit import PURE_NOISE, StreamDiT
 from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
@@ -22,11 +21,6 @@ def _no_calibration(precision: str) -> NoReturn:
 
 class HostedStreamDiT(HostedDiT):
     kept_prompts = 2  # Some loops call a prompt and its negative in turn.
-    _denoiser: Denoiser | None = None
-
-    def unload(self) -> None:
-        super().unload()
-        self._denoiser = None
 
     def velocity(
         self, latents: Tensor, sigmas: Tensor, given: Sequence[Tensor], states: Callable[[], Sequence[Any]]
@@ -37,12 +31,10 @@ class HostedStreamDiT(HostedDiT):
         follows from, which are `given`, or the weights have changed.
         """
         dit = cast(StreamDiT, self.current(latents.device, latents.dtype, _no_calibration, ""))
-        assert self.loaded
-        if self._denoiser is None:
-            self._denoiser = self.loaded.denoiser(dit, self.backend_for(self.settings.mode), self.settings.engine_dir)
+        denoiser = self.denoiser_for(None, lambda: (dit, self.settings.mode))
         conditioning = self.conditioning_for(latents.shape, given, lambda: dit.condition(states(), latents.shape))
         timesteps = (PURE_NOISE * sigmas.to(dit.device, torch.float32)).expand(len(latents))
-        return predict_in_parts(self._denoiser, latents, timesteps, conditioning).to(latents.dtype)
+        return predict_in_parts(denoiser, latents, timesteps, conditioning).to(latents.dtype)
 
 
 class StreamStandIn(StandIn):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.families.single_stream.checkpoint import Naming, StreamCheckpoint
+from hydit.families.single_stream.checkpoint import StreamCheckpoint
 from hydit.families.single_stream.dit import (
     BLOCKS,
     PURE_NOISE,
@@ -29,6 +29,7 @@ from hydit.families.single_stream.stages import RMS_EPSILON, block_stage
 from hydit.families.z_image import FAMILY
 from hydit.stages.layers import FREQUENCIES, HIDDEN, linear, mlp, rms_norm, timestep_embedding
 from hydit.stages.stage import Runner, Shapes
+from hydit.weights.naming import OWN_NAMING, Naming
 
 PATCH = 2
 PATCH_VALUES = 64
@@ -173,6 +174,6 @@ class ZImageCheckpoint(StreamCheckpoint):
     family = FAMILY
     architecture = Architecture
     dit_class = ZImageDiT
-    namings = (Naming(_DIFFUSERS), Naming({}))
+    namings = (Naming(_DIFFUSERS), OWN_NAMING)
     marker = "x_embedder.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)

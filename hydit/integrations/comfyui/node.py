@@ -22,7 +22,7 @@ from torch import Tensor
 from hydit.backends.choose import require_runnable
 from hydit.components.precision import resolve_precision
 from hydit.errors import InputError
-from hydit.families import family_of_class
+from hydit.families import FAMILIES, class_prefix, family_of_class
 from hydit.families.protocol import Family
 from hydit.host.activity import watching
 from hydit.host.files import HOME_VARIABLE, default_engine_dir
@@ -133,7 +133,8 @@ class _PatchedWeights(LazyWeights):
 
 
 AS_LOADED = "default"
-FAMILIES = "HunyuanDiT, Z-Image or Krea 2"
+NAMES = [name for name, entry in FAMILIES.items() if entry.has_node]
+TITLE = f"{', '.join(NAMES[:-1])} or {NAMES[-1]}"
 
 
 def _engine_dir() -> Path:
@@ -160,8 +161,8 @@ class HyditAccelerate:
 
     def accelerate(self, model: Any, mode: str, precision: str) -> tuple[Any]:
         kind = type(model.model.model_config).__name__
-        if not kind.startswith(("HunyuanDiT", "ZImage", "Krea2")):
-            raise InputError(f"this MODEL is a {kind}, and the node runs {FAMILIES}; connect it without the node")
+        if not kind.startswith(tuple(map(class_prefix, NAMES))):
+            raise InputError(f"this MODEL is a {kind}, and the node runs {TITLE}; connect it without the node")
         family = family_of_class(kind, "this MODEL")
         settings = Settings(
             mode=mode, precision=None if precision == AS_LOADED else precision, engine_dir=_engine_dir()
@@ -172,4 +173,4 @@ class HyditAccelerate:
 
 
 NODE_CLASS_MAPPINGS = {"HyditAccelerate": HyditAccelerate}
-NODE_DISPLAY_NAME_MAPPINGS = {"HyditAccelerate": f"Accelerate {FAMILIES} (hydit)"}
+NODE_DISPLAY_NAME_MAPPINGS = {"HyditAccelerate": f"Accelerate {TITLE} (hydit)"}

@@ -14,7 +14,7 @@ from hydit.request.kinds import MAX_STRENGTH
 from hydit.weights.digests import norm_digest
 from hydit.weights.layout import first_file
 from hydit.weights.lora import PEFT_WEIGHTS, MergedLoras, Update, Updates, by_weight, read_lora
-from hydit.weights.lora_targets import DIT
+from hydit.weights.naming import DIT
 from hydit.weights.pretrained import layer_shapes
 
 FILE_NAMES = ("pytorch_lora_weights.safetensors", *PEFT_WEIGHTS)

@@ -25,7 +25,7 @@ from hydit.integrations.hosted import HostedDiT
 from hydit.models.locate import locate_dit
 from hydit.request.settings import Settings
 from hydit.weights.checkpoint import read_checkpoint
-from hydit.weights.lora_targets import DIT
+from hydit.weights.naming import DIT
 
 _SETTINGS = ("precision", "preset", "scales", "engine_dir", "attention", "vae", "profiles")
 

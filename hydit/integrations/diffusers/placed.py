@@ -14,11 +14,6 @@ from hydit.host.private_torch import MoveAwareModule, write_counts
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import is_fused_copy, name_a_few
 
-_STOCK_LAYERS = (
-    *("pos_embed", "text_embedder", "text_embedding_padding", "time_extra_emb", "norm_out", "proj_out"),
-    *("input_block", "controlnet_blocks", "norm1", "norm2", "norm3", "ff", "skip_norm", "skip_linear"),
-    *("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"),
-)
 _BY_STATE_DICT = "use state_dict and load_state_dict, or pipe.load_lora_weights, or call hydit.unaccelerate(pipe) first"
 
 
@@ -30,9 +25,10 @@ class WithoutLayers(torch.nn.Module):
     """It stands where a stock module with weights did, and says so to whoever asks for one of its layers."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in _STOCK_LAYERS:
-            raise AbsentLayerError(f"an accelerated model has no layer {name}; {_BY_STATE_DICT}")
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            raise AbsentLayerError(f"an accelerated model has no member or layer {name}; {_BY_STATE_DICT}") from error
 
 
 class IncompatibleKeys(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 
 from hydit.components.precision import working_dtype
 from hydit.errors import InputError
+from hydit.families.protocol import Family
 from hydit.host.devices import synchronize
 from hydit.host.private_torch import allow_recompiles
 from hydit.models.locate import ModelFiles
@@ -29,13 +30,19 @@ class Timed(NamedTuple):
 
 
 def is_diffusers_folder(files: ModelFiles) -> bool:
-    is_packed = files.family.part("single_file").packed_components(files.dit)
-    return files.layout.is_diffusers and files.own_dit and not is_packed
+    return files.layout.is_diffusers and files.own_dit and not files.family.packed_in(files.dit)
 
 
 def require_diffusers_folder(files: ModelFiles) -> None:
     if not is_diffusers_folder(files):
         raise InputError("the diffusers rows need a whole diffusers folder; choose --rows, or use --random-weights")
+
+
+def stock_call(family: Family, job: Job) -> dict[str, Any]:
+    """Return the arguments with which the family's stock pipeline does the job's work."""
+    height, width = job.size
+    counts = {"num_inference_steps": job.steps, "num_images_per_prompt": job.images, "height": height, "width": width}
+    return {"prompt": job.prompt, "negative_prompt": job.negative, **counts, **family.stock_arguments(job)}
 
 
 class HyditContender:
@@ -110,17 +117,8 @@ class DiffusersContender:
                 marks.append(time.perf_counter())
             return tensors
 
-        images = self.pipe(
-            job.prompt,
-            height=job.size[0],
-            width=job.size[1],
-            negative_prompt=job.negative,
-            num_inference_steps=job.steps,
-            num_images_per_prompt=job.images,
-            generator=torch.Generator().manual_seed(job.seeds[0]),
-            callback_on_step_end=mark,
-            **self.family.stock_arguments(job),
-        ).images
+        generator = torch.Generator().manual_seed(job.seeds[0])
+        images = self.pipe(**stock_call(self.family, job), generator=generator, callback_on_step_end=mark).images
         first, last = marks
         pictures = [Picture(image, asdict(job)) for image in images]
         return Timed(pictures, (last - first) / (job.steps - 1), whole_steps=not self.cached)

@@ -18,7 +18,7 @@ from hydit.host.devices import resolve_device
 from hydit.models.locate import ModelFiles
 from hydit.request.request import Job
 from hydit.request.settings import SETTING_FLAGS, Settings
-from hydit.tools.bench.contenders import require_diffusers_folder
+from hydit.tools.bench.contenders import require_diffusers_folder, stock_call
 from hydit.tools.bench.rows import OURS, Row
 from hydit.tools.bench.run import Benchmark, describe_case
 from hydit.weights.layout import variant_of
@@ -76,15 +76,7 @@ def _stock_command(files: ModelFiles, settings: Settings, job: Job, results: str
         "device": str(device),
         "dtype": str(working_dtype("auto", device, files.family.features)).removeprefix("torch."),
         "results": results,
-        "arguments": {
-            "prompt": files.defaults.prompts[0],
-            "negative_prompt": job.negative,
-            "height": job.size[0],
-            "width": job.size[1],
-            "num_inference_steps": job.steps,
-            "num_images_per_prompt": job.images,
-            **files.family.stock_arguments(job),
-        },
+        "arguments": stock_call(files.family, job) | {"prompt": files.defaults.prompts[0]},
     }
     return [Path(__file__).with_name("stock_script.py"), json.dumps(given)]
 

@@ -114,7 +114,8 @@ def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance
     arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
     meta = HunyuanDiT.meta(arch, torch.float16)
     meta = convert_meta_dit(meta, sensitive, form) if form else meta
-    weights, inputs = random_arguments(stage, arch.port_sizes(), meta.blocks[3], 3, 21, DEVICE)
+    tokens = 21 if DEVICE.type == "cuda" else 7
+    weights, inputs = random_arguments(stage, arch.port_sizes(), meta.blocks[3], 3, tokens, DEVICE)
     before = [tensor.clone() for tensor in inputs]
     assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
     assert all(map(torch.equal, before, inputs))
