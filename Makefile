@@ -2,6 +2,8 @@
 ACTIVE = . trt/activate.sh &&
 unexport PYTHONDONTWRITEBYTECODE  # Many tests start processes, and each would compile the libraries again.
 TOOLS = tests/requirements.txt hydit/web/requirements.txt hydit/batch/requirements.txt
+# Two processes of one thread each.
+SIDE_BY_SIDE = $(ACTIVE) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile
 BEST_MODE = $$(python -c 'import torch; print("trt" if torch.cuda.is_available() else "torch")')
 
 .PHONY: demo test test-slow lint
@@ -9,13 +11,19 @@ BEST_MODE = $$(python -c 'import torch; print("trt" if torch.cuda.is_available()
 demo: trt/activate.sh
 	$(ACTIVE) python sample_t2i.py --demo --infer-mode $(BEST_MODE)
 
-# Two processes of one thread each. GPU tests measure time and memory, so they run afterwards and alone.
+# glibc keeps freed memory, and in large pages, which spares it mapping each tensor anew.
+KEEP_MEMORY = glibc.malloc.mmap_threshold=1000000000:glibc.malloc.trim_threshold=1000000000
+test: export GLIBC_TUNABLES = $(KEEP_MEMORY):glibc.malloc.hugetlb=1
 test: build/test-tools
-	$(ACTIVE) OMP_NUM_THREADS=1 python -m pytest -m "not gpu and not slow" -n 2 --dist loadfile
+ifeq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep -c UUID),0)
+	$(SIDE_BY_SIDE) -m "not slow"
+else  # GPU tests measure time and memory, so they run afterwards and alone.
+	$(SIDE_BY_SIDE) -m "not gpu and not slow"
 	$(ACTIVE) python -m pytest -m gpu
+endif
 
 test-slow: build/test-tools
-	$(ACTIVE) OMP_NUM_THREADS=1 python -m pytest -m "slow and not gpu" -n 2 --dist loadfile
+	$(SIDE_BY_SIDE) -m "slow and not gpu"
 
 lint: build/test-tools
 	$(ACTIVE) ruff check . && ruff format --check . && mypy && lint-imports
