@@ -11,18 +11,28 @@ import hydit
 from hydit.pipeline import loaded_model
 
 upload = loaded_model._upload
+load_encoders = loaded_model._load_beside_imports
+uploaded = threading.Event()
 threads = []
 imported = []
 
 def watched_upload(*arguments):
     threads.append(threading.current_thread())
-    return upload(*arguments)
+    try:
+        return upload(*arguments)
+    finally:
+        uploaded.set()
+
+def after_the_upload(config):
+    uploaded.wait()  # Or this thread might be the first to import what the other needs.
+    return load_encoders(config)
 
 def note_import(event, details):
     if event == "import" and threading.current_thread() is not threading.main_thread():
         imported.append(details[0])
 
 loaded_model._upload = watched_upload
+loaded_model._load_beside_imports = after_the_upload
 sys.addaudithook(note_import)
 interval = sys.getswitchinterval()
 hydit.host.imports.claim_process()
@@ -31,14 +41,17 @@ print(threads != [threading.main_thread()], imported, sys.getswitchinterval() ==
 """
 
 
-@pytest.mark.parametrize("eight_bits", [False, True])
+@pytest.mark.parametrize("case", ["fp16", "calibrated int8", "rotated int8"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.slow
 def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(
-    device, eight_bits, upstream_root, monkeypatch
+    device, case, upstream_root, z_root, monkeypatch
 ):
-    scales = ROOT / "tests/released/files/scales.safetensors"
-    arguments = (DEMO_ROOT, "int8", scales) if eight_bits else (upstream_root, "fp16", "")
+    arguments = {
+        "fp16": (upstream_root, "fp16", ""),
+        "calibrated int8": (DEMO_ROOT, "int8", ROOT / "tests/released/files/scales.safetensors"),
+        "rotated int8": (z_root, "int8", ""),
+    }[case]
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     mode = "fa" if device == "cuda" else "torch"
     reply = run(sys.executable, "-c", WATCHED_START, *arguments, device, mode, timeout=120)

@@ -10,7 +10,7 @@ from support import CPU, ROOT, TINY
 from hydit.backends import checks
 from hydit.backends.checks import random_arguments, relative_error
 from hydit.families.hunyuandit import stages
-from hydit.families.hunyuandit.calibration import convert_meta_dit
+from hydit.families.hunyuandit.calibration import convert_block, convert_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER
@@ -60,6 +60,18 @@ def test_the_projections_and_normed_attention_make_the_whole(stage, form):
     (whole,) = run_eagerly(stage, weights, *inputs)
     (joined,) = stage.projections.function(run_selected, normed_attention, weights, *inputs)
     assert relative_error(joined, whole) < 1e-6
+
+
+@pytest.mark.parametrize("form", [FP8, INT8], ids=["fp8", "int8"])
+def test_a_converted_meta_dit_has_the_tensors_of_a_real_one(form):
+    def outline(block):
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in block.items()]
+
+    sensitive = ["blocks.0.mlp", "blocks.1.attention"]
+    peaks = {name.removesuffix(".weight"): tensor[0].abs() for name, tensor in DIT.weights.items()}
+    meta = convert_meta_dit(HunyuanDiT.meta(DIT.arch, torch.float32), sensitive, form)
+    for index, block in enumerate(DIT.blocks):
+        assert outline(meta.blocks[index]) == outline(convert_block(block, index, peaks, sensitive, form))
 
 
 @pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER], ids=lambda stage: stage.name)

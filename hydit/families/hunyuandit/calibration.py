@@ -1,6 +1,7 @@
 """A block's linear layers in 8 bits, and measuring on real sampling runs what that conversion needs to know."""
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -104,15 +105,22 @@ def convert_block(
 
 
 def convert_meta_dit(dit: HunyuanDiT, sensitive: Collection[str], form: EightBitFormat) -> HunyuanDiT:
-    """Return the shapes and types that converting each block would give."""
-    peaks = {name.removesuffix(".weight"): tensor[0].float() for name, tensor in dit.weights.items()}
+    """Return the shapes and types that converting each block would give.
+
+    Converting the meta tensors themselves would import `torch._dynamo`, which a loading thread must not do.
+    """
     weights = dict(dit.weights)
-    converted = {}  # Arithmetic on meta tensors is slow, and most blocks are alike.
-    for index, block in enumerate(dit.blocks):
-        kind = (len(block), *(f"blocks.{index}.{sublayer}" in sensitive for sublayer in SUBLAYERS))
-        if kind not in converted:
-            converted[kind] = convert_block(block, index, peaks, sensitive, form)
-        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted[kind].items()}
+    for index, (sublayer, layers) in itertools.product(range(dit.arch.depth), SUBLAYERS.items()):
+        if f"blocks.{index}.{sublayer}" in sensitive:
+            continue
+        for layer in layers:
+            name = f"blocks.{index}.{layer}"
+            weight = weights[f"{name}.weight"]
+            weights[f"{name}.weight"] = weight.new_empty(weight.shape, dtype=form.dtype)
+            if layer not in _FOLDS:
+                weights[f"{name}.input_scale"] = weight.new_empty(weight.shape[1])
+            if not form.dtype.is_floating_point:
+                weights[f"{name}.output_scale"] = weight.new_empty(weight.shape[0])
     return HunyuanDiT(dit.arch, weights)
 
 
