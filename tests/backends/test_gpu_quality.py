@@ -77,16 +77,18 @@ def test_presets_stay_near_exact(mode, engine_dir):
 
 @both_modes
 def test_turbo_draws_what_was_asked(mode, engine_dir):
-    """A few hundred pictures would not tell 2 points from chance."""
+    """It may lose 2 points, and what chance adds: any change of rounding turns some 20 of these pictures either way."""
 
-    def score(preset):
+    def marks(preset):
         pipeline = Pipeline(demo=True, mode=mode, preset=preset, engine_dir=engine_dir, attention="split", vae="torch")
-        return percent_right([pair for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16)])
+        return [percent_right([pair]) for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16)]
 
-    exact = score("exact")
-    turbo = score("turbo")
-    print(f"{mode}: of 1024 pictures, exact has {exact:.1f}% right and turbo {turbo:.1f}%")
-    assert turbo >= exact - 2
+    exact = marks("exact")
+    turbo = marks("turbo")
+    losses = [before - after for before, after in zip(exact, turbo, strict=True)]
+    standard_error = statistics.stdev(losses) / len(losses) ** 0.5
+    print(f"{mode}: of 1024, exact has {statistics.mean(exact):.1f}% right and turbo {statistics.mean(turbo):.1f}%")
+    assert statistics.mean(losses) <= 2 + 2 * standard_error
 
 
 @both_modes
