@@ -200,7 +200,7 @@ def check_and_start(options: argparse.Namespace, files: ModelFiles, requests: Se
         files.family.features.require_request(request)
         reader.check(request.resolve(files.defaults))
     check_and_start_building(
-        shared.make_settings(options), resolve_device(options.device), files.family, files, requests[0]
+        shared.make_settings(options), resolve_device(options.device), files.family, files, requests[0], checkpoint
     )
 
 

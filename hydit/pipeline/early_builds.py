@@ -42,10 +42,12 @@ def check_and_start_building(
     family: Family,
     files: ModelFiles | None = None,
     request: Request | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> None:
     """Refuse what the family cannot do. Then, if TensorRT may run the model, begin on the engines that it lacks.
 
     With no `files` they are those of the family's released models. With no `request`, only the graphs are exported.
+    A caller that has read the files' `checkpoint` gives it, which saves a tenth of a second.
     """
     precision = resolve_precision(settings, device, family.features)
     require_room(precision, card_bytes(device), family.features)
@@ -58,8 +60,7 @@ def check_and_start_building(
     with suppress(HyditError):  # The backend meets the same fault later, and knows whether the run can go on.
         low_vram = needs_low_vram(settings, device, family.features)
         builder = Builder(Path(settings.engine_dir), device, low_vram)
-        checkpoint = files.read_checkpoint() if files else family.released_checkpoint()
-        dit = meta_dit(settings, checkpoint, precision)
+        dit = meta_dit(settings, checkpoint or _checkpoint(files or family), precision)
         defaults = files.defaults if files else family.defaults
         profiles = Profiles.read(builder.store.folder).settle(defaults.sizes[0], dit.dtype == torch.float32)
         job = request.resolve(defaults, find_preset(settings.preset, family.features.presets)) if request else None
