@@ -55,6 +55,21 @@ def without_decoding(monkeypatch):
     monkeypatch.setattr(VaeDecoder, "pixels", lambda vae, latents: torch.zeros(1, 3, 8, 8))
 
 
+@pytest.fixture
+def cudnn_for_single_queries(monkeypatch):
+    """Collects whether cuDNN, whose result would not repeat, might have run each attention with a single query."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    allowed = set()
+
+    def watched(query, *arguments, **options):
+        if query.shape[-2] == 1:
+            allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(query, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    return allowed
+
+
 @pytest.fixture(scope="session")
 def tiny_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("models") / "tiny"

@@ -50,7 +50,7 @@ def enhance(request: Request, model: str | Path = DEFAULT_REWRITER, device: str 
 def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from hydit.host.devices import enough_memory, resolve_device
+    from hydit.host.devices import enough_memory, repeatable_attention, resolve_device
 
     device = resolve_device(device_name)
     idea, rewritten = _CHINESE if re.search("[\u4e00-\u9fff]", prompt) else _ENGLISH
@@ -71,6 +71,6 @@ def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
             name=name,
             cause=first_line(error),
         ) from error
-    with enough_memory(device, Message("the rewriter {name}", name=name)):
+    with enough_memory(device, Message("the rewriter {name}", name=name)), repeatable_attention():
         tokens = model.to(device).generate(**inputs.to(device), max_new_tokens=MAX_TOKENS, do_sample=False)
     return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.errors import HyditError, InputError
 from hydit.host.warm_process import describe_warm_process
@@ -78,6 +79,11 @@ def enough_memory(device: torch.device, purpose: str) -> Iterator[None]:
             "the host ran out of memory for {purpose}; use smaller input pictures, or close other programs",
             purpose=purpose,
         ) from None
+
+
+def repeatable_attention() -> AbstractContextManager[object]:
+    """Leave out cuDNN's attention, which for a single query rounds differently from one call to the next."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def can_pin(device: torch.device) -> bool:

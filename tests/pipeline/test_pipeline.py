@@ -165,3 +165,9 @@ def test_sampling_does_not_wait_for_the_record_of_use(pipeline, monkeypatch):
     monkeypatch.setattr(pipeline.backend, "record_use", slow_disk)
     pipeline.generate(Request("a cat", **QUICK), lambda done, total: sampled.set())
     assert records == [([2], (256, 256), True)]
+
+
+def test_the_prompt_is_pooled_by_a_kernel_that_repeats(pipeline, cudnn_for_single_queries):
+    pipeline("a cat", size=(256, 256), steps=1)
+    assert cudnn_for_single_queries == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -10,6 +10,7 @@ from hydit.components.vae import SCALE
 from hydit.families.hunyuandit.architecture import IP_ADAPTER_TOKENS, LATENT_CHANNELS, POOLER_HEADS
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanConditioning, Network, patchify
 from hydit.families.hunyuandit.stages import embed_patches
+from hydit.host.devices import repeatable_attention
 from hydit.request.request import Job
 from hydit.stages.layers import Weights, attend, linear, mlp, norm, timestep_embedding
 
@@ -33,7 +34,9 @@ def pool(w: Weights, t5: Tensor) -> Tensor:
     q = linear(rows[:, :1], w, "pooler.q_proj").unflatten(-1, heads)
     k = linear(rows, w, "pooler.k_proj").unflatten(-1, heads)
     v = linear(rows, w, "pooler.v_proj").unflatten(-1, heads)
-    return linear(attend(q, k, v)[:, 0], w, "pooler.c_proj")
+    with repeatable_attention():
+        pooled = attend(q, k, v)
+    return linear(pooled[:, 0], w, "pooler.c_proj")
 
 
 def condition(dit: Network, text: TextEmbeddings, sizes: Tensor | None = None) -> HunyuanConditioning:
