@@ -107,7 +107,7 @@ def convert_block(
 def convert_meta_dit(dit: HunyuanDiT, sensitive: Collection[str], form: EightBitFormat) -> HunyuanDiT:
     """Return the shapes and types that converting each block would give.
 
-    Converting the meta tensors themselves would import `torch._dynamo`, which a loading thread must not do.
+    Converting the meta tensors themselves would import PyTorch's compiler, which a loading thread must not do.
     """
     weights = dict(dit.weights)
     for index, (sublayer, layers) in itertools.product(range(dit.arch.depth), SUBLAYERS.items()):

@@ -33,7 +33,8 @@ class Transformer(StreamTransformer):
         """The pipeline counts them."""
         return range(self.config.num_layers)
 
-    def cache_context(self, name: str) -> AbstractContextManager[None]:
+    def cache_context(self, name: str, **place_in_loop: object) -> AbstractContextManager[None]:
+        """The pipeline announces each call to diffusers' caches, of which this model has none."""
         return nullcontext()
 
     @torch.no_grad()
