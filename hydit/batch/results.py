@@ -264,8 +264,10 @@ class ResultsFolder:
             self._require_in_place()
 
     def _require_in_place(self) -> None:
-        if not (self._folder.exists() and os.path.samestat(self._folder.stat(), self._identity)):
-            raise HyditError(f"{self._folder} was moved or removed during the run; run this again on its new name")
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(self._folder.stat(), self._identity):
+                return
+        raise HyditError(f"{self._folder} was moved or removed during the run; run this again on its new name")
 
     def _record(self, row: Row, unless: bytes | None = None, **facts: Any) -> None:
         """`unless` is the line that the record already has."""

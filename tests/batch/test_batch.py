@@ -210,5 +210,5 @@ with cluster(None, 1):
     print([subprocess.call([*command, "--workers", count]) for count in ("4000", "1")])"""
     reply = run(sys.executable, "-c", script, *flags, timeout=180)
     assert reply.stdout.endswith("[2, 0]\n"), reply.stderr
-    assert "--workers is 4000, and the cluster has" in reply.stderr
+    assert re.search(r"--workers is 4000, and the limit is \d+; the cluster has no more", reply.stderr)
     assert len(pictures()) == 2
