@@ -13,7 +13,7 @@ demo: trt/activate.sh
 
 # glibc keeps freed memory, and in large pages, which spares it mapping each tensor anew.
 KEEP_MEMORY = glibc.malloc.mmap_threshold=1000000000:glibc.malloc.trim_threshold=1000000000
-test: export GLIBC_TUNABLES = $(KEEP_MEMORY):glibc.malloc.hugetlb=1
+test test-slow: export GLIBC_TUNABLES = $(KEEP_MEMORY):glibc.malloc.hugetlb=1
 test: build/test-tools
 ifeq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep -c UUID),0)
 	$(SIDE_BY_SIDE) -m "not slow"

@@ -67,10 +67,12 @@ def main(major, minor):
     matmul.is_hopper = lambda device: (major, minor) == (9, 0)
     own = matmul.tilings
     gpu = torch.device("cuda")
+    # The newer families have no FP8, and their kernels take just the same on 8.9 as on 8.6.
+    newer = () if (major, minor) == (8, 9) else ("Z-Image", "Krea 2", "Qwen-Image 2.1")
     for index in range(len(own(gpu, has_residual=False))):  # Each tiling by itself, so that none has to be timed.
         matmul.tilings = lambda _, has_residual, index=index: own(gpu, has_residual)[: index + 1][-1:]
         # The three newer families' products differ only in their sizes.
-        for family in ("Z-Image", "Krea 2", "Qwen-Image 2.1")[: 1 if index else 3]:
+        for family in newer[: 1 if index else 3]:
             for precision in ("bf16", "int8"):
                 dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
                 run_block(dit, attention=attention)

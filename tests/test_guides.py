@@ -63,6 +63,7 @@ def test_a_guides_commands_draw_pictures(title, default_model, z_root, small_mod
     assert list(Path("results").glob("*.png"))
 
 
+@pytest.mark.slow
 def test_the_service(default_model):
     if not shutil.which("curl"):
         pytest.skip("needs curl on the PATH")

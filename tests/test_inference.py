@@ -17,6 +17,7 @@ QUICK = {"height": 256, "width": 256, "infer_steps": 2, "seed": 5}
 SAME = {"size": (256, 256), "steps": 2, "seed": 5}
 
 
+@pytest.mark.slow
 def test_a_program_that_imports_the_script(upstream_root):
     Path("program.py").write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"

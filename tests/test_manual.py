@@ -54,6 +54,7 @@ def test_the_readmes_batch_and_verification_run():
     assert "PASSED" in reply.stdout and len(list(Path("results/shapes").glob("*.png"))) == 2
 
 
+@pytest.mark.slow
 def test_make_demo():
     for name in ("Makefile", "sample_t2i.py", "trt", "requirements.txt"):
         Path(name).symlink_to(ROOT / name)
@@ -62,6 +63,7 @@ def test_make_demo():
     assert pixels(Image.open("results/0.png"))[3, 3].argmax() == 2
 
 
+@pytest.mark.slow
 def test_the_python_examples_run():
     Path("example.py").write_text("\n".join(blocks(ROOT / "docs/python.md", "python")), encoding="utf-8")
     reply = run(sys.executable, "example.py")

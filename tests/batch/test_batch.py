@@ -87,6 +87,7 @@ def test_keys_never_change():
     assert row.key == "3f30aebdf1a43039"
 
 
+@pytest.mark.slow
 def test_killed_and_run_again(flags):
     Path("p.csv").write_text("prompt,images\n" + "".join(f"cat {i},2\n" for i in range(20)))
     with started(*flags, "--seed", -1):

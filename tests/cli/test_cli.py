@@ -102,6 +102,7 @@ def test_help_imports_no_library_and_no_family(command):
     assert not re.search(r"\| +(torch|numpy|hydit.families.hunyuandit)$", reply.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_bench_compares_with_a_peer_from_the_same_run(capsys):
     flags = ("bench", "--demo", "--device", "cpu", "--repeats", 1, "--infer-steps", 2, "--rows", "torch", "diffusers")
     assert hydit(*flags, "--cases", "256x256", "2x256x272@3", "--json") == 0
@@ -183,6 +184,7 @@ def test_counted_operations_are_those_that_run(pipeline):
 
 
 @pytest.mark.tensorrt
+@pytest.mark.slow
 def test_doctor_gives_a_remedy_for_a_fault(tiny_copy, capsys):
     (tiny_copy / "vae/config.json").unlink()
     assert hydit("doctor", "--model-root", tiny_copy) == 1

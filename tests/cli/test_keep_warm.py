@@ -67,6 +67,7 @@ def start_long_run(*flags):
     return process
 
 
+@pytest.mark.slow
 def test_later_commands_use_the_same_process_and_behave_as_they_would_alone(demo, capsys, monkeypatch):
     first = run(*WARM, "--demo", "--steps", 2)
     assert (first.returncode, first.stdout) == (0, "results/0.png (seed 42)\n"), first.stderr

@@ -58,6 +58,7 @@ def test_weights_load_beside_the_imports_on_a_thread_that_imports_nothing(
     assert reply.stdout == "True [] True\n", reply.stderr
 
 
+@pytest.mark.slow
 def test_the_sample_command_imports_no_optional_package():
     pytest.importorskip("peft")  # diffusers would import it.
     reply = run(
@@ -68,6 +69,7 @@ def test_the_sample_command_imports_no_optional_package():
     assert " peft." not in reply.stderr
 
 
+@pytest.mark.slow
 def test_a_pipeline_changes_nothing_in_its_callers_process():
     script = """
 import gc, sys, hydit

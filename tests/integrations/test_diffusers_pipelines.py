@@ -129,6 +129,7 @@ def test_two_unguided_pictures_are_not_taken_for_two_branches(tiny_root):
 
 
 @pytest.mark.parametrize("has_encoders", [True, False])
+@pytest.mark.slow
 def test_eight_bits_calibrate_by_themselves(has_encoders, monkeypatch):
     small = replace(DEFAULTS, sizes=((256, 256),), prompts=DEFAULTS.prompts[:2])
     monkeypatch.setattr("hydit.families.hunyuandit.hosted.DEFAULTS", small)

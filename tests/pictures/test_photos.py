@@ -178,6 +178,7 @@ def centre(image):
     ("before", "after"),
     [("an orange square on the right", Scene(1, 1, 6)), ("a small red square at the top", Scene(1, 5, 7))],
 )
+@pytest.mark.slow
 def test_the_place_stays_and_the_colour_follows_the_prompt(before, after, demo):
     start = demo(f"{before} on a {list(COLOURS)[after.background]} background").pictures[0].image
     made = demo(english(after), image=start, strength=0.5, seed=7).pictures[0].image
@@ -186,6 +187,7 @@ def test_the_place_stays_and_the_colour_follows_the_prompt(before, after, demo):
     assert abs(centre(made) - centre(start)).max() < 8 < abs(centre(start) - 128).max() / 3
 
 
+@pytest.mark.slow
 def test_inpainting_paints_the_mask_and_nothing_else(demo):
     start = demo("a small red square on the left on a black background").pictures[0].image.resize((301, 301))
     mask = Image.new("L", start.size)

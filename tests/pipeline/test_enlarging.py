@@ -31,6 +31,7 @@ def seam(picture):
     return abs(np.diff(below.mean(axis=0), axis=0)).max()
 
 
+@pytest.mark.slow
 def test_hires_keeps_the_picture_and_its_tiles_leave_no_seam(demo, draft, monkeypatch):
     shapes = set()
     call = type(demo.model.denoiser).__call__
@@ -54,6 +55,7 @@ def test_hires_keeps_the_picture_and_its_tiles_leave_no_seam(demo, draft, monkey
     assert sharpest(picture.image) > 1.2 * sharpest(enlarged)
 
 
+@pytest.mark.slow
 def test_outpainting_keeps_the_photo_and_leaves_no_seam(demo, draft):
     (picture,) = demo(**STAR, image=draft, outpaint=(0, 64)).pictures
     by_hand = Image.new("RGB", (384, 256))

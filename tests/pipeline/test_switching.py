@@ -43,6 +43,7 @@ def test_an_unwritable_engine_folder_leaves_the_pipeline_as_it_was(fresh):
         "backends.loaded_dit.Denoiser",
     ],
 )
+@pytest.mark.slow
 def test_any_failure_at_any_point_of_a_load_leaves_it_as_it_was(failing, error, fresh, monkeypatch):
     def fail(*_, **__):
         raise error

@@ -54,6 +54,7 @@ def test_a_sampler_reads_the_forecast_back_from_its_prediction(name, prediction_
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
 def test_the_dit_runs_that_often_and_the_picture_stays_near(sampler, demo, monkeypatch):
     options = {"steps": 20, "sampler": sampler, "seed": 1}
     exact = demo(PROMPT, **options)

@@ -135,7 +135,7 @@ def test_the_script_serves_200_requests_in_flat_memory_and_stops_cleanly(tiny_ro
     flags = ["--model-root", tiny_root, "--device", "cpu", "--server_name", "127.0.0.1", "--server_port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": Path("log").open("w"), "text": True}  # noqa: SIM115
     # Left to move this threshold, glibc keeps freed buffers, and the total wanders by 20 MB.
-    steady = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    steady = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2**17}"}
     with subprocess.Popen([sys.executable, ROOT / "app.py", *flags], env=steady, **pipes) as server, pipes["stderr"]:
         try:
             url = server.stdout.readline().split()[-1]

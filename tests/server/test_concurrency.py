@@ -36,6 +36,7 @@ def require_independent(service, ask, settings):
     assert [read_settings(path)["seconds"] > 0 for path in service.results.glob("*.png")] == [True] * 8
 
 
+@pytest.mark.slow
 def test_over_http(start_site):
     site = start_site(device="cpu")
 

@@ -137,7 +137,7 @@ def test_streams(site, monkeypatch):
 
     monkeypatch.setattr("hydit.components.vae.VaeDecoder.images", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="division by zero"):
-        list(site.client.images.generate(**asked))
+        list(site.client.images.generate(**asked | {"extra_body": QUICK}))
 
 
 def test_refusals_name_the_field_and_have_openais_shape(site, start_site):

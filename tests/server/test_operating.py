@@ -76,6 +76,7 @@ def test_live_at_once_and_ready_after_warming_up_with_no_password(start_site):
     assert until(lambda: httpx.get(f"{url}/readyz").is_success)
 
 
+@pytest.mark.slow
 def test_with_no_gradio_and_no_disk_the_command_line_is_a_client_and_sigterm_drains(demo):
     with started("--no-page", "--no-save", "--warm-up", "256x272", program=("-c", WITHOUT_GRADIO)) as site:
         assert "Warming up 256x272" in Path("log").read_text()

@@ -102,6 +102,7 @@ def test_int8_stays_near_and_low_vram_changes_nothing(model):
     )
 
 
+@pytest.mark.slow
 def test_the_commands(model, capsys):
     flags = ("--model-root", model.root, *QUICK_FLAGS)
     assert command("sample", *flags, "--prompt", "a fox") == 0

@@ -18,6 +18,7 @@ PICTURE = ("--demo", "--device", "cpu", "--prompt", PROMPT, "--steps", 20, "--sa
 HALF = Preset(skipping=Skipping(0.5, 10))
 
 
+@pytest.mark.slow
 def test_the_saved_preset_gives_the_error_that_was_measured(capsys):
     assert hydit("tune", *PICTURE, "--min-psnr", 20, "--name", "mine") == 0
     lines = capsys.readouterr().out.splitlines()
@@ -31,8 +32,9 @@ def test_the_saved_preset_gives_the_error_that_was_measured(capsys):
 
 
 @pytest.mark.slow
-def test_a_precisions_walk_ends_at_its_first_failure(capsys):
-    assert hydit("tune", *PICTURE, "--steps", 12, "--min-psnr", 150, "--try-precisions", "bf16") == 0
+def test_a_precisions_walk_ends_at_its_first_failure(tiny_root, capsys):
+    picture = ("--model-root", tiny_root, *PICTURE[1:], "--image-size", 256, "--cfg-scale", 1)
+    assert hydit("tune", *picture, "--steps", 12, "--min-psnr", 150, "--try-precisions", "bf16") == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[:2] for line in lines[1:4]] == [["fp32", "all"], ["fp32", "10"], ["bf16", "all"]]
     assert replace(read_preset("tuned"), dit_digest=None) == Preset(precision="fp32")

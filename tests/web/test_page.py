@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import pytest
 from adapter_files import photo, save_controlnet, save_ip_adapter
 from browser import choose, generate, number, unfold, upload
 from PIL import Image
@@ -52,6 +53,7 @@ def test_a_run_from_the_queue_to_the_picture_then_a_stop_and_a_comparison(start_
     expect(page.locator("#slider img")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_settings_come_back_from_a_png_and_from_an_earlier_servers_history(start_site, visit, demo, tmp_path):
     site = start_site()
     prompt = "<img src=x onerror=document.title='run'> a **star** ${document.title='run'} {{x}}"
@@ -104,6 +106,7 @@ def test_input_pictures(start_site, visit, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_form_follows_the_family_of_the_chosen_model(start_site, visit, z_root):
     shutil.copytree(z_root, "ckpts/small-z")
     site = start_site()

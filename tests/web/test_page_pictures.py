@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from adapter_files import photo
 from browser import choose, generate, number, paint, title_of, unfold, upload, wait_until_loaded
 from PIL import Image, PngImagePlugin
@@ -12,6 +13,8 @@ from support import pixels
 
 from hydit.pictures import read_settings
 from hydit.pictures.reading import register_formats
+
+pytestmark = pytest.mark.slow
 
 
 def test_inpainting_a_phones_photo_and_using_its_settings_again(start_site, visit):

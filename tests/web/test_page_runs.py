@@ -4,6 +4,7 @@ import re
 import threading
 from pathlib import Path
 
+import pytest
 from adapter_files import photo, save_lora
 from browser import choose, generate, number, unfold, upload, wait_until_loaded
 from PIL import Image
@@ -12,6 +13,8 @@ from support import PROMPT, TINY, hold, until
 
 from hydit import Pipeline
 from hydit.pictures import read_settings
+
+pytestmark = pytest.mark.slow
 
 
 def newest(site):

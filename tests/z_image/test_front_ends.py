@@ -57,6 +57,7 @@ def test_a_batch_and_its_resumption(workers, z_root, expected):
     assert made == {path: path.stat().st_mtime_ns for path in Path("out").glob("*.png")}
 
 
+@pytest.mark.slow
 def test_verify_tune_and_bench(z_root, capsys):
     Path("prompts.txt").write_text("a fox\n")
     model = ("--model-root", z_root, "--device", "cpu")

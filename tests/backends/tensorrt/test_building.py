@@ -26,7 +26,7 @@ from hydit.models.locate import locate
 from hydit.pipeline import early_builds as early
 from hydit.request.settings import Settings
 
-pytestmark = pytest.mark.tensorrt
+pytestmark = [pytest.mark.tensorrt, pytest.mark.slow]
 GPU = torch.device("cuda", 0) if torch.cuda.is_available() else None
 DIT = HunyuanDiT.meta(TINY.arch, torch.float16)
 BLOCK = signatures(DIT, "engine")[1]
@@ -52,7 +52,6 @@ def modification_times(folder):
     return {path: path.stat().st_mtime_ns for path in (*folder.glob("*.plan"), *folder.glob("graphs/*"))}
 
 
-@pytest.mark.slow
 def test_a_new_size_exports_nothing_and_rebuilds_no_other(builder):
     before = modification_times(builder.store.folder)
     assert builder.ensure((signature, SECOND) for signature in signatures(DIT)) == 6
@@ -61,7 +60,6 @@ def test_a_new_size_exports_nothing_and_rebuilds_no_other(builder):
     assert {path.suffix for path in after.keys() - before.keys()} == {".plan"}
 
 
-@pytest.mark.slow
 def test_a_variant_that_tensorrt_rejects_is_dropped_once(builder, caplog):
     name = builder.graph_source(BLOCK).name
     model = onnx.load_from_string(builder.store.read_graph(name))
@@ -141,7 +139,6 @@ def test_one_rule_chooses_a_profile_however_often_a_size_is_used(builder, monkey
     assert (choice((2, 384)), choice((2, 4096)), choice((2, 384), "fixed")) == (dynamic, listed, SECOND)
 
 
-@pytest.mark.slow
 def test_what_starts_before_loading_is_what_the_run_asks_for(tiny_root, builder, monkeypatch):
     """The decoder's graph is named from its config.json, before diffusers has loaded it."""
     monkeypatch.setattr(early, "Builder", lambda *_: builder)
@@ -196,7 +193,6 @@ def test_a_watcher_stops_the_wait_and_the_build_is_taken_up_later(tmp_path):
     assert builder.ensure(wanted) == 1
 
 
-@pytest.mark.slow
 def test_a_worker_starts_whatever_stands_before_the_standard_library_on_the_path(tmp_path, monkeypatch):
     """ComfyUI's path begins with a folder that has a `logging.py`."""
     (tmp_path / "logging.py").write_text("raise SystemExit(3)")

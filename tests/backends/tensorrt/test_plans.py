@@ -65,6 +65,7 @@ def test_a_block_sums_in_fp16_only_over_the_normalized_values_of_text_and_pictur
     assert set(re.findall(r"AddOp<(\w+)>", text)) == {"__myln_float"}
 
 
+@pytest.mark.slow
 def test_the_small_stages_sum_in_float32(capability):
     for stage, weights, products in ((EMBED, DIT.weights, 3), (MERGE, DIT.blocks[-1], 1), (FINAL, DIT.weights, 2)):
         text = plan_text(Signature.of(stage, DIT.sizes, weights), capability)
