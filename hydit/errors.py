@@ -67,7 +67,7 @@ def is_out_of_memory(error: BaseException | str) -> bool:
 
     Such a failure says nothing of what a GPU supports.
     """
-    return bool(re.search("out ?of ?memory|alloc(ation)?_failed|bad_alloc", str(error), re.IGNORECASE))
+    return bool(re.search("out[ _]?of[ _]?memory|alloc(ation)?_failed|bad_alloc", str(error), re.IGNORECASE))
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hydit.errors import InputError
-from hydit.messages import warn
+from hydit.errors import InputError, require_at_most
+from hydit.messages import Message, warn
 
 MAX_WEIGHT = 10.0
+MAX_LORAS = 16
 
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _BRACKET = re.compile(r"(?<!\\)(\\*)([()<])")
 _WEIGHT = re.compile(rf":\s*({_NUMBER})\s*$")
 _RATIO = re.compile(r"[0-9]:[0-9]+$")  # As in 16:9 or 5:30.
@@ -27,7 +28,8 @@ class Span(NamedTuple):
 def spans(prompt: str) -> list[Span]:
     """Return the prompt's words, in runs of one weight. As in ComfyUI, the innermost weight counts."""
     texts = [""]
-    weights: list[float | None] = [None]
+    weights: dict[int, float] = {}
+    unweighted = [0]  # Indexes of `texts`, like the keys of `weights`.
     opened: list[int] = []
     start = 0
     for match in _BRACKET.finditer(prompt):
@@ -39,8 +41,8 @@ def spans(prompt: str) -> list[Span]:
             texts[-1] += bracket
         elif bracket == "(":
             opened.append(len(texts))
+            unweighted += [len(texts), len(texts) + 1]
             texts += [bracket, ""]
-            weights += [None, None]
         else:
             first = opened.pop()
             stated = _WEIGHT.search(texts[-1])
@@ -48,13 +50,14 @@ def spans(prompt: str) -> list[Span]:
                 texts[first] = ""
                 texts[-1] = texts[-1][: stated.start()]
                 weight = _checked_weight(stated[1])
-                weights[first:] = [weight if own is None else own for own in weights[first:]]
+                while unweighted[-1] >= first:
+                    weights[unweighted.pop()] = weight
             else:
                 texts[-1] += bracket
+            unweighted.append(len(texts))
             texts.append("")
-            weights.append(None)
     texts[-1] += prompt[start:]
-    return _joined([Span(text, 1.0 if weight is None else weight) for text, weight in zip(texts, weights, strict=True)])
+    return _joined([Span(text, weights.get(index, 1.0)) for index, text in enumerate(texts)])
 
 
 def _checked_weight(number: str) -> float:
@@ -102,6 +105,8 @@ def token_weights(prompt: str, tokenize: Callable[[str], list[int]], length: int
     text = ""
     for span in spans(prompt):
         text += span.text
+        if span.text.isspace():  # A tokenizer drops these, and a prompt may have thousands.
+            continue
         weights += [span.weight] * (tokens_of(text) - len(weights))
         if len(weights) >= len(whole) - 1:
             break
@@ -121,8 +126,9 @@ def warn_if_cut(name: str, prompt: str, count: int, limit: int) -> None:
 
 def take_lora_tags(prompt: str) -> tuple[str, list[tuple[str, float]]]:
     """Return the prompt without its tags, and the name and the strength in each."""
-    loras = []
+    loras: list[tuple[str, float]] = []
     while tag := _TAG.search(prompt):
+        require_at_most(Message("the number of LoRA tags"), len(loras) + 1, MAX_LORAS, Message("give fewer"))
         parts = re.fullmatch(rf"\s*([^:/\\\s][^:/\\]*?)\s*(?::\s*({_NUMBER})\s*)?", tag[2])
         if parts is None:
             raise InputError(
@@ -142,3 +148,8 @@ def as_text(words: str) -> str:
     except InputError:
         is_plain = False
     return words if is_plain else _BRACKET.sub(r"\1\1\\\2", words)
+
+
+def unescaped_length(prompt: str) -> int:
+    """Return its length without the backslashes that only escape, so that `as_text` makes no prompt too long."""
+    return len(prompt) - sum((len(match[1]) + 1) // 2 for match in _BRACKET.finditer(prompt))

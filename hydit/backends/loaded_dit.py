@@ -15,10 +15,10 @@ from hydit.backends.checks import WeightCheck
 from hydit.backends.denoiser import Denoiser
 from hydit.components.memory import allocate_like
 from hydit.components.precision import DTYPES
-from hydit.errors import InputError
 from hydit.host.activity import announce
 from hydit.host.devices import can_pin
-from hydit.host.files import require_writable, stamp
+from hydit.host.files import require_writable
+from hydit.host.stamps import require_unchanged
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT
@@ -77,9 +77,8 @@ class LoadedDiT:
         self._dtype = dtype
         self._scales = scales
         self._changed: set[str] = set()
-        self._stamp = checkpoint.path and stamp(checkpoint.path)
         # A file is mapped again if a change needs it. Until then its pages are not held.
-        self._checkpoint = replace(checkpoint, weights={}) if self._stamp else checkpoint
+        self._checkpoint = replace(checkpoint, weights={}) if checkpoint.source else checkpoint
         self.dit = self._allocate(on_host)
         self._write(checkpoint, checkpoint.weights.keys(), {}, {})
         conversion = scales and (scales.precision, scales.sensitive, tensor_digest(scales.peaks))
@@ -99,10 +98,10 @@ class LoadedDiT:
         self._changed |= wanted  # So that a failure half way is mended by the next call.
         if not self._changed:
             return
-        if self._stamp and stamp(self._stamp.path) != self._stamp:
-            raise InputError("{path} has changed since it was loaded; load it again", path=self._stamp.path)
-        if self._stamp and not self._checkpoint.weights:
-            self._checkpoint = read_checkpoint(self._stamp.path, self._checkpoint.load_key)
+        if source := self._checkpoint.source:
+            require_unchanged(source.stamps)
+            if not self._checkpoint.weights:
+                self._checkpoint = read_checkpoint(source.path, self._checkpoint.load_key)
         self._write(self._checkpoint, self._changed, replacements, updates)
         self._changed = wanted
         changes = [norm_digest(self.dit.weights[name] for name in sorted(wanted))] if wanted else []

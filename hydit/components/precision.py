@@ -6,7 +6,7 @@ from hydit.errors import InputError
 from hydit.host.devices import describe
 from hydit.messages import Message
 from hydit.request.features import Features
-from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings, find_preset
+from hydit.request.settings import Settings, find_preset
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -16,7 +16,7 @@ OLDEST_CAPABILITY = {"bf16": (8, 0), "int8": (8, 0), "fp8": (8, 9)}
 def eight_bit_precisions(device: torch.device, features: Features) -> list[str]:
     """Return those that pay on this device, the best first. The CPU only imitates 8 bits, which is slower than not."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    offered = [precision for precision in EIGHT_BIT_PRECISIONS if precision in features.precisions]
+    offered = [precision for precision in ("int8", "fp8") if precision in features.precisions]  # FP8 has more error.
     return [precision for precision in offered if capability >= OLDEST_CAPABILITY[precision]]
 
 

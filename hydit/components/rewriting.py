@@ -6,7 +6,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from hydit.components.chat import render_chat, tokenize_in_template
 from hydit.errors import HyditError, InputError, first_line
+from hydit.host.files import user_path
 from hydit.messages import Message
 from hydit.prompts import as_text, bare
 from hydit.request.request import Request
@@ -37,7 +39,7 @@ def enhance(request: Request, model: str | Path = DEFAULT_REWRITER, device: str 
     if not request.prompt.strip():
         raise InputError("there is no prompt to rewrite; give one, or drop --enhance")
     log.info("Rewriting the prompt with %s ...", model)
-    reply = _answer(bare(request.prompt), model, device)
+    reply = _answer(bare(request.prompt), str(user_path(model)), device)
     answer = reply.strip().partition("\n")[0].strip(' "“”')
     gc.collect()
     torch.cuda.empty_cache()
@@ -48,6 +50,7 @@ def enhance(request: Request, model: str | Path = DEFAULT_REWRITER, device: str 
 
 
 def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
+    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from hydit.host.devices import enough_memory, repeatable_attention, resolve_device
@@ -58,11 +61,10 @@ def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
         {"role": "system", "content": _INSTRUCTION},
         {"role": "user", "content": idea},
         {"role": "assistant", "content": rewritten},
-        {"role": "user", "content": prompt},
     ]
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = torch.tensor([tokenize_in_template(tokenizer, render_chat(tokenizer, messages), prompt)], device=device)
         dtype = "auto" if device.type == "cuda" else "float32"
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # The hub, the tokenizer and the template each have errors of their own.
@@ -72,5 +74,7 @@ def _answer(prompt: str, name: str | Path, device_name: str | None) -> str:
             cause=first_line(error),
         ) from error
     with enough_memory(device, Message("the rewriter {name}", name=name)), repeatable_attention():
-        tokens = model.to(device).generate(**inputs.to(device), max_new_tokens=MAX_TOKENS, do_sample=False)
-    return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        tokens = model.to(device).generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=MAX_TOKENS, do_sample=False
+        )
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)

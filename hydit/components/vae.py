@@ -19,7 +19,7 @@ from hydit.components.precision import wider_precision
 from hydit.errors import NonFiniteError
 from hydit.families.protocol import VaeKind
 from hydit.messages import Message
-from hydit.request.sizes import TILE, Size
+from hydit.request.sizes import TILE, Size, exceeds_tile
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Outputs, Port, Stage
 from hydit.weights.configs import require_settings, require_size_of
@@ -181,8 +181,7 @@ class VaeDecoder(torch.nn.Module):
                     "the VAE gave a NaN or an infinity, so no picture was written; try {precision}",
                     precision=wider_precision(rgb.device),
                 )
-            is_opaque = rgb.shape[-1] == 3 or bool(rgb[..., 3].eq(255).all())
-            images.append(Image.fromarray(rgb[..., : 3 if is_opaque else 4].contiguous().cpu().numpy()))
+            images.append(Image.fromarray(rgb.contiguous().cpu().numpy()))
         return images
 
 
@@ -243,7 +242,7 @@ class FullVae:
     @torch.no_grad()
     def encode(self, image: Image.Image, noise: Tensor | None = None, tiled: bool = False) -> Tensor:
         """Return scaled latents: the mean, or a sample for each row of `noise`."""
-        self._model.use_tiling = tiled or self._tiled
+        self._model.use_tiling = tiled or (self._tiled and exceeds_tile((image.height, image.width)))
         if self._vae.config.get("in_channels") == 4:
             image = image.convert("RGBA")
         pixels = torch.from_numpy(np.array(image)).to(self._device).permute(2, 0, 1)[None].div(127.5).sub_(1)

@@ -12,8 +12,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from hydit.errors import InputError
 from hydit.messages import Message
-from hydit.weights.layout import Layout, tensor_names
+from hydit.weights.layout import Layout, read_header, tensor_names
 
 if TYPE_CHECKING:
     from hydit.components.vae import FullVae
@@ -47,6 +48,8 @@ class VaeKind(NamedTuple):
     """Pixels to a side of one latent."""
     has_shift: bool = False
     """Whether the latents of an `AutoencoderKL` go with a `shift_factor`."""
+    lookalikes: tuple[str, ...] = ()
+    """How ModelSpec's names begin for the models whose VAEs have the same shapes, and other latents."""
 
     @property
     def is_plain(self) -> bool:
@@ -124,6 +127,21 @@ class Family(ABC):
         """Return the entries of `packed` that this file holds."""
         names = tensor_names(path)
         return {folder: start for folder, start in self.packed.items() if any(one.startswith(start) for one in names)}
+
+    def require_component(self, folder: str, path: Path) -> None:
+        """Refuse a file for this folder of a model that says it is another model's, though its shapes may fit."""
+        stated = read_header(path).metadata.get("modelspec.architecture", "")
+        if folder == self.layouts[0].vae and stated.lower().startswith(self.vae.lookalikes):
+            raise InputError(
+                "{path} says that it is of {stated!r:.60}, and {family} takes another VAE; give its own",
+                path=path,
+                stated=stated,
+                family=self.name,
+            )
+
+    def require_release(self, files: "ModelFiles") -> None:
+        """Refuse a lone DiT that says it is of another release than the model that gives it its defaults."""
+        return
 
     def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
         """Return the fields of its schedule that one of its models' configs state."""

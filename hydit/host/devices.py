@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.errors import HyditError, InputError
@@ -14,6 +15,16 @@ from hydit.host.warm_process import describe_warm_process
 from hydit.messages import Message, joined
 
 LARGE_TENSOR = 2**24  # Bytes.
+SDPA_KERNELS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_SDPA_GUARDS = {
+    "cuDNN": torch.backends.cuda.can_use_cudnn_attention,
+    "flash": torch.backends.cuda.can_use_flash_attention,
+    "memory-efficient": torch.backends.cuda.can_use_efficient_attention,
+}
 
 _turns: dict[int, AbstractContextManager[bool]] = {}
 
@@ -86,12 +97,23 @@ def repeatable_attention() -> AbstractContextManager[object]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+def can_attend(kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> bool:
+    """Return whether PyTorch lets one of SDPA_KERNELS take these, which are [batch, tokens, heads, head size].
+
+    Its guards know the GPUs, shapes and versions of cuDNN with which a kernel fails or is wrong.
+    """
+    query, key, value = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    parameters = torch.backends.cuda.SDPAParams(query, key, value, mask, 0.0, False, k.shape[2] != q.shape[2])
+    with sdpa_kernel(SDPA_KERNELS[kernel]):  # A guard also refuses a kernel that is switched off.
+        return _SDPA_GUARDS[kernel](parameters)
+
+
 def can_pin(device: torch.device) -> bool:
     """Return whether a model's worth of host memory may be pinned. WSL 2 can allow as little as 0.5 GB."""
     return device.type == "cuda" and "microsoft" not in platform.release().lower()
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Return a tensor on the device. It goes by way of pinned memory, so the host can fill the next one meanwhile."""
     if tensor.is_cuda or not can_pin(device):
         return tensor.to(device)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hydit.host.files import HOME_VARIABLE, home
+from hydit.host.stamps import Stamp, require_unchanged, stamp
 
 FILE = ".files-1.sqlite"
 """The number is the format's version."""
@@ -51,16 +52,29 @@ def remember(key: str, value: Any) -> None:
             index.execute("REPLACE INTO entries VALUES (?, ?)", (key, json.dumps(value)))
 
 
+def _key(role: str, files: Sequence[Stamp]) -> str:
+    return hashlib.sha256(ascii((role, [(str(path), *state) for path, *state in files])).encode()).hexdigest()
+
+
+def known_digest(role: str, files: Sequence[Stamp]) -> str | None:
+    key = _key(role, files)
+    if key not in _digests and (stored := recall(key)):
+        _digests[key] = stored[0]
+    return _digests.get(key)
+
+
+def keep_digest(role: str, files: Sequence[Stamp], digest: str) -> str:
+    """Store the digest, unless a file changed while it was computed, and return it."""
+    require_unchanged(files)
+    _digests[_key(role, files)] = digest
+    remember(_key(role, files), digest)
+    return digest
+
+
 def cached_digest(role: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
     """Return the digest that `compute` gives these files in this role. It runs again only when a file has changed."""
-    statuses = [path.stat() for path in paths]
-    states = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
-    key = hashlib.sha256(ascii((role, [str(path.absolute()) for path in paths], states)).encode()).hexdigest()
-    if key not in _digests:
-        stored = recall(key)
-        _digests[key] = stored[0] if stored else compute()
-        remember(key, _digests[key])
-    return _digests[key]
+    files = list(map(stamp, paths))
+    return known_digest(role, files) or keep_digest(role, files, compute())
 
 
 def remember_places(digests: Mapping[str, Any], sources: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hydit.errors import InputError
 
@@ -32,19 +32,6 @@ def home() -> Path:
 
 def default_engine_dir() -> Path:
     return home() / "engines"
-
-
-class Stamp(NamedTuple):
-    """A file as it is now."""
-
-    path: Path
-    size: int
-    modified: int
-
-
-def stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return Stamp(path.absolute(), status.st_size, status.st_mtime_ns)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
-"""Every use of a private part of PyTorch or its Triton. Each has a test that fails when that changes."""
+"""Every use of a private part of PyTorch, its Triton or diffusers. Each has a test that fails when that changes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.utils._pytree
 from torch import Tensor
+
+from hydit.host.devices import can_attend
 
 
 def linear_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -18,6 +20,8 @@ def attend_with_log_totals(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tupl
     The others are [batch, tokens, heads, head size]. On a GPU, `kernel` is "cuDNN" or "flash".
     """
     by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    if q.is_cuda and not can_attend(kernel, q, k, v):  # These operators have no guard of their own.
+        raise RuntimeError(f"PyTorch does not allow {kernel} attention for {tuple(q.shape)} on this GPU")
     if not q.is_cuda:
         results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*by_head)
     elif kernel == "cuDNN":
@@ -59,6 +63,12 @@ def triton_key_function() -> Callable[[], str]:
 def uncompiled(value: Any) -> Any:
     """Return the module inside what `torch.compile` returned. Anything else stays as it is."""
     return getattr(value, "_orig_mod", value)
+
+
+def mark_as_adapted(model: Any, configs: dict[str, Any]) -> None:
+    """Tell one of diffusers' models which PEFT adapters its layers hold, so that it can list and unload them."""
+    model.peft_config = configs
+    model._hf_peft_config_loaded = True
 
 
 def subtract_each_(tensors: list[Tensor], amounts: list[Tensor]) -> None:

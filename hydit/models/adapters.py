@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from hydit.errors import InputError, require_choice
 from hydit.families import every_family, family_of_folder
-from hydit.host.files import Stamp, home, stamp, user_path
+from hydit.host.files import home, user_path
+from hydit.host.stamps import Stamp, Stamped, stamps
 from hydit.messages import Message
 from hydit.models.locate import ModelFiles, locate
 from hydit.request.kinds import Lora
@@ -96,10 +97,15 @@ class AdapterIndex:
 class AdapterFiles(NamedTuple):
     """Files with their stamps, so that one which is saved again is read again."""
 
-    loras: tuple[tuple[Stamp, float], ...] = ()
-    controlnet: Stamp | None = None
-    ip_adapter: Stamp | None = None
-    image_encoder: Stamp | None = None
+    loras: tuple[tuple[Stamped, float], ...] = ()
+    controlnet: Stamped | None = None
+    ip_adapter: Stamped | None = None
+    image_encoder: Stamped | None = None
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        files = (*(file for file, _ in self.loras), self.controlnet, self.ip_adapter, self.image_encoder)
+        return [one for file in files if file for one in file.stamps]
 
 
 class AdapterReader:
@@ -107,7 +113,7 @@ class AdapterReader:
         self.checkpoint = replace(checkpoint, weights={})  # Its sizes are enough.
         self._index = AdapterIndex(files.root)
         self._files = files
-        self._checked: set[tuple[str, Stamp]] = set()
+        self._checked: set[tuple[str, Stamped]] = set()
 
     @cached_property
     def _targets(self) -> LayerTable:
@@ -120,8 +126,11 @@ class AdapterReader:
         return lora.read_lora(path, self._targets)
 
     def find(self, job: RequestFields) -> AdapterFiles:
-        loras = tuple((stamp(self._index.lora(name)), strength) for name, strength in map(Lora.of, job.loras))
-        return AdapterFiles(loras, **self.checkpoint.find_networks(job, self._index))
+        loras = []
+        for name, strength in map(Lora.of, job.loras):
+            path = self._index.lora(name).absolute()
+            loras.append((Stamped(path, stamps(lora.lora_files(path))), strength))
+        return AdapterFiles(tuple(loras), **self.checkpoint.find_networks(job, self._index))
 
     def check(self, job: RequestFields) -> None:
         """Raise what running the job would, reading each file once."""
@@ -132,7 +141,7 @@ class AdapterReader:
             if network:
                 self._check_once(role, network, partial(self.checkpoint.read_network, role))
 
-    def _check_once(self, role: str, file: Stamp, read: Callable[[Path], object]) -> None:
+    def _check_once(self, role: str, file: Stamped, read: Callable[[Path], object]) -> None:
         if (role, file) not in self._checked:
             read(file.path)
             self._checked.add((role, file))
@@ -157,7 +166,9 @@ class CheckpointIndex:
             return self._files
         require_choice(Message("the checkpoint"), name, self.names())
         path = self._index.checkpoints()[str(name)]
-        return locate(path, fetch=False) if path.is_dir() else locate(self._files.root, path, fetch=False)
+        if path.is_dir():
+            return locate(path, fetch=False)
+        return locate(self._files.root, path, fetch=False, dit_only=self._files.dit_only)
 
     def name_of(self, model: str) -> str | None:
         """Return the checkpoint whose pictures record this `ModelFiles.name`."""

@@ -1,58 +1,51 @@
 """The identity of what made a picture, which is a digest for each part and each adapter, and finding those files again.
 
-Pictures and batches record all of it, as `contents`. Calibrations and tuned presets record the DiT's part, and verdicts
-are stored under the parts that they judged. The file index has the places. Older records have digests of format 1.
+Pictures and batches record all of it, as `contents`, and verdicts are stored under the parts that they judged. The
+file index has the places. A digest is of every byte of its files. Older records have those of `older_digests`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from hydit.errors import InputError
-from hydit.host.file_index import cached_digest, places_of, recall, remember, remember_places
+from hydit.host.file_index import places_of, recall, remember, remember_places
 from hydit.host.files import home
-from hydit.host.records import digest_of
+from hydit.host.hashing import content_digest
+from hydit.host.records import digest_of, read_json
+from hydit.models import older_digests
 from hydit.models.adapters import AdapterFiles, AdapterIndex, CheckpointIndex
 from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Difference, Identity, Recipe, format_of
-from hydit.weights.checkpoint import dit_digest, read_checkpoint, read_file, read_state
-from hydit.weights.digests import file_digest, format_1_file_digest, tensor_digest
-from hydit.weights.layout import TOKENIZER_SETTINGS, shards
+from hydit.weights.layout import MODEL_INDEX, read_header, shards
 from hydit.weights.lora import lora_files, recorded_path
-
-_WEIGHT_SUFFIXES = (".safetensors", ".bin")
-_UNREAD_BY_ENCODERS = ("decoder.", "lm_head.")  # They can be most of a T5's file.
 
 
 def model_identity(files: ModelFiles, scales: str | Path | None = None, version: int = IDENTITY_FORMAT) -> Identity:
     """Return the identity of all that every picture of a pipeline depends on. `scales` is a calibration file."""
-    layout = files.layout
-    others = layout.files(files.root, files.load_key, with_dit=False)
-    identity: Identity
-    if version == 1:
-        identity = {"dit": _format_1(shards(files.dit)), "encoders_and_vae": _format_1(others, stride=2**24)}
-    else:
-        vae = [path for path in others if path.parent == files.vae]
-        encoders = [path for path in others if path not in vae]
-        for folder in layout.tokenizers:
-            encoders += filter(Path.is_file, (files.root / folder / name for name in TOKENIZER_SETTINGS))
-        defaults = files.defaults
-        choices = (defaults.steps, defaults.guidance, defaults.sampler, defaults.negative, defaults.sizes)
-        identity = {
-            "format": IDENTITY_FORMAT,
-            "dit": dit_digest(read_checkpoint(files.dit, files.load_key)),
-            "text_encoders": _component_digest(encoders, unread=_UNREAD_BY_ENCODERS),
-            "vae": _component_digest(vae),
-            "configs": digest_of(dict(files.family.schedule_of(files)), choices),
-        }
-    if scales and Path(scales).is_file():
-        identity["scales"] = _whole_digest([Path(scales)])
-    return identity
+    calibration = [Path(scales)] if scales and Path(scales).is_file() else []
+    if version < IDENTITY_FORMAT:
+        return older_digests.model_identity(files, calibration, version)
+    parts = files.parts()
+    is_training_checkpoint = not read_header(files.dit).tensor_names
+    state = files.read_checkpoint().load_key if is_training_checkpoint else None
+    identity = {
+        "format": IDENTITY_FORMAT,
+        "dit": digest_of(content_digest(shards(files.dit)), state),
+        "text_encoders": content_digest(parts.text_encoders),
+        "vae": content_digest(parts.vae),
+        "configs": digest_of(older_digests.configs_digest(files), _pipeline_settings(files)),
+    }
+    return identity | ({"scales": content_digest(calibration)} if calibration else {})
+
+
+def _pipeline_settings(files: ModelFiles) -> dict[str, Any]:
+    """Return what a family may read in model_index.json, such as which of the encoder's layers to take."""
+    index = files.root / MODEL_INDEX
+    settings = read_json(index) if MODEL_INDEX in files.layout.required else {}
+    return {name: value for name, value in settings.items() if not name.startswith("_")}
 
 
 def adapter_identity(found: AdapterFiles, version: int = IDENTITY_FORMAT) -> Identity:
@@ -68,40 +61,20 @@ def adapter_identity(found: AdapterFiles, version: int = IDENTITY_FORMAT) -> Ide
 
 
 def lora_digest(path: Path, version: int = IDENTITY_FORMAT) -> str:
-    return (_format_1 if version == 1 else _whole_digest)(lora_files(path))
-
-
-def _whole_digest(paths: Sequence[Path]) -> str:
-    """Return the digest of files whose headers matter as much as their tensors, as a LoRA's do."""
-    return cached_digest("whole", paths, partial(file_digest, *paths))
-
-
-def _format_1(paths: Sequence[Path], **options: Any) -> str:
-    return cached_digest(f"format 1 {options}", paths, partial(format_1_file_digest, *paths, **options))
+    if version < IDENTITY_FORMAT:
+        return older_digests.lora_digest(lora_files(path), version)
+    return content_digest(lora_files(path))
 
 
 def _networks_digest(networks: Sequence[Path], version: int) -> str:
-    paths = [shard for network in networks for shard in shards(network)]
-    if version == 1:
-        return _format_1(paths)
-    return cached_digest("networks", paths, lambda: digest_of([tensor_digest(read_state(path)) for path in networks]))
-
-
-def _component_digest(paths: Sequence[Path], unread: tuple[str, ...] = ()) -> str:
-    """Configs and vocabularies count whole, and weights by their tensors."""
-
-    def digest(path: Path) -> str:
-        if path.suffix not in _WEIGHT_SUFFIXES:
-            return file_digest(path)
-        state = {name: value for name, value in read_file(path).items() if isinstance(value, Tensor)}
-        return tensor_digest({name: tensor for name, tensor in state.items() if not name.startswith(unread)})
-
-    return cached_digest("component", paths, lambda: digest_of(list(map(digest, paths))))
+    if version < IDENTITY_FORMAT:
+        return older_digests.networks_digest(networks, version)
+    return content_digest(shard for network in networks for shard in shards(network))
 
 
 def remember_model(files: ModelFiles, identity: Identity, scales: str | Path | None) -> None:
     """Note where a model lies, under its DiT's digest and under its name."""
-    place = [str(files.root.absolute()), None if files.own_dit else str(files.dit.absolute()), files.load_key]
+    place = [str(files.root), None if files.own_dit else str(files.dit), files.load_key]
     remember(f"model {identity['dit']}", place)
     remember(f"model {files.name}", place)
     remember_places(identity, {"scales": scales})
@@ -134,8 +107,9 @@ def _candidates(recipe: Recipe) -> Iterator[ModelFiles]:
     """Those that this hydit has used come first, and then those that have the picture's name for its model."""
     then = recipe.setup
     for root, dit, load_key in recall(f"model {then.identity.get('dit')}") + recall(f"model {then.model}"):
-        with suppress(InputError):
-            yield locate(root, dit, load_key, fetch=False)
+        for dit_only in (False, True) if dit else (False,):
+            with suppress(InputError):
+                yield locate(root, dit, load_key, fetch=False, dit_only=dit_only)
     in_this_folder = Path(Path(then.model.partition("/")[0]).name)
     for root in (home(), DEMO_ROOT, in_this_folder):
         with suppress(InputError):

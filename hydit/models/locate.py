@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hydit.errors import InputError, require_choice
 from hydit.families import every_family, family_named, family_of_folder, family_of_tensors
 from hydit.families.protocol import Family
-from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, stamp, user_path
+from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, user_path
 from hydit.host.records import digest_of
 from hydit.messages import Message
 from hydit.request.features import Defaults
@@ -21,15 +21,19 @@ from hydit.request.settings import FlowSchedule, Schedule
 from hydit.weights.configs import Card, SchedulerConfig
 from hydit.weights.download import NotDownloadedError, download, folder_for
 from hydit.weights.layout import (
+    CARD,
     DIFFUSERS_DIT,
     LOAD_KEYS,
+    MODEL_INDEX,
     SCHEDULER,
     Layout,
+    config_of,
     find_dit,
     first_file,
     is_gguf,
     is_safetensors,
     layout_of,
+    network_files,
     require_not_dangling,
     require_whole,
     tensor_names,
@@ -63,18 +67,32 @@ def _checked(flag: str, name: str | Path | None) -> Path | None:
 
 
 class ComponentFiles(NamedTuple):
-    text_encoder: Path | None = None
-    vae: Path | None = None
+    """The user's files that take the place of a model's text encoders and VAE."""
+
+    text_encoder: Path | None
+    vae: Path | None
+    packed: Mapping[str, Path]
+    """For the folder of each component that the DiT's own file holds, that file."""
 
     @classmethod
-    def of(cls, text_encoder: str | Path | None, vae: str | Path | None) -> "ComponentFiles":
-        return cls(_checked("--text-encoder-weight", text_encoder), _checked("--vae-weight", vae))
+    def of(cls, text_encoder: str | Path | None, vae: str | Path | None, dit: Path | None) -> "ComponentFiles":
+        packed = dict.fromkeys(family_of_tensors(tensor_names(dit), dit).packed_in(dit), dit) if dit else {}
+        return cls(_checked("--text-encoder-weight", text_encoder), _checked("--vae-weight", vae), packed)
 
     def _by_folder(self, layout: Layout) -> dict[str, Path]:
         if self.text_encoder and len(layout.encoders) > 1:
             raise InputError("this model has two text encoders, so it takes no --text-encoder-weight; drop that")
+        if self.packed and not layout.is_diffusers:
+            raise InputError(
+                "{path} holds more than a DiT; give it as --model-root, or give --dit-only to leave the rest unread",
+                path=next(iter(self.packed.values())),
+            )
         files = {layout.encoders[0]: self.text_encoder, layout.vae: self.vae}
-        return {folder: file for folder, file in files.items() if file}
+        return {**self.packed, **{folder: file for folder, file in files.items() if file}}
+
+    def require_of(self, family: Family) -> None:
+        for folder, file in self._by_folder(family.layouts[0]).items():
+            family.require_component(folder, file)
 
     def spared(self, layout: Layout) -> Layout:
         """Return the layout without the weights that these files take the place of."""
@@ -83,14 +101,14 @@ class ComponentFiles(NamedTuple):
     def linked_root(self, root: Path, layout: Layout) -> Path:
         """Return a folder that is like `root`, with these files in it."""
         files = self._by_folder(layout)
-        if not files:
+        if all((root / layout.weight_choices(folder)[0]).resolve() == file.resolve() for folder, file in files.items()):
             return root
         if not layout.is_diffusers:
             raise InputError(
                 "--vae-weight needs a model in diffusers' layout, and {root} is not; give another", root=root
             )
         root = root.resolve()
-        linked = home() / LINKED_MODELS / digest_of(root, [*files], [*map(stamp, files.values())]) / root.name
+        linked = home() / LINKED_MODELS / digest_of(root, files) / root.name
         targets = {entry.name: entry for entry in root.glob("[!.]*") if entry.name not in files}
         for folder, file in files.items():
             targets[f"{folder}/config.json"] = root / folder / "config.json"
@@ -119,8 +137,19 @@ def _require_family(dit: Path, found: Family, root: object, family: Family) -> N
         )
 
 
+class ModelParts(NamedTuple):
+    """Every file that is read for a model. These decide its digests, and when it is loaded again."""
+
+    dit: list[Path]
+    text_encoders: list[Path]
+    vae: list[Path]
+    configs: list[Path]
+
+
 @dataclass(frozen=True)
 class ModelFiles:
+    """Its paths are absolute, so that they mean the same after the working folder has changed."""
+
     family: Family
     root: Path
     layout: Layout
@@ -129,6 +158,28 @@ class ModelFiles:
     own_dit: bool
     """False when the DiT comes from elsewhere, so that the folder's steps and schedule do not describe it."""
     card: Card
+    dit_only: bool = False
+    """Whether any text encoders and VAE in the DiT's file are left unread."""
+
+    def parts(self) -> ModelParts:
+        others = self.layout.files(self.root, self.load_key, with_dit=False)
+        vae = [path for path in others if path.parent == self.vae]
+        encoders = [path for path in others if path not in vae] + self.layout.tokenizer_settings(self.root)
+        folders = dict.fromkeys([self.root, self._folder_of_dit or self.root])
+        configs = [folder / name for folder in folders for name in (MODEL_INDEX, SCHEDULER, CARD)]
+        return ModelParts(network_files(self.dit), encoders, vae, list(filter(Path.is_file, configs)))
+
+    def located_again(self) -> "ModelFiles":
+        """Return the model as its files are now. Its root already has links to any components that lie elsewhere."""
+        dit = None if self.own_dit else self.dit
+        return replace(locate(self.root, dit, self.load_key, fetch=False, dit_only=True), dit_only=self.dit_only)
+
+    @property
+    def _folder_of_dit(self) -> Path | None:
+        """The model that the DiT belongs to. A lone file has none."""
+        if self.own_dit:
+            return self.root
+        return self.dit.parent.parent if self.dit.parent.name == DIFFUSERS_DIT else None
 
     @property
     def vae(self) -> Path:
@@ -139,6 +190,9 @@ class ModelFiles:
 
         checkpoint = read_checkpoint(self.dit, self.load_key, self.family)
         _require_family(self.dit, checkpoint.family, self.root, self.family)
+        usual_config = self.root / DIFFUSERS_DIT / "config.json"
+        if not config_of(self.dit) and usual_config.is_file():
+            checkpoint.require_blocks(usual_config, self.dit)
         return checkpoint
 
     def schedule(self, checkpoint: "Checkpoint", overrides: Mapping[str, Any]) -> Schedule | FlowSchedule:
@@ -157,12 +211,10 @@ class ModelFiles:
     @property
     def scheduler_config(self) -> SchedulerConfig:
         """The config of the folder which the DiT belongs to. It is empty if there is none."""
-        folder = self.root if self.own_dit else self.dit.parent.parent
-        is_its_own = self.own_dit or self.dit.parent.name == DIFFUSERS_DIT
-        path = folder / SCHEDULER
-        if not (is_its_own and path.is_file()):
+        folder = self._folder_of_dit
+        if not (folder and (folder / SCHEDULER).is_file()):
             return SchedulerConfig()
-        return SchedulerConfig.read(path, self.family.is_flow_matching)
+        return SchedulerConfig.read(folder / SCHEDULER, self.family.is_flow_matching)
 
     @property
     def defaults(self) -> Defaults:
@@ -227,20 +279,22 @@ def locate(
     before_download: Callable[[Family], None] | None = None,
     text_encoder_weight: str | Path | None = None,
     vae_weight: str | Path | None = None,
+    dit_only: bool = False,
 ) -> ModelFiles:
     """Return a model's files. It connects only if `fetch` is set and a hub model is not yet whole on disk."""
     if load_key is not None:
         require_choice("--load-key", load_key, LOAD_KEYS)
-    dit = locate_dit(dit_weight, load_key) if dit_weight else None
-    components = ComponentFiles.of(text_encoder_weight, vae_weight)
+    dit = locate_dit(dit_weight, load_key).absolute() if dit_weight else None
+    components = ComponentFiles.of(text_encoder_weight, vae_weight, None if dit_only else dit)
     root, repository = _folder_and_repository(model_root, fetch)
 
-    def require_dit_of(family: Family) -> None:
+    def require_parts_of(family: Family) -> None:
         if dit:
             _require_family(dit, family_of_tensors(tensor_names(dit), dit, family), repository or root, family)
+        components.require_of(family)
 
     def check(family: Family) -> None:
-        require_dit_of(family)
+        require_parts_of(family)
         if before_download:
             before_download(family)
 
@@ -255,12 +309,13 @@ def locate(
             repository=repository,
         )
 
-    require_dit_of(family_of_folder(root))
+    require_parts_of(family_of_folder(root))
     if not components.spared(layout).missing(root, load_key, with_dit=not dit):
         root = components.linked_root(root, layout)
+    root = root.absolute()
     choices = layout.dit_choices(load_key)
     chosen = dit or first_file(root, choices) or root / choices[0]
-    files = ModelFiles(family_of_folder(root), root, layout, chosen, load_key, dit is None, Card.read(root))
+    files = ModelFiles(family_of_folder(root), root, layout, chosen, load_key, dit is None, Card.read(root), dit_only)
     missing = components.spared(layout).missing(root, load_key, with_dit=not dit)
     for path in missing:
         require_not_dangling(path)
@@ -281,4 +336,5 @@ def locate(
                 load_key=load_key,
                 root=root,
             )
+    files.family.require_release(files)
     return files

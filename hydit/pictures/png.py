@@ -17,7 +17,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo, putchunk
 
 from hydit.errors import InputError, NewerFormatError
-from hydit.host.files import staged, write_atomically
+from hydit.host.files import staged, user_path, write_atomically
 from hydit.host.records import require_format
 from hydit.messages import Message
 from hydit.pictures.metadata import QUALITY, encode_lossy, parameters_text, xmp_record
@@ -58,7 +58,7 @@ class Picture:
 
     def write(self, path: str | Path) -> None:
         """Write the picture to `path`, in the format that its suffix says, in the place of any file there."""
-        write_atomically(Path(path), self.encode(kind_of(Path(path))))
+        write_atomically(user_path(path), self.encode(kind_of(Path(path))))
 
     def _notice(self) -> str:
         return f"Machine generated with {self.settings.get('family', 'hydit')}."
@@ -83,7 +83,7 @@ class Picture:
 
     def save(self, folder: str | Path) -> Path:
         """Write `N.png`, counting on from the largest number in `folder`, and return its path. Writers may share it."""
-        return NumberedFolder(Path(folder)).add(self.png())
+        return NumberedFolder(user_path(folder)).add(self.png())
 
 
 def numbered_name(path: Path, number: int) -> Path:

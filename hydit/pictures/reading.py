@@ -183,12 +183,20 @@ def read_to_edit(source: PictureSource) -> Image.Image:
         return to_srgb(_decode(source, full_size=False))
 
 
-def read_control(source: PictureSource, is_depth: bool) -> Image.Image:
-    """Return a ControlNet's picture as opaque sRGB on black, with the whole range of levels."""
+def read_to_enlarge(source: PictureSource) -> Image.Image:
+    """Return a picture in sRGB. It has an alpha channel only if some of it is transparent."""
+    with _faults_of(source, Message("the image")):
+        image = to_srgb(_decode(source, full_size=False))
+    is_opaque = image.mode == "RGB" or image.getchannel("A").getextrema()[0] == 255
+    return flattened(image) if is_opaque else image
+
+
+def read_control(source: PictureSource, is_depth: bool, adjusts_levels: bool = True) -> Image.Image:
+    """Return a ControlNet's picture as opaque sRGB on black. `adjusts_levels` gives it their whole range."""
     with _faults_of(source, Message("the control image")):
-        image = flattened(_decode(source, full_size=False, stretch=is_depth), "black")
+        image = flattened(_decode(source, full_size=False, stretch=is_depth and adjusts_levels), "black")
     is_zeros_and_ones = not any(any(band.histogram()[2:]) for band in image.split())  # As NumPy saves an edge map.
-    return image.point(lambda level: 255 * min(level, 1)) if is_zeros_and_ones else image
+    return image.point(lambda level: 255 * min(level, 1)) if is_zeros_and_ones and adjusts_levels else image
 
 
 def read_to_keep(source: PictureSource, full_size: bool) -> Image.Image:
@@ -202,23 +210,30 @@ def read_to_keep(source: PictureSource, full_size: bool) -> Image.Image:
 
 
 def read_for_inpainting(
-    source: PictureSource, mask_source: PictureSource, full_size: bool
+    source: PictureSource, mask_source: PictureSource, full_size: bool, adjusts_levels: bool = True
 ) -> tuple[Image.Image, Image.Image]:
     """Return the picture and its mask."""
     image = read_to_keep(source, full_size)
-    mask = read_mask(mask_source, image, full_size)
+    mask = read_mask(mask_source, image, full_size, adjusts_levels)
     if image.mode == "RGBA":
         holes = ImageOps.invert(image.getchannel("A"))
-        is_the_mask = _without_specks(holes).tobytes() == mask.tobytes()  # As ComfyUI's editor saves it.
+        is_the_mask = mask.tobytes() in (
+            holes.tobytes(),
+            _without_specks(holes).tobytes(),
+        )  # As ComfyUI's editor saves it.
         if is_the_mask or not holes.getbbox():
             image = image.convert("RGB")
     return image, mask
 
 
-def read_mask(source: PictureSource, image: Image.Image, full_size: bool = True) -> Image.Image:
+def read_mask(
+    source: PictureSource, image: Image.Image, full_size: bool = True, adjusts_levels: bool = True
+) -> Image.Image:
     """Grey, in the size of `image`, and white where it is repainted."""
     with _faults_of(source, Message("the mask")):
-        mask = _without_specks(_brightened(_repainted(_decode(source, full_size))))
+        mask = _repainted(_decode(source, full_size))
+    if adjusts_levels:
+        mask = _without_specks(_brightened(mask))
     if not mask.getbbox():
         raise InputError("the mask is all black, so nothing would change; make it white where the picture should")
     stretch = mask.width * image.height / (mask.height * image.width)

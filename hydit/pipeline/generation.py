@@ -20,14 +20,16 @@ from hydit.errors import WeightsOverflowError
 from hydit.host.devices import describe, device_guard, synchronize
 from hydit.host.files import writing_behind
 from hydit.host.installation import __version__
+from hydit.pictures.colour import flattened
 from hydit.pictures.png import Picture
-from hydit.pipeline.image_input import Refinement, encode_init_image, finished, paste_back
+from hydit.pipeline.image_input import Refinement, encode_init_image, finished, paste_back, settled_alpha
 from hydit.pipeline.loaded_model import LoadedModel, ModelConfig
 from hydit.request.request import Job
-from hydit.request.sizes import TILE, Size
+from hydit.request.sizes import Size, exceeds_tile
 from hydit.sampling.loop import GuidedDenoiser, InitImage, LatentPreviewer, Preview, Progress, TiledDenoiser, denoise
 from hydit.sampling.schedule import RunNoise, sampler_for
 from hydit.sampling.step_kinds import step_kinds
+from hydit.stages.stage import Conditioning, DiT, Runner
 
 OnPhase = Callable[[str], object]
 """Is told the name of each phase as it begins."""
@@ -71,7 +73,9 @@ def run_job(
         images = [finished(job, *stages) for stages in zip(refined, drafts, images, strict=True)]
 
     contents = {**config.identity, **adapters, **model.adapters.identity, **job.picture_digests()}
-    tiled = _decodes_in_tiles(model, refinement.size if refinement else job.size)
+    tiled = config.low_vram and job.depends_on_tiling(job.size)
+    if job.background == "opaque":
+        images = [flattened(image) if image.mode == "RGBA" else image for image in images]
     pictures = []
     for image, single in zip(images, job.singles(), strict=True):
         pictures.append(Picture(image, _record(model, single, contents, tiled)))
@@ -79,7 +83,7 @@ def run_job(
 
 
 def _decodes_in_tiles(model: LoadedModel, size: Size) -> bool:
-    return model.config.low_vram and size[0] * size[1] > TILE**2
+    return model.config.low_vram and exceeds_tile(size)
 
 
 def _run_pass(
@@ -103,7 +107,7 @@ def _run_pass(
         latents = sample(guided)
         del guided  # The decoder can use its memory.
     with phase("decode"), backend_failures(model.backend.name):
-        return latents, model.vae.images(latents, decoder)
+        return latents, [settled_alpha(image, job.background, tiled) for image in model.vae.images(latents, decoder)]
 
 
 def _refine(
@@ -124,9 +128,9 @@ def _refine(
     return denoise(predict, sampler, step_kinds(job, sampler), noise, progress, init, previewer)
 
 
-@torch.no_grad()
-def check_stages(model: LoadedModel, job: Job) -> Finding:
-    """Make the check that precedes a first picture, whatever verdict is stored, and say how near it came to failing."""
+@contextmanager
+def bound_stages(model: LoadedModel, job: Job) -> Iterator[tuple[DiT, Runner, tuple[int, ...], Conditioning]]:
+    """Yield the job's DiT, its backend's runner, the shape of latents that this is bound to, and the conditioning."""
     device = model.config.device
     with device_guard(device), side_stream() if device.type == "cuda" else nullcontext():
         model.use_adapters(job)
@@ -134,8 +138,15 @@ def check_stages(model: LoadedModel, job: Job) -> Finding:
         shape = _batch_shape(model, job, 2 if job.guided else 1)
         conditioning = guided_denoiser(model, job).conditioning
         run = model.denoiser.last_backend.runner(dit, shape[0], dit.row_count(dit.token_count(shape), conditioning))
+        yield dit, run, shape, conditioning
+
+
+@torch.no_grad()
+def check_stages(model: LoadedModel, job: Job) -> Finding:
+    """Make the check that precedes a first picture, whatever verdict is stored, and say how near it came to failing."""
+    with bound_stages(model, job) as bound:
         try:
-            return compare_stages(dit, run, shape, conditioning)
+            return compare_stages(*bound)
         except WeightsOverflowError as error:
             return Finding(False, str(error))
 

@@ -13,18 +13,9 @@ from hydit.components.vae import FullVae
 from hydit.pictures.colour import flattened, in_colours_of
 from hydit.pictures.fitting import extended, fitted, softened
 from hydit.request.features import Defaults
-from hydit.request.request import Job, canvas_size
+from hydit.request.request import Job
 from hydit.request.sizes import MAX_SIDE, Size
 from hydit.sampling.loop import InitImage
-
-SOFT_EDGE = 1 / 128  # Of the picture's longer side.
-
-
-def _soft_edge(job: Job) -> int:
-    """Return its width in the pixels of the picture that comes back, before any enlargement."""
-    if job.soft_edge is not None:
-        return job.soft_edge
-    return 0 if job.edit else round(SOFT_EDGE * max(job.size if job.size_asked else canvas_size(job)))
 
 
 def _canvas(job: Job) -> tuple[Image.Image, Image.Image | None]:
@@ -58,7 +49,7 @@ def paste_back(job: Job, generated: Image.Image) -> Image.Image:
         return generated
     image, mask = _pictures(job) if job.size_asked else _canvas(job)
     assert mask is not None
-    edge = _soft_edge(job)
+    edge = job.edge_width
     box = mask.getbbox()
     result = image.copy()
     if box:  # Only that part is scaled up, since the whole may be very large.
@@ -93,7 +84,9 @@ class Refinement(NamedTuple):
         scale = max(1.0, *(own / final for own, final in zip(job.size, job.final_size, strict=True)))
         height, width = (defaults.step * round(scale * side / defaults.step) for side in job.final_size)
         is_whole = not (low_vram or defaults.is_far((height, width)) or max(height, width) > MAX_SIDE)
-        from_text = replace(job, image=None, mask=None, outpaint=None, edit=(), control=None, hires=None)
+        from_text = replace(job, image=None, mask=None, outpaint=None, control=None, hires=None)
+        if job.edit and not is_whole:  # A tile matches no picture to edit, and without those an instruction misleads.
+            from_text = replace(from_text, edit=(), prompt="")
         tile = (height, width) if is_whole else job.size
         second = replace(from_text, size=tile, strength=job.hires_strength, cache_interval=1, evaluations=None)
         draft_height = job.final_size[0] / (job.hires or 1)
@@ -119,7 +112,28 @@ def _with_colours_of(draft: Image.Image, refined: Image.Image) -> Image.Image:
 
 def finished(job: Job, refined: Image.Image, enlarged: Image.Image, draft: Image.Image) -> Image.Image:
     """Return a refined picture in the job's final size, with the colours and the transparency of its draft."""
-    picture = _with_colours_of(enlarged, flattened(refined)).resize(job.final_size[::-1], Image.Resampling.LANCZOS)
-    if draft.mode == "RGBA":
-        picture.putalpha(draft.getchannel("A").resize(picture.size, Image.Resampling.LANCZOS))
-    return picture
+    import cv2
+
+    picture = _with_colours_of(enlarged, flattened(refined))
+    if draft.mode != "RGBA":
+        return picture.resize(job.final_size[::-1], Image.Resampling.LANCZOS)
+    # The model saw the draft on white. So only what it added goes onto the draft's own colours.
+    detail = np.asarray(picture, np.int16) - np.asarray(enlarged)
+    detail = cv2.resize(detail, job.final_size[::-1], interpolation=cv2.INTER_LANCZOS4)
+    pixels = np.array(fitted(draft, job.final_size, job.fit if job.only_enlarges else "resize"))
+    pixels[..., :3] = (pixels[..., :3] + detail).clip(0, 255)
+    return Image.fromarray(pixels)
+
+
+MEANT_ALPHA = 224
+MEANT_ALPHA_IN_TILES = 176
+"""Qwen-Image 2.1's VAE lets an opaque picture's alpha fall to 252, and where small tiles meet, to 181."""
+STRAY_SHARE = 0.001
+
+
+def settled_alpha(image: Image.Image, background: str, tiled: bool) -> Image.Image:
+    """Return a decoded picture without its alpha channel, unless the model meant some of it to be transparent."""
+    if image.mode == "RGB" or background == "transparent":
+        return image
+    meant = sum(image.getchannel("A").histogram()[: MEANT_ALPHA_IN_TILES if tiled else MEANT_ALPHA])
+    return image if meant > STRAY_SHARE * image.width * image.height else image.convert("RGB")

@@ -1,12 +1,12 @@
 """What a pipeline will load, all that it then keeps on its device, and what of that passes to the next model."""
 
-import logging
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,9 +19,10 @@ from hydit.components.precision import resolve_precision, working_dtype
 from hydit.components.vae import FullVae, VaeDecoder
 from hydit.families.protocol import Conditioner
 from hydit.host.devices import synchronize
-from hydit.host.files import Stamp, stamp
+from hydit.host.hashing import hashing
 from hydit.host.imports import beside_imports, import_classes, is_command_starting
 from hydit.host.private_torch import triton_key_function
+from hydit.host.stamps import Stamp, require_unchanged, stamps
 from hydit.models.adapters import AdapterFiles, AdapterReader
 from hydit.models.identity import adapter_identity, model_identity, remember_adapters
 from hydit.models.locate import ModelFiles
@@ -34,7 +35,23 @@ from hydit.weights.lora import by_weight
 from hydit.weights.naming import DIT
 from hydit.weights.scales import Scales, stored_scales
 
-log = logging.getLogger(__name__)
+
+class ModelStamps(NamedTuple):
+    dit: tuple[Stamp, ...]
+    """These include that of a calibration file which the settings name."""
+    components: tuple[Stamp, ...]
+    """Those of the text encoders and the VAE."""
+    configs: tuple[Stamp, ...]
+
+    @classmethod
+    def of(cls, files: ModelFiles, settings: Settings) -> "ModelStamps":
+        parts = files.parts()
+        calibration = [Path(settings.scales)] if settings.scales else []
+        return cls(stamps(parts.dit + calibration), stamps(parts.text_encoders + parts.vae), stamps(parts.configs))
+
+    @property
+    def all(self) -> tuple[Stamp, ...]:
+        return self.dit + self.components + self.configs
 
 
 @dataclass(frozen=True)
@@ -50,9 +67,7 @@ class ModelConfig:
     schedule: Schedule | FlowSchedule
     schedule_overrides: Mapping[str, Any]
     defaults: Defaults
-    dit_stamp: Stamp
-    component_stamps: tuple[Stamp, ...]
-    identity: Identity
+    stamps: "ModelStamps"
 
     @classmethod
     def resolve(
@@ -63,6 +78,7 @@ class ModelConfig:
         precision = resolve_precision(settings, device, features)
         require_room(precision, card_bytes(device), features)
         require_runnable(settings.mode, device)
+        before_reading = ModelStamps.of(files, settings)
         checkpoint = files.read_checkpoint()
         return cls(
             files=files,
@@ -75,10 +91,26 @@ class ModelConfig:
             schedule=files.schedule(checkpoint, schedule),
             schedule_overrides=schedule,
             defaults=files.defaults,
-            dit_stamp=stamp(files.dit),
-            component_stamps=tuple(map(stamp, files.layout.files(files.root, files.load_key, with_dit=False))),
-            identity=model_identity(files, settings.scales),
+            stamps=before_reading,
         )
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The digests of the files as they were stamped. Loading computes them, beside its other work."""
+        identity = model_identity(self.files, self.settings.scales)
+        require_unchanged(self.stamps.all)
+        return identity
+
+    @cached_property
+    def is_tuned_for_other_weights(self) -> bool:
+        """A preset knows its DiT by a digest of format 2, or of format 1."""
+        known_as = (model_identity(self.files, version=version)["dit"] for version in (2, 1))
+        return self.preset.dit_digest is not None and self.preset.dit_digest not in known_as
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a file has changed or come since. One that has only gone leaves what is loaded as it is."""
+        return not set(ModelStamps.of(self.files, self.settings).all) <= set(self.stamps.all)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -95,17 +127,11 @@ class ModelConfig:
     @property
     def encoders_key(self) -> Hashable:
         """This key serves for the VAE too."""
-        return (
-            self.component_stamps,
-            self.identity["text_encoders"],
-            self.checkpoint.text_sizes,
-            self.dtype,
-            self.low_vram,
-        )
+        return self.stamps.components, self.checkpoint.text_sizes, self.dtype, self.low_vram
 
     @property
     def weights_key(self) -> Hashable:
-        return self.encoders_key, self.dit_stamp, self.files.load_key, self.precision, self.settings.scales
+        return self.encoders_key, self.stamps.dit, self.checkpoint.load_key, self.precision
 
     @property
     def backend_key(self) -> Hashable:
@@ -128,11 +154,16 @@ class ActiveAdapters:
 
     def use(self, job: Job) -> None:
         wanted = self.reader.find(job)
+        with hashing(file.path for file in wanted.stamps):
+            self._load(wanted)
+        self.identity = adapter_identity(wanted)
+        require_unchanged(wanted.stamps)
+        remember_adapters(wanted, self.identity)
+
+    def _load(self, wanted: AdapterFiles) -> None:
         checkpoint = self.reader.checkpoint
         controlnet = wanted.controlnet and wanted.controlnet.path
         ip_adapter = wanted.ip_adapter and wanted.ip_adapter.path
-        self.identity = adapter_identity(wanted)
-        remember_adapters(wanted, self.identity)
         to_merge = AdapterFiles(wanted.loras, ip_adapter=wanted.ip_adapter)
         if self._merged != to_merge:
             self._merged = None  # So that a failure half way is mended by the next job.
@@ -201,13 +232,12 @@ class LoadedModel:
             job.control and job.control.weights,
             job.reference and job.reference.scale,
         )
-        self.adapters.loaded.context = (self.config.identity["text_encoders"], self.adapters.identity, strengths)
+        model = [self.config.identity[part] for part in ("dit", "text_encoders")]
+        self.adapters.loaded.context = (*model, self.adapters.identity, strengths)
 
     def _load_dit(self, loaded: LoadedDiT | None) -> ActiveAdapters:
         config = self.config
         files = config.files
-        if not files.own_dit and (unused := files.family.packed_in(files.dit)):
-            log.info("%s also holds %s, which --dit-weight does not read.", files.dit.name, ", ".join(unused))
         self.conditioner.change({})  # It may still hold the last model's LoRAs.
         if loaded is None:
 

@@ -19,6 +19,7 @@ from hydit.components.memory import card_bytes
 from hydit.errors import InputError
 from hydit.host.devices import describe, device_guard, enough_memory, resolve_device, synchronize
 from hydit.host.file_index import remember_places
+from hydit.host.hashing import hashing
 from hydit.messages import Message, warn
 from hydit.models.adapters import AdapterIndex
 from hydit.models.identity import changed_loras, remember_model
@@ -46,6 +47,7 @@ class Pipeline:
         dit_weight: str | Path | None = None,
         text_encoder_weight: str | Path | None = None,
         vae_weight: str | Path | None = None,
+        dit_only: bool = False,
         load_key: str | None = None,
         schedule: Mapping[str, Any] | None = None,
         **settings: Any,
@@ -55,9 +57,10 @@ class Pipeline:
         Args:
             model_root: A model's folder, ComfyUI's single file, a hub id, or a release's name such as "z-image-turbo".
             demo: Load the small model in the package instead.
-            dit_weight: A DiT's file, to run with the text encoders and the VAE of `model_root`.
+            dit_weight: A DiT's file. The text encoders and the VAE that it lacks are those of `model_root`.
             text_encoder_weight: A file to take the text encoder's weights from, as ComfyUI keeps them.
             vae_weight: A file to take the VAE's weights from.
+            dit_only: Leave unread any text encoders and VAE that `dit_weight` holds.
             load_key: Which of a training checkpoint's DiTs to take.
             schedule: Fields of `Schedule` or `FlowSchedule` that override those of the model's own.
             **settings: Fields of `Settings`, such as `mode`, `precision` and `preset`.
@@ -76,6 +79,7 @@ class Pipeline:
             before_download=start,
             text_encoder_weight=text_encoder_weight,
             vae_weight=vae_weight,
+            dit_only=dit_only,
         )
         self.config = ModelConfig.resolve(files, chosen, self.device, schedule or {})
         if self.config.low_vram and chosen.low_vram is None:
@@ -106,6 +110,8 @@ class Pipeline:
     ) -> Result:
         """Make a request's pictures. An exception in a callback stops the run, and leaves the pipeline usable.
 
+        If one of the model's files has changed, it is loaded again first.
+
         Args:
             request: What to draw.
             progress: Is called with the steps done and their total.
@@ -116,6 +122,8 @@ class Pipeline:
             The pictures with their settings, the final latents, and the seconds that each phase took.
         """
         with self._lock:
+            if self.config.is_outdated:
+                self.switch(self.config.files.located_again())
             job = self.resolve(request)
             self._warn_about(job)
             with self._on_device(f"{job.images} of {job.size[0]}x{job.size[1]}"):
@@ -139,9 +147,11 @@ class Pipeline:
     ) -> None:
         """Change to another checkpoint, keeping the engines.
 
-        The arguments are those of the constructor. With no `model_root`, the text encoders and the VAE stay too.
+        The arguments are those of the constructor. With no `model_root`, the text encoders and the VAE stay too,
+        unless the new file holds its own.
         """
-        self.switch(locate(model_root or self.config.files.root, dit_weight, load_key))
+        files = self.config.files
+        self.switch(locate(model_root or files.root, dit_weight, load_key, dit_only=files.dit_only))
 
     def switch(self, files: ModelFiles | None = None, **settings: Any) -> None:
         """Change any of the constructor's `settings`, or the model's `files`, loading only what differs.
@@ -181,13 +191,14 @@ class Pipeline:
                 gc.collect()
 
     def _load(self, config: ModelConfig) -> LoadedModel:
+        purpose = Message("the model in {precision}", precision=config.precision)
         try:
-            with self._on_device(Message("the model in {precision}", precision=config.precision)):
+            with hashing(file.path for file in config.stamps.all), self._on_device(purpose):
                 model = LoadedModel(config, self._kept)
+            remember_model(config.files, config.identity, config.settings.scales)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # Frees what was half loaded.
             raise
-        remember_model(config.files, config.identity, config.settings.scales)
         self.config = config
         self._model = model
         self._kept = Reusable()
@@ -204,8 +215,7 @@ class Pipeline:
             sizes = ", ".join(f"{height}x{width}" for height, width in self.config.defaults.sizes)
             size = "{}x{}".format(*job.size)
             warn("{size} is far from the trained sizes and may look poor. Good ones: {sizes}.", size=size, sizes=sizes)
-        tuned_on = self.config.preset.dit_digest
-        if tuned_on not in (None, self.config.identity["dit"]) and tuned_on != self.config.setup("", 1).identity["dit"]:
+        if self.config.is_tuned_for_other_weights:
             warn(
                 "The preset {preset} was tuned on other weights; check it with `hydit verify`.",
                 preset=self.config.settings.preset,

@@ -45,6 +45,7 @@ class Features:
     """Why it lacks a precision or a sampler, where that is worth saying."""
     weights_words: bool = False
     """Whether its text encoders take a weight for each word."""
+    draws_alpha: bool = False
 
     def require(self, what: str, value: str | None, choices: Collection[str]) -> None:
         if value is not None and value not in choices:
@@ -71,6 +72,10 @@ class Features:
                     field=field.name,
                 )
         self.require("sampler", request.sampler, self.samplers)
+        if request.background == "transparent" and not self.draws_alpha:
+            raise InputError(
+                "{title} draws no transparent background; leave that out, or use another model", title=self.title
+            )
         for side in request.size or ():
             if side not in self.sides:
                 limits = Message(

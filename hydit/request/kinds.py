@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from hydit.errors import InputError, require_at_most, require_choice, require_range
 from hydit.messages import Message
+from hydit.prompts import MAX_LORAS, unescaped_length
 from hydit.request.sizes import Size, require_size
 
-MAX_LORAS = 16
 MAX_EDITED = 10
 MAX_STRENGTH = 10.0
 
@@ -84,7 +84,8 @@ class String(Kind):
     def check(self, what: str, value: Any) -> None:
         if not isinstance(value, str):
             raise InputError("{what} is {value!r}; give a string", what=what, value=value)
-        require_at_most(Message("the length of {what}", what=what), len(value), MAX_PROMPT, Message("shorten it"))
+        length = unescaped_length(value) if MAX_PROMPT < len(value) <= 2 * MAX_PROMPT else len(value)
+        require_at_most(Message("the length of {what}", what=what), length, MAX_PROMPT, Message("shorten it"))
         try:
             value.encode()
         except UnicodeEncodeError as error:

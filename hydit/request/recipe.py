@@ -20,13 +20,13 @@ from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import MAX_EDITED, Lora
 from hydit.request.request import Request, running_steps
 from hydit.request.settings import ALL_TIMESTEPS, MODES, PRECISIONS, Preset, ShortCuts, recorded_schedule
-from hydit.request.sizes import MAX_ENLARGED_SIDE, PIXELS_PER_TOKEN, TILE, nearest_side
-from hydit.request.table import FITS, Control, Reference
+from hydit.request.sizes import MAX_ENLARGED_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
+from hydit.request.table import FITS, SOFT_EDGE, Control, Reference
 
 Identity = dict[str, Any]
 """The digests of what made a picture, which its settings hold as `contents`. See `models.identity`."""
 
-IDENTITY_FORMAT = 2
+IDENTITY_FORMAT = 3
 
 
 def format_of(identity: Mapping[str, Any]) -> int:
@@ -67,6 +67,7 @@ WORDS = {
     "mask": "the mask",
     "soft_edge": "the width of the mask's soft edge",
     "edit": "the pictures to edit",
+    "refined_edit": "an older hydit's enlarging of an edit, which left out the pictures",
     "control": "the control picture",
     "reference": "the reference picture",
 }
@@ -83,7 +84,7 @@ class Setup:
     identity: Identity
     """Empty in a picture of the first release."""
     low_vram: bool | None
-    """None in a picture too small for it to matter."""
+    """None in a picture that it could not have changed."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Recipe:
         request = Request(**{field.name: recorded[field.name] for field in RECORDED_FIELDS if field.name in recorded})
         loras = [Lora(Path(name).name, strength) for name, strength in map(Lora.of, request.loras)]
         height, width = recorded["size"]
+        used = settings["pictures_used"]
+        depends_on_tiling = request.depends_on_tiling((height, width)) or "edit" in used
         require_choice(Message("the backend"), settings["backend"], MODES)
         require_choice(Message("the precision"), settings["precision"], PRECISIONS)
         setup = Setup(
@@ -116,15 +119,27 @@ class Recipe:
             precision=settings["precision"],
             schedule=asdict(recorded_schedule(settings["schedule"])),
             identity=_checked_identity(settings.get("contents", {}), len(loras)),
-            low_vram=bool(settings.get("tiled_vae")) if height * width > TILE**2 or request.hires else None,
+            low_vram=bool(settings.get("tiled_vae")) if depends_on_tiling else None,
         )
-        used = settings["pictures_used"]
         had_mask = bool(used.get("image", {}).get("mask"))
         on_gpu = settings.get("device") != "the CPU"
         request = replace(request, loras=loras)
         family = str(settings["family"]) if "family" in settings else None
         size_asked = bool(used.get("image", {}).get("size_asked", True))
-        return cls(request, str(settings["preset"]), setup, on_gpu, _picture_use(used), had_mask, family, size_asked)
+        pictures = _picture_use(used)
+        adjusted_levels = settings.get("prompt_syntax") and used.get("levels", "auto") == "auto"  # They came together.
+        if not adjusted_levels:
+            for name in pictures.keys() & {"control", *(["image"] if had_mask else [])}:
+                pictures[name]["levels"] = "given"
+        if _had_edge_by_canvas(used):
+            pictures["image"]["soft_edge"] = edge_by_canvas((height, width))
+        return cls(request, str(settings["preset"]), setup, on_gpu, pictures, had_mask, family, size_asked)
+
+    @property
+    def irreproducible(self) -> list[Difference]:
+        """What an older hydit did by mistake, and this one cannot."""
+        is_older = format_of(self.setup.identity) < IDENTITY_FORMAT
+        return [Difference("refined_edit")] if is_older and self.request.hires and "edit" in self.pictures else []
 
     def short_cuts(self, preset: Preset) -> dict[str, Any]:
         """Return the fields that must be stated beside `preset`, to skip exactly what this picture skipped."""
@@ -180,7 +195,8 @@ def _picture_use(used: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     pictures: dict[str, dict[str, Any]] = {}
     if "image" in used:
         given = used["image"]
-        edge = given.get("soft_edge", 0) if given.get("mask") or given.get("outpaint") else None  # It was once hard.
+        has_edge = (given.get("mask") or given.get("outpaint")) and given.get("soft_edge_asked", True)
+        edge = given.get("soft_edge", 0) if has_edge else None  # It was once hard.
         arguments = {"strength": given["strength"] or None, "soft_edge": edge, "outpaint": given.get("outpaint")}
         Request("", image="", **arguments)
         pictures["image"] = arguments | {"fit": given["fit"]}
@@ -203,6 +219,17 @@ def _picture_use(used: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return pictures
 
 
+def _had_edge_by_canvas(used: Mapping[str, Any]) -> bool:
+    """An outpainting that records no width had a soft edge that was sized by its whole canvas."""
+    image = used.get("image", {})
+    return bool(image.get("outpaint")) and image["soft_edge"] is None and "edit" not in used
+
+
+def edge_by_canvas(size: Size) -> int:
+    """Return the soft edge that a picture of this size had by default, before that went by the photo."""
+    return round(SOFT_EDGE * max(size))
+
+
 def is_sheet(settings: Mapping[str, Any]) -> bool:
     return settings.keys() == {"machine_generated"}
 
@@ -218,6 +245,10 @@ def read_recipe(path: str | Path) -> Recipe:
         recipe = Recipe.from_settings(settings)
         if recipe.had_mask and "size_asked" not in settings["pictures_used"]["image"]:
             return replace(recipe, size_asked=read_size(path) == tuple(settings["request"]["size"]))
+        if _had_edge_by_canvas(settings["pictures_used"]) and not recipe.size_asked:
+            height, width = (round(side / (recipe.request.hires or 1)) for side in read_size(path))
+            image = {**recipe.pictures["image"], "soft_edge": edge_by_canvas((height, width))}
+            return replace(recipe, pictures={**recipe.pictures, "image": image})
         return recipe
     except (InputError, KeyError, TypeError, AttributeError) as error:
         raise InputError(

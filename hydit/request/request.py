@@ -13,12 +13,13 @@ from hydit.request.features import Defaults
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
 from hydit.request.settings import EXACT, Preset
-from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_SIDE, MIN_SIDE, Size
+from hydit.request.sizes import MAX_EDITED_RATIO, MAX_SIDE, MIN_SIDE, Size, require_enlargeable
 from hydit.request.table import (
     GROUPS,
     MAX_SEED,
     OUTPAINT_STRENGTH,
     SAMPLERS,
+    SOFT_EDGE,
     USUAL_STRENGTH,
     RequestFields,
     check_options,
@@ -60,7 +61,11 @@ class Job(RequestFields):
         if self.image:
             used["image"] = {"strength": self.strength, "mask": self.mask is not None, "fit": self.fit}
             if self.keeps_pixels:
-                used["image"] |= {"soft_edge": self.soft_edge, "outpaint": self.outpaint}
+                used["image"] |= {
+                    "soft_edge": self.edge_width,
+                    "soft_edge_asked": self.soft_edge is not None,
+                    "outpaint": self.outpaint,
+                }
             if self.keeps_pixels or self.only_enlarges:
                 used["image"]["size_asked"] = self.size_asked
         if self.edit:
@@ -71,6 +76,8 @@ class Job(RequestFields):
                 used["control"]["edges"] = self.control.edges
         if self.reference:
             used["reference"] = {"scale": self.reference.scale}
+        if self.levels != "auto":
+            used["levels"] = self.levels
         return {"request": request, "pictures_used": used, "prompt_syntax": True}
 
     @property
@@ -79,6 +86,19 @@ class Job(RequestFields):
         follows_image = not self.size_asked and (self.keeps_pixels or self.only_enlarges)
         height, width = canvas_size(self) if follows_image else self.size
         return round(height * (self.hires or 1)), round(width * (self.hires or 1))
+
+    @property
+    def edge_width(self) -> int:
+        """The soft edge, in the pixels of the picture that comes back, before any enlargement."""
+        if self.soft_edge is not None:
+            return self.soft_edge
+        if self.edit:
+            return 0
+        assert self.image is not None
+        photo = (self.image.height, self.image.width)
+        result = self.size if self.size_asked else canvas_size(self)
+        shares = (side / whole for side, whole in zip(photo, canvas_size(self), strict=True))
+        return round(SOFT_EDGE * max(share * side for share, side in zip(shares, result, strict=True)))
 
     @property
     def guided(self) -> bool:
@@ -164,18 +184,29 @@ class Request(RequestFields):
 
     def opened(self) -> "Request":
         """With its pictures read, so that it no longer depends on their files."""
-        from hydit.pictures.reading import read_control, read_for_inpainting, read_photo, read_to_edit, read_to_keep
+        from hydit.pictures.reading import (
+            read_control,
+            read_for_inpainting,
+            read_photo,
+            read_to_edit,
+            read_to_enlarge,
+            read_to_keep,
+        )
 
         opened: dict[str, Any] = {}
+        adjusts_levels = self.levels == "auto"
         if self.image is not None and self.mask is not None:
             is_whole = self.size is None or bool(self.outpaint)
-            opened["image"], opened["mask"] = read_for_inpainting(self.image, self.mask, full_size=is_whole)
+            opened["image"], opened["mask"] = read_for_inpainting(self.image, self.mask, is_whole, adjusts_levels)
         elif self.image is not None and self.outpaint:
             opened["image"] = read_to_keep(self.image, full_size=True)
+        elif self.only_enlarges:
+            assert self.image is not None
+            opened["image"] = read_to_enlarge(self.image)
         elif self.image is not None:
             opened["image"] = read_photo(self.image, Message("the image"))
         if self.control:
-            opened["control"] = read_control(self.control.image, is_depth=self.control.type == "depth")
+            opened["control"] = read_control(self.control.image, self.control.type == "depth", adjusts_levels)
         if self.reference:
             opened["reference"] = read_photo(self.reference.image, Message("the reference image"))
         opened.update(zip(edit_names(len(self.edit)), map(read_to_edit, self.edit), strict=True))
@@ -227,9 +258,12 @@ class Request(RequestFields):
             "strength": strength,
         }
         job = Job(**(vars(opened) | resolved))
+        for picture in job.edit:
+            ratio = round(max(picture.size) / min(picture.size))
+            what = Message("the ratio of the sides of a picture to edit")
+            require_at_most(what, ratio, MAX_EDITED_RATIO, Message("crop or pad it"))
         if job.hires:
-            what = Message("the enlarged picture's longer side")
-            require_at_most(what, max(job.final_size), MAX_ENLARGED_SIDE, Message("enlarge it less"))
+            require_enlargeable(job.final_size)
         return job
 
     def _usual_strength(self) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydit.errors import InputError, require_at_most, require_choice, require_range
-from hydit.host.files import default_engine_dir, home
+from hydit.host.files import default_engine_dir, home, user_path
 from hydit.host.records import read_record, write_record
 from hydit.messages import Message
 
@@ -58,7 +58,7 @@ class Preset:
     """A preset keeps the step count, the sampler and the guidance scale."""
 
     eight_bit: bool = False
-    """FP8 where the GPU has it, INT8 on Ampere, and no change elsewhere."""
+    """INT8 where the GPU has it, and no change elsewhere."""
     cache_interval: int = 1
     guidance_interval: tuple[int, int] = ALL_TIMESTEPS
     skipping: Skipping | None = None
@@ -260,6 +260,9 @@ class Settings:
     """Stream the text encoders, and run the VAE in tiles. None turns it on for a small card."""
 
     def __post_init__(self) -> None:
+        for name in ("engine_dir", "scales"):  # They must mean the same after the working folder has changed.
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, user_path(getattr(self, name)).absolute())
         require_choice(Message("the mode"), self.mode, MODES)
         require_choice(Message("attention"), self.attention, ATTENTIONS)
         require_choice(Message("vae"), self.vae, DECODERS)

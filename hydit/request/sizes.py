@@ -1,6 +1,6 @@
 """The sizes of pictures, as height and width."""
 
-from hydit.errors import InputError, require_range
+from hydit.errors import InputError, require_at_most, require_range
 from hydit.messages import Message
 
 Size = tuple[int, int]
@@ -10,6 +10,7 @@ MIN_SIDE = 256
 MAX_SIDE = 2048
 MAX_ENLARGED_SIDE = 4096
 MAX_IMAGES = 4
+MAX_EDITED_RATIO = 100  # Of the sides of a picture to edit. Qwen's processor takes up to 200, after they are rounded.
 TILE = 512
 """With --low-vram, the VAE takes a picture of more than this side's square in tiles of this side."""
 
@@ -32,9 +33,18 @@ def require_size(size: Size) -> None:
             )
 
 
+def require_enlargeable(size: Size) -> None:
+    what = Message("the enlarged picture's longer side")
+    require_at_most(what, max(size), MAX_ENLARGED_SIDE, Message("enlarge it less"))
+
+
 def nearest_side(pixels: float, step: int = PIXELS_PER_TOKEN) -> int:
     side = step * round(pixels / step)
     return min(max(side, MIN_SIDE), MAX_SIDE)
+
+
+def exceeds_tile(size: Size) -> bool:
+    return size[0] * size[1] > TILE**2
 
 
 def token_count(size: Size) -> int:

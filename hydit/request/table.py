@@ -29,7 +29,7 @@ from hydit.request.kinds import (
     String,
 )
 from hydit.request.settings import ALL_TIMESTEPS
-from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size
+from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, exceeds_tile
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -71,6 +71,8 @@ SAMPLERS = ("ddpm", "ddim", "dpmms", "euler", "euler_a", "unipc", "dpmms_karras"
 CONTROL_TYPES = ("canny", "depth", "pose")
 EDGES = ("auto", "make", "given")
 FITS = ("resize", "crop", "pad")
+LEVELS = ("auto", "given")
+BACKGROUNDS = ("auto", "opaque", "transparent")
 MAX_STEPS = 500  # Beyond this, ddpm and ddim would skip the noisiest part of the schedule.
 MAX_SEED = 2**32 - 1  # PyTorch's CPU generator ignores higher bits.
 MAX_CACHE_INTERVAL = 20
@@ -78,6 +80,7 @@ USUAL_STRENGTH = 0.6
 OUTPAINT_STRENGTH = 0.85
 HIRES_STRENGTH = 0.3
 MAX_HIRES = 16.0
+SOFT_EDGE = 1 / 128  # Of the photo's longer side.
 MAX_SOFT_EDGE = 512
 
 
@@ -276,7 +279,7 @@ class RequestFields:
         Integer(0, MAX_SOFT_EDGE),
         "the soft edge",
         "--soft-edge",
-        "pixels round a mask over which old and new blend (default: 1/128 of the longer side, or 0 with --edit)",
+        "pixels round a mask over which old and new blend (default: 1/128 of the photo's length, or 0 with --edit)",
         needs_image=True,
     )
     outpaint: Sequence[int] | None = option(
@@ -301,6 +304,21 @@ class RequestFields:
         "--hires-strength",
         f"how much --hires redraws, up to 1 (default: {HIRES_STRENGTH})",
     )
+    levels: str = option(
+        "auto",
+        OneOf(LEVELS),
+        "the levels",
+        "--levels",
+        "take the greys of a mask or a control picture as given (default: clean a mask, and stretch a depth map)",
+        needs_image=True,
+    )
+    background: str = option(
+        "auto",
+        OneOf(BACKGROUNDS),
+        "the background",
+        "--background",
+        "make the picture opaque, or ask the model for transparency (default: transparent only where that is meant)",
+    )
 
     @property
     def keeps_pixels(self) -> bool:
@@ -312,6 +330,10 @@ class RequestFields:
         """Whether the input picture is itself the draft for `hires`."""
         changes_it = self.strength or self.keeps_pixels or self.control or self.edit
         return bool(self.hires and self.image is not None and not changes_it)
+
+    def depends_on_tiling(self, size: Size) -> bool:
+        """Return whether --low-vram can change a picture of this size, by taking any part of the work in tiles."""
+        return exceeds_tile(size) or bool(self.hires or self.edit)
 
     def input_pictures(self) -> dict[str, Any]:
         """Return the input pictures that there are, as they were given."""

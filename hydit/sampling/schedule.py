@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -154,6 +155,8 @@ class FlowSampler:
 
         slope = (schedule.max_shift - schedule.base_shift) / (schedule.max_image_seq_len - schedule.base_image_seq_len)
         mu = schedule.base_shift + slope * (tokens - schedule.base_image_seq_len)
+        if steps == 1:  # The one sigma is the first, which cannot be stretched to be the last too.
+            schedule = replace(schedule, shift_terminal=None)
         self.scheduler = FlowMatchEulerDiscreteScheduler(**vars(schedule))
         self.scheduler.set_timesteps(sigmas=torch.linspace(1, 1 / steps, steps).tolist(), mu=mu)
         first = int(steps - steps * strength)

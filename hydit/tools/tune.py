@@ -14,6 +14,7 @@ from hydit.pictures.metrics import psnr
 from hydit.pipeline import Pipeline
 from hydit.request.request import Job, Request
 from hydit.request.settings import Preset, Skipping
+from hydit.weights.checkpoint import dit_digest
 
 LEAST_EVALUATIONS = 10
 _GUIDED = (200, 1000)
@@ -62,7 +63,7 @@ def walk(pipeline: Pipeline, requests: Sequence[Request], others: Sequence[str],
     for precision in dict.fromkeys((pipeline.config.precision, *others)):
         last_job = None
         for rung in LADDER:
-            preset = replace(rung, precision=precision, dit_digest=pipeline.config.identity["dit"])
+            preset = replace(rung, precision=precision, dit_digest=dit_digest(pipeline.config.files.read_checkpoint()))
             job = requests[0].resolve(pipeline.config.defaults, preset)
             if job == last_job:
                 continue

@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import re
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -11,30 +12,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.families import family_of_tensors
 from hydit.families.protocol import Family
-from hydit.host.file_index import cached_digest
-from hydit.host.files import Stamp
+from hydit.host.file_index import keep_digest, known_digest
 from hydit.host.records import read_json
+from hydit.host.stamps import Stamped
 from hydit.messages import Message, joined
-from hydit.request.recipe import IDENTITY_FORMAT
 from hydit.request.settings import SCHEDULE_OPTIONS
 from hydit.request.table import RequestFields
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT, Shapes
 from hydit.weights.configs import require_settings
 from hydit.weights.digests import format_1_tensor_digest, tensor_digest
-from hydit.weights.layout import DIFFUSERS_WEIGHTS, is_gguf, is_safetensors, require_whole, shards
+from hydit.weights.layout import (
+    config_of,
+    is_gguf,
+    is_index,
+    is_safetensors,
+    require_whole,
+    shards,
+    stamped_network,
+    weight_map,
+)
 from hydit.weights.naming import LayerTable
-from hydit.weights.quantized import formats_in_header, read_gguf
+from hydit.weights.quantized import COMFY_FORMAT, formats_in_header, read_gguf
 
 if TYPE_CHECKING:
     from hydit.weights.scales import Scales
+
+_ONE_OF_SEVERAL = re.compile(r"-[0-9]{5}-of-(?!00001)[0-9]{5}(\.|$)")
 
 
 @dataclass(frozen=True)
@@ -47,15 +57,18 @@ class Checkpoint(ABC):
     """Under the family's own names, mapped from the file, in the file's type."""
     schedule: Mapping[str, Any] = field(default_factory=dict)
     """The fields of its family's schedule that it was trained with."""
-    path: Path | None = None
+    source: Stamped | None = None
     """None for one that is held in memory."""
     load_key: str | None = None
+    """The state that it is, in a training checkpoint."""
 
     family: ClassVar[Family]
     architecture: ClassVar[Any]
     """The class of `arch`, which has `from_shapes`. Its defaults are the sizes of the releases."""
     fixed_config: ClassVar[Mapping[str, Any]]
     """The settings of diffusers' config that no tensor shows."""
+    block_counts: ClassVar[Mapping[str, str]]
+    """For each of that config's numbers of blocks, the field of `arch` that has it."""
 
     @property
     def title(self) -> str:
@@ -96,6 +109,22 @@ class Checkpoint(ABC):
     def require_config(cls, config: Mapping[str, Any], source: object) -> None:
         require_settings(source, config, cls.fixed_config, Message("use diffusers"))
 
+    def require_blocks(self, config: Path, source: Path) -> None:
+        """Refuse a DiT that has fewer blocks than this config. Its tensors alone would make a whole, smaller one."""
+        stated = read_json(config)
+        for key, name in self.block_counts.items():
+            count = getattr(self.arch, name)
+            if isinstance(stated.get(key), int) and count < stated[key]:
+                raise InputError(
+                    "{fault}: it has {count} blocks where {key} in {config} is {stated}. Download it again, or if it "
+                    "is pruned, give it a folder with its own config.json",
+                    fault=self.not_whole(source),
+                    count=count,
+                    key=key,
+                    config=config,
+                    stated=stated[key],
+                )
+
     @classmethod
     def architecture_of(cls, shapes: Shapes, source: object) -> Any:
         """Return the sizes that these tensors tell, under the family's own names."""
@@ -111,7 +140,7 @@ class Checkpoint(ABC):
 
     # A family that takes `control` or `reference` has the next four too.
 
-    def find_networks(self, job: RequestFields, index: Any) -> dict[str, Stamp]:
+    def find_networks(self, job: RequestFields, index: Any) -> dict[str, Stamped]:
         """Return the files of the request's ControlNet and IP-Adapter, as fields of `AdapterFiles`."""
         return {}
 
@@ -130,49 +159,73 @@ class Checkpoint(ABC):
 
 def read_checkpoint(path: Path, load_key: str | None = None, expected: Family | None = None) -> Checkpoint:
     """Read a DiT of any family. `load_key` chooses between the `ema` and `module` states of a training checkpoint."""
+    source = stamped_network(path)
     content = read_shards(path)
-    state = _tensors(content, path, load_key)
+    state_key = _state_key(content, path, load_key)
+    state = _tensors(content, state_key)
     checkpoint = family_of_tensors(state, path, expected).checkpoint(state, str(path))
-    config = path.with_name("config.json")
-    if path.name in DIFFUSERS_WEIGHTS and config.is_file():
+    if config := config_of(path):
         checkpoint.require_config(read_json(config), config)
+        checkpoint.require_blocks(config, path)
     flags = {name: getattr(content.get("args"), flag, None) for name, flag in SCHEDULE_OPTIONS.items()}
     trained = {name: value for name, value in flags.items() if value is not None}
-    return replace(checkpoint, schedule={**checkpoint.schedule, **trained}, path=path, load_key=load_key)
+    return replace(checkpoint, schedule={**checkpoint.schedule, **trained}, source=source, load_key=state_key)
 
 
-def dit_digest(checkpoint: Checkpoint, version: int = IDENTITY_FORMAT) -> str:
-    """Return the digest of the tensors that were read, so that it follows the load key and not the layout."""
+def dit_digest(checkpoint: Checkpoint, version: int = 2) -> str:
+    """Return the digest of samples of the tensors, which is alike in every file format. Calibrations go by it."""
     compute = partial(format_1_tensor_digest if version == 1 else tensor_digest, checkpoint.weights)
-    if checkpoint.path is None:
+    if checkpoint.source is None:
         return compute()
-    return cached_digest(f"dit {version} {checkpoint.load_key}", shards(checkpoint.path), compute)
+    role = f"dit {version} {checkpoint.load_key}"
+    files = checkpoint.source.stamps
+    return known_digest(role, files) or keep_digest(role, files, compute())
 
 
 def read_state(path: Path) -> Weights:
     """Return the tensors of any network."""
-    return _tensors(read_shards(path), path, None)
+    content = read_shards(path)
+    return _tensors(content, _state_key(content, path, None))
 
 
 def read_shards(path: Path) -> dict[str, Any]:
-    content = {}
-    for file in shards(path):
-        content.update(read_file(file))
+    """Read a file, or the shards of an index. Those must hold each tensor once, where the index says."""
+    if not is_index(path.name):
+        if _ONE_OF_SEVERAL.search(path.stem):
+            raise InputError("{path} is one shard of several; give the folder that holds them all", path=path)
+        return read_file(path)
+    content: dict[str, Any] = {}
+    places = weight_map(path)
+    for shard in shards(path):
+        held = read_file(shard)
+        if absent := {name for name, place in places.items() if place == shard} - held.keys():
+            fault = Message("{shard} lacks {names}, which its index puts there", shard=shard, names=name_a_few(absent))
+            raise InputError("{fault}; download the model again", fault=fault)
+        if twice := [name for name in held.keys() & content.keys() if not name.endswith(COMFY_FORMAT)]:
+            fault = Message("{shard} has {names}, and so has another shard", shard=shard, names=name_a_few(twice))
+            raise InputError("{fault}; download the model again", fault=fault)
+        content |= held
     return content
 
 
-def _tensors(content: dict[str, Any], path: Path, load_key: str | None) -> Weights:
+def _state_key(content: dict[str, Any], path: Path, load_key: str | None) -> str | None:
+    """Return the key of the state to take, or None if the file is a plain state dict."""
     nested = [key for key in ("ema", "module", "state_dict") if isinstance(content.get(key), dict)]
-    if nested:
-        if load_key and load_key not in nested:
-            raise InputError(
-                "{path} has no {load_key!r} state, only {nested}; change --load-key",
-                path=path,
-                load_key=load_key,
-                nested=" and ".join(nested),
-            )
-        content = content[load_key or nested[0]]
-    return {name: tensor for name, tensor in content.items() if isinstance(tensor, torch.Tensor)}
+    if not nested:
+        return None
+    if load_key and load_key not in nested:
+        raise InputError(
+            "{path} has no {load_key!r} state, only {nested}; change --load-key",
+            path=path,
+            load_key=load_key,
+            nested=" and ".join(nested),
+        )
+    return load_key or nested[0]
+
+
+def _tensors(content: dict[str, Any], state_key: str | None) -> Weights:
+    state = content[state_key] if state_key else content
+    return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -190,7 +243,9 @@ def read_file(path: Path) -> dict[str, Any]:
             "its state dict alone",
             path=path,
         ) from error
-    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Each file format has errors of its own.
         raise InputError(
             "cannot read {path} as a checkpoint ({error}); download it again", path=path, error=error
         ) from error

@@ -1,8 +1,7 @@
-"""Digests of tensors and of files, which are quick enough for every start."""
+"""Digests of samples of tensors, by which calibrations, tuned presets and verdicts know a DiT."""
 
 import hashlib
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,15 +12,6 @@ from hydit.stages.layers import Weights
 WHOLE_UP_TO = 2**16  # Values. A larger tensor is sampled, in RUNS evenly spaced runs of RUN_LENGTH values.
 RUNS = 64
 RUN_LENGTH = 64
-
-
-def file_digest(*paths: Path) -> str:
-    """Return the digest of every byte of these files."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def _samples(tensor: Tensor) -> Tensor:
@@ -57,20 +47,3 @@ def format_1_tensor_digest(weights: Weights) -> str:
         values = weights[name].flatten()
         digest.update(values[:: len(values) // 61 + 1].to("cpu", torch.float16).numpy().tobytes())
     return digest.hexdigest()[:DIGEST_LENGTH]
-
-
-def format_1_file_digest(*paths: Path, stride: int = 2**18) -> str:
-    """Return the digest by which a picture or a tuned preset of format 1 knows these files."""
-    return hashlib.sha256(b"".join(_format_1_samples(path, stride) for path in paths)).hexdigest()[:DIGEST_LENGTH]
-
-
-def _format_1_samples(path: Path, stride: int) -> bytes:
-    size = path.stat().st_size
-    with path.open("rb", buffering=0) as file:
-        if size <= 2**28:
-            return hashlib.file_digest(file, "sha256").digest()
-        digest = hashlib.sha256(str(size).encode())
-        for start in range(0, size, stride):
-            file.seek(start)
-            digest.update(file.read(64))
-        return digest.digest()

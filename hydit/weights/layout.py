@@ -5,14 +5,18 @@ import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
 
 from hydit.errors import InputError
 from hydit.host.records import read_json
+from hydit.host.stamps import Stamp, Stamped, stamp, stamps
 from hydit.messages import Message
 
 _MAX_HEADER = 100_000_000  # Of a safetensors file, by its specification.
+_GGUF_PREAMBLE = 24  # Bytes: its magic number, its version and two counts.
 
 
 def require_not_dangling(path: Path) -> None:
@@ -48,6 +52,8 @@ def _fault(path: Path) -> str | None:
     if path.with_name(f"{path.name}.aria2").exists():
         return Message("is a download that aria2 has not finished; let it finish")
     size = path.stat().st_size
+    if path.suffix.lower() == ".gguf" and not (is_gguf(path) and size >= _GGUF_PREAMBLE):
+        return Message("does not begin as a GGUF file does; remove it, and download it again")
     if is_safetensors(path):
         expected = _safetensors_size(path)
         if size < expected:
@@ -89,6 +95,8 @@ def _safetensors_size(path: Path) -> int:
 
 LOAD_KEYS = ("ema", "module", "distill", "merge")
 CARD = "hydit.json"
+MODEL_INDEX = "model_index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin")
 VARIANTS = ("fp16", "bf16")
 TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -154,7 +162,7 @@ class Layout:
     tokenizers: Mapping[str, str]
     """For each encoder: its tokenizer's folder, and the vocabulary that is preferred to tokenizer.json there."""
     vae: str = "vae"
-    optional: tuple[str, ...] = ("model_index.json", f"{DIFFUSERS_DIT}/config.json", SCHEDULER, "LICENSE*")
+    optional: tuple[str, ...] = (MODEL_INDEX, f"{DIFFUSERS_DIT}/config.json", SCHEDULER, "LICENSE*")
     required: tuple[str, ...] = ()
     """Further files that decide the picture."""
     without_weights: tuple[str, ...] = ()
@@ -196,6 +204,10 @@ class Layout:
             paths += dict.fromkeys([found, *shards(found)]) if found else [root / choices[0]]
         return paths
 
+    def tokenizer_settings(self, root: Path) -> list[Path]:
+        paths = (root / folder / name for folder in self.tokenizers for name in TOKENIZER_SETTINGS)
+        return list(filter(Path.is_file, paths))
+
     def pick(self, listing: Collection[str], load_key: str | None, with_dit: bool) -> list[str]:
         """Return the files to fetch out of a repository: each weight in one format only."""
         patterns = [*self.optional]
@@ -223,13 +235,37 @@ def first_file(root: Path, choices: Choices) -> Path | None:
     return next((root / name for name in choices if (root / name).is_file()), None)
 
 
+def weight_map(index: Path) -> dict[str, Path]:
+    """Return the shard of each tensor."""
+    require_whole(index)
+    named = read_json(index).get("weight_map")
+    names = named.values() if isinstance(named, dict) else ()
+    if not names or not all(isinstance(name, str) and name.endswith(WEIGHT_SUFFIXES) for name in names):
+        raise InputError("{index} does not name a shard for each tensor; download it again", index=index)
+    assert isinstance(named, dict)
+    paths = {name: index.parent / Path(name).name for name in set(names)}
+    return {tensor: paths[name] for tensor, name in named.items()}
+
+
 def shards(path: Path) -> list[Path]:
     """Return the files that an index names, or else the file itself."""
-    if not is_index(path.name):
-        return [path]
-    require_whole(path)
-    names = set(read_json(path).get("weight_map", {}).values())
-    return [path.with_name(Path(name).name) for name in sorted(names)]
+    return sorted(set(weight_map(path).values())) if is_index(path.name) else [path]
+
+
+def config_of(path: Path) -> Path | None:
+    """Return the config that diffusers saved beside these weights."""
+    config = path.with_name("config.json")
+    return config if path.name in DIFFUSERS_WEIGHTS and config.is_file() else None
+
+
+def network_files(path: Path) -> list[Path]:
+    """Return every file that is read for a network: its weights, or their index and shards, and any config."""
+    files = [path, *shards(path), config_of(path)] if path.is_file() else []
+    return list(dict.fromkeys(filter(None, files)))
+
+
+def stamped_network(path: Path) -> Stamped:
+    return Stamped(path.absolute(), stamps(network_files(path)))
 
 
 def find_dit(path: Path, load_key: str | None, layouts: Sequence[Layout]) -> Path:
@@ -254,21 +290,40 @@ def find_dit(path: Path, load_key: str | None, layouts: Sequence[Layout]) -> Pat
     )
 
 
-def tensor_names(path: Path) -> list[str]:
-    """Return the names in a header or an index of shards. Whoever reads the tensors says why a file has none."""
-    from safetensors import SafetensorError, safe_open
+class Header(NamedTuple):
+    tensor_names: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = MappingProxyType({})
+    """What the file says of itself. Of a GGUF file, that is its `general` texts."""
+
+
+def read_header(path: Path) -> Header:
+    """Return the header of a safetensors file, a GGUF file or an index. Any other file's is empty."""
+    return _read_header(stamp(path)) if path.is_file() else Header()
+
+
+@lru_cache(maxsize=64)
+def _read_header(file: Stamp) -> Header:
+    from safetensors import safe_open
 
     try:
-        if is_index(path.name):
-            return list(read_json(path).get("weight_map", ()))
-        if is_gguf(path):
+        if is_index(file.path.name):
+            return Header(tuple(weight_map(file.path)))
+        if is_gguf(file.path):
             from gguf import GGUFReader
 
-            return [tensor.name for tensor in GGUFReader(path).tensors]
-        with safe_open(path, "numpy") as file:
-            return file.keys()
-    except (SafetensorError, OSError, ValueError, LookupError):
-        return []
+            reader = GGUFReader(file.path)
+            general = {name: str(one.contents()) for name, one in reader.fields.items() if name.startswith("general.")}
+            return Header(tuple(tensor.name for tensor in reader.tensors), general)
+        with safe_open(file.path, "numpy") as opened:
+            return Header(tuple(opened.keys()), opened.metadata() or {})
+    except InputError:
+        raise
+    except Exception:  # Each format has errors of its own. Whoever reads the tensors says what is wrong.
+        return Header()
+
+
+def tensor_names(path: Path) -> tuple[str, ...]:
+    return read_header(path).tensor_names
 
 
 Value = TypeVar("Value")

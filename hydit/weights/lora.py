@@ -16,7 +16,7 @@ from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import name_a_few, read_file
 from hydit.weights.lora_algorithms import ALGORITHMS, Parts, Scale, TrainerSettings, weight_change
-from hydit.weights.naming import LayerTable, Target, bias_of
+from hydit.weights.naming import DIT, LayerTable, Target, bias_of
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -207,7 +207,7 @@ def _updates(
     if "lora_magnitude_vector" in keys.get("dora_scale", ""):  # PEFT's is always by row, in whatever shape.
         parts["dora_scale"] = parts["dora_scale"].flatten()
     key = keys.get("down", min(keys.values()))
-    scale = settings.scale_of(key, parts.get("alpha"))
+    scale = settings.scale_of(key, parts.get("alpha"), is_dit=target.model == DIT)
     updates = []
     if "diff_b" in parts and target.has_bias:
         bias = target._replace(weight=bias_of(target.weight), columns=())

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.host.records import read_json
+from hydit.weights.layout import read_header
 
 Parts = Mapping[str, Tensor]
 Scale = Callable[[int], float]
@@ -163,6 +163,8 @@ _OTHER_LAYERS = (
     "use_qalora",
 )
 """PEFT's settings under which a layer computes something else than its weight plus the factors' product."""
+_ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha", "ss_network_alpha")
+"""What trainers call the alpha of a whole file."""
 
 
 @dataclass(frozen=True)
@@ -176,10 +178,7 @@ class TrainerSettings:
     def read(cls, files: Sequence[Path]) -> "TrainerSettings":
         """Read them from the file beside the weights, or from the header. Raises for any that hydit cannot follow."""
         weights, *config = files
-        header: dict[str, str] = {}
-        if weights.suffix.lower() == ".safetensors":
-            with safe_open(weights, "pt") as file:
-                header = file.metadata() or {}
+        header = read_header(weights).metadata
         peft = read_json(config[0]) if config else json.loads(header.get("lora_adapter_metadata", "{}"))
         for key, value in peft.items():
             name = key.rpartition(".")[2]  # diffusers puts the component's name first.
@@ -206,31 +205,49 @@ class TrainerSettings:
         given = (self.header.get("ss_network_alpha"), arguments.get("conv_alpha"))
         return any(math.isclose(alpha, float(one), rel_tol=1e-2) for one in given if one not in (None, "None"))
 
-    def scale_of(self, key: str, alpha: Tensor | None) -> Scale:
+    def _config_for(self, key: str, is_dit: bool) -> dict[str, Any]:
+        """Return the settings of the model that `key` belongs to.
+
+        They may stand bare, or after a component's name. For the DiT that need not be the name that its keys have.
+        """
+        config = {}
+        for stated, value in {**self.header, **self.peft}.items():
+            component, _, name = stated.lower().rpartition(".")
+            is_own = not component.startswith("text_encoder") if is_dit else key.startswith(f"{component}.")
+            if is_own or not component:
+                config[name] = value
+        return config
+
+    def scale_of(self, key: str, alpha: Tensor | None, is_dit: bool) -> Scale:
         """Return the scale of the layer that `key` belongs to. `alpha` is the layer's own, if it has one."""
         if alpha is not None and float(alpha):
-            own = float(alpha)
-            power = 0.5 if self._lacks_stabilization(own) else 1
-            return lambda rank: own / rank**power if rank else 1.0
-        owner = key.partition(".")[0]
-        config = {name.removeprefix(f"{owner}."): value for name, value in self.peft.items()}
-        layer = re.sub(r"\.(lora|hada|lokr)_.*", "", key).removeprefix("base_model.model.")
-        if "lora_alpha" in config:
-            lora_alpha = _for_layer(layer, config.get("alpha_pattern"), config["lora_alpha"])
-            is_stabilized = config.get("use_rslora")
-            return lambda rank: lora_alpha / (math.sqrt(rank) if is_stabilized else rank)
-        if "alpha" in config and "r" in config:  # LoHa and LoKr.
-            layer_alpha = _for_layer(layer, config.get("alpha_pattern"), config["alpha"])
-            fixed = layer_alpha / _for_layer(layer, config.get("rank_pattern"), config["r"])
-            return lambda rank: fixed
+            return _scale(float(alpha), is_stabilized=self._lacks_stabilization(float(alpha)))
+        config = {} if alpha is not None else self._config_for(key, is_dit)  # A layer's alpha of 0 stands for its rank.
+        alphas = {float(config[name]) for name in _ALPHA_NAMES if config.get(name) not in (None, "None", "")}
+        if len(alphas) > 1 or not all(map(math.isfinite, alphas)):
+            raise ValueError(f"they state an alpha of {' and of '.join(map(str, sorted(alphas)))}")
+        if alphas:
+            layer = re.sub(r"\.(lora|hada|lokr)[_.].*", "", key).removeprefix("base_model.model.")
+            layer_alpha = _for_layer(layer, config.get("alpha_pattern"), alphas.pop())
+            if "alpha" in self.peft and "r" in self.peft:  # PEFT's LoHa and LoKr.
+                fixed = layer_alpha / _for_layer(layer, config.get("rank_pattern"), config["r"])
+                return lambda rank: fixed
+            is_stabilized = str(config.get("use_rslora")).lower() == "true" or self._lacks_stabilization(layer_alpha)
+            return _scale(layer_alpha, is_stabilized)
         if ".lora.down." in key:  # What upstream's app does with its single files.
-            return lambda rank: 1 / math.sqrt(rank)
+            return _scale(1.0, is_stabilized=True)
         return lambda rank: 1.0
 
 
-def _for_layer(layer: str, patterns: Mapping[str, float] | None, usual: float) -> float:
-    """PEFT's patterns match the end of a layer's name, or with ^ all of it."""
-    for pattern, value in (patterns or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern.replace('_orig_mod.', '')})", layer):
+def _scale(alpha: float, is_stabilized: bool) -> Scale:
+    return lambda rank: alpha / (math.sqrt(rank) if is_stabilized else rank) if rank else 1.0
+
+
+def _for_layer(layer: str, patterns: Mapping[str, float] | str | None, usual: float) -> float:
+    """PEFT's patterns match the end of a layer's name, or with ^ all of it. Kohya's names have _ for each dot."""
+    separator = "[.]" if "." in layer else "_"
+    names = (layer, layer.partition(".")[2])  # The first part may be the component's name.
+    for pattern, value in (json.loads(patterns) if isinstance(patterns, str) else patterns or {}).items():
+        if any(re.fullmatch(rf"(.*{separator})?({pattern.replace('_orig_mod.', '')})", name) for name in names):
             return float(value)
     return float(usual)

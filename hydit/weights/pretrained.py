@@ -65,7 +65,8 @@ def require_plain_folder(folder: Path) -> None:
 def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     """Load a model whole. Both libraries would fill a missing tensor with noise, and drop a spare one."""
     file = first_file(folder, ENCODER_WEIGHTS + DIFFUSERS_WEIGHTS)
-    assert file is not None
+    if file is None:
+        raise InputError("the weights in {folder} are no longer there; put them back", folder=folder)
     require_plain_folder(folder)
     config = read_json(folder / "config.json")
     state = _own_tensors(file)

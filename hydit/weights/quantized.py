@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from hydit.errors import InputError
@@ -16,15 +15,18 @@ from hydit.host.installation import pip_install
 from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
+from hydit.weights.layout import read_header
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv")
 """All three multiply the weight of their layer."""
 _FOR_FP8_KERNELS = ("scaled_fp8", ".scale_input", ".input_scale")
 """These say how to round activations, which hydit does in its own way."""
-_COMFY = ".comfy_quant"
+COMFY_FORMAT = ".comfy_quant"
 """After a layer's name, it holds the JSON that gives the layer's format."""
 _GGUF = ".gguf"
 """After a tensor's name, it holds that tensor's type in GGUF and then its shape."""
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SAMPLED_VALUES = 4096
 
 
 def read_gguf(path: Path) -> dict[str, Tensor]:
@@ -44,10 +46,9 @@ def read_gguf(path: Path) -> dict[str, Tensor]:
 
 def formats_in_header(path: Path) -> dict[str, Tensor]:
     """Return the layers' formats that a safetensors file has in its header, as the tensors that others have."""
-    with safe_open(path, "pt") as file:
-        layers = json.loads((file.metadata() or {}).get("_quantization_metadata", "{}")).get("layers", {})
+    layers = json.loads(read_header(path).metadata.get("_quantization_metadata", "{}")).get("layers", {})
     encoded = {layer: list(json.dumps(form).encode()) for layer, form in layers.items()}
-    return {layer + _COMFY: torch.tensor(text, dtype=torch.uint8) for layer, text in encoded.items()}
+    return {layer + COMFY_FORMAT: torch.tensor(text, dtype=torch.uint8) for layer, text in encoded.items()}
 
 
 class LazyWeights(Mapping[str, Tensor]):
@@ -79,7 +80,7 @@ class Dequantized(LazyWeights):
             stem = name.rpartition(".")[0]
             if name.endswith(_SCALES):
                 self._scales[f"{stem}.weight"] = tensor
-            elif name.endswith(_COMFY):
+            elif name.endswith(COMFY_FORMAT):
                 self._formats[f"{stem}.weight"] = tensor
             elif name.endswith(_GGUF):
                 self._gguf[stem] = tensor.tolist()
@@ -94,6 +95,15 @@ class Dequantized(LazyWeights):
         for name, scale in self._scales.items():
             if name not in self._stored or not scale.is_floating_point() or not _fits(scale, self._stored[name]):
                 raise self._unread(name, Message("scaled blocks"))
+        is_scaled = bool(self._scales) or any(name.endswith(_FOR_FP8_KERNELS) for name in state)
+        for name, tensor in self._stored.items():
+            is_bare_fp8 = tensor.dtype in _FP8 and tensor.ndim > 1 and name not in self._scales
+            if is_bare_fp8 and (name in self._formats or _looks_scaled(tensor, is_scaled)):
+                raise InputError(
+                    "{source} has {name} in scaled FP8, and lacks its scale; download it again",
+                    source=source,
+                    name=name,
+                )
 
     @property
     def is_quantized(self) -> bool:
@@ -175,3 +185,10 @@ def _from_convrot(weight: Tensor, scale: Tensor, group: int) -> Tensor:
 def _fits(scale: Tensor, weight: Tensor) -> bool:
     """A scale is one number, or one for each row."""
     return scale.numel() == 1 or scale.numel() == len(scale) == len(weight)
+
+
+def _looks_scaled(weight: Tensor, is_in_scaled_file: bool) -> bool:
+    """Scaling stretches a matrix to the end of FP8's range. A plain one's values are mostly far below 1."""
+    if weight.flatten()[:_SAMPLED_VALUES].float().abs().mean() < 1:
+        return False
+    return is_in_scaled_file or bool(weight.half().abs().max() >= 0.9 * torch.finfo(weight.dtype).max)

@@ -29,7 +29,7 @@ def test_models_and_adapters_are_found_there_and_a_named_folder_still_wins(monke
     shutil.copytree(tiny_root, "elsewhere/HunyuanDiT-v1.2-Diffusers-Distilled")
     shutil.copytree(upstream_root, "ckpts")
     pipeline = Pipeline(device="cpu")
-    assert pipeline.config.files.root.parent == Path("elsewhere")
+    assert pipeline.config.files.root.parent == Path("elsewhere").absolute()
     save_lora(Path("elsewhere/t2i/lora/style"), pipeline.config.checkpoint.arch)
     assert pipeline("a cat", loras=["style"], **QUICK).pictures
-    assert Pipeline("ckpts", device="cpu").config.files.root == Path("ckpts")
+    assert Pipeline("ckpts", device="cpu").config.files.root == Path("ckpts").absolute()

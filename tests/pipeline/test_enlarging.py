@@ -13,7 +13,7 @@ from hydit import InputError, Request
 from hydit.pictures import read_settings
 from hydit.pictures.fitting import softened
 from hydit.pictures.metrics import psnr
-from hydit.pipeline.image_input import Refinement
+from hydit.pipeline.image_input import Refinement, paste_back
 from hydit.sampling import loop
 
 STAR = {"prompt": "a white star at the top on a purple background", "seed": 4, "steps": 20}
@@ -154,3 +154,12 @@ def test_from_a_draft_to_a_print_and_a_batch_of_both():
 def test_what_cannot_be_done_is_refused(flags, message, capsys):
     assert hydit(*DEMO, *flags.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "width"), [(None, 2), ((256, 1024), 2), ((512, 2048), 4)])
+def test_the_soft_edge_goes_by_the_photo_and_is_recorded(size, width, demo):
+    job = demo.resolve(Request("a star", image=photo(301, 301), outpaint=(0, 4096), size=size))
+    assert job.record()["pictures_used"]["image"]["soft_edge"] == width
+    if size is None:
+        result = paste_back(job, Image.new("RGB", job.size[::-1], "magenta")).crop((4096, 0, 4397, 301))
+        assert (pixels(result) != pixels(job.image)).any(axis=(0, 2)).sum() == 2 * width

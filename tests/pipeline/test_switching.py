@@ -58,11 +58,11 @@ def test_any_failure_at_any_point_of_a_load_leaves_it_as_it_was(failing, error, 
     assert state_of(fresh) == before
 
 
-def test_a_load_may_follow_a_failed_one(fresh, demo):
+def test_a_load_may_follow_a_failed_one(fresh):
     with pytest.raises(InputError, match="not a calibration file"):
         fresh.switch(precision="int8", scales="nothing")
     fresh.load(DEMO_ROOT)
-    assert state_of(fresh) == state_of(demo)
+    assert state_of(fresh) == state_of(Pipeline(demo=True, device="cpu"))
 
 
 def test_the_old_model_is_freed_before_the_new_one_loads(fresh, monkeypatch):

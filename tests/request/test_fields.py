@@ -47,6 +47,8 @@ EXAMPLES = {
     "outpaint": ("8 16", (8, 16)),
     "hires": ("1.25", 1.25),
     "hires_strength": ("0.5", 0.5),
+    "levels": ("given", "given"),
+    "background": ("opaque", "opaque"),
 }
 PLAIN = {field.name: EXAMPLES[field.column][1] for field in RECORDED_FIELDS if "prompt" not in field.name}
 EXPECTED = Request(
@@ -60,6 +62,7 @@ EXPECTED = Request(
     fit="pad",
     edit=[Path("e.png")],
     soft_edge=4,
+    levels="given",
     outpaint=(8, 16, 8, 16),
 )
 

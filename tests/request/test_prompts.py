@@ -109,7 +109,7 @@ def test_an_older_picture_draws_the_same(demo):
 
 def test_an_older_batch_goes_on_as_it_began_and_another_file_does_not(capsys):
     Path("prompts.txt").write_text("a blue star\n")
-    assert hydit("batch", "prompts.txt", *FLAGS) == 0
+    assert hydit("batch", "prompts.txt", *FLAGS, "--seed", 42) == 0
     record = Path("results/batch.jsonl")
     entry = json.loads(record.read_text())
     record.write_text(json.dumps(entry | {"settings": make_old(Path("results", entry["file"]))}) + "\n")
@@ -123,3 +123,12 @@ def test_an_older_batch_goes_on_as_it_began_and_another_file_does_not(capsys):
     Path("other.txt").write_text(f"a green {OLD}\n")
     assert hydit("batch", "other.txt", *FLAGS) == 2
     assert "there is no LoRA at gone" in capsys.readouterr().err
+
+
+def test_long_runs_and_deep_brackets_are_read_in_one_pass():
+    """Each would take hours if its time grew with the square of its length."""
+    digits = "(a:" + "1" * 1_000_000 + "x)"
+    assert spans(digits) == [(digits, 1.0)]
+    assert spans("(" * 100_000 + "a:2)" + ":3)" * 99_999) == [("a", 2.0)]
+    with pytest.raises(InputError, match="the number of LoRA tags is 17"):
+        Request("<lora:a>" * 2000)

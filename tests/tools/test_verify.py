@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.torch import save_file
-from support import hydit
+from support import QUICK_FLAGS, hydit
 
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.models.locate import DEMO_ROOT, locate_dit
@@ -33,6 +33,16 @@ def test_the_reference_passes_against_itself(capsys):
     out = capsys.readouterr().out
     assert re.search(r"within its limit.*Median PSNR inf dB, SSIM 1.0000.*Speed-up \d.*\nPASSED", out, re.DOTALL)
     assert Image.open("results/verify.png").width > 3 * 256
+
+
+def test_layers_gives_each_blocks_error_from_the_unquantised_weights(z_root, capsys):
+    def errors(precision):
+        flags = ("--model-root", z_root, *QUICK_FLAGS, "--prompt", "a cat", "--threshold", 0, "--layers")
+        assert hydit("verify", *flags, "--precision", precision) == 0
+        return {place: float(error) for error, place in re.findall(r"  (\S+)  (block .*)", capsys.readouterr().out)}
+
+    assert errors("fp32") == {"block 0 of the noise refiner": 0, "block 0": 0, "block 1": 0}
+    assert [1e-3 < error < 5e-2 for error in errors("int8").values()] == [True] * 3
 
 
 def test_a_changed_picture_fails_a_strict_threshold(capsys):

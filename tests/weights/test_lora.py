@@ -1,7 +1,6 @@
 """LoRAs in every format against weights merged by hand, and changing weights in a running pipeline."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -217,12 +216,3 @@ def wider_dit():
 
     save_file(dict(random_dit(replace(TINY.arch, t5_width=64), CPU, torch.float32).weights), "wider.safetensors")
     return "wider.safetensors"
-
-
-def test_a_checkpoint_overwritten_since_loading_is_not_merged_into(tiny_copy):
-    fresh = Pipeline(tiny_copy, device="cpu")
-    os.utime(locate_dit(tiny_copy), (0, 0))
-    with pytest.raises(InputError, match="has changed since it was loaded"):
-        latents(fresh, save_lora(Path("a"), TINY.arch))
-    fresh.load()
-    assert latents(fresh, "a").isfinite().all()

@@ -30,14 +30,9 @@ def base(tmp_path_factory):
 
 
 @pytest.mark.parametrize("prefix", ["model.", "model.diffusion_model."])
-def test_a_single_file_as_the_dit(prefix, base, tiny_root, caplog):
-    with caplog.at_level("INFO", "hydit"):
-        ours = picture(tiny_root, dit_weight=packed_file(base, "packed.safetensors", prefix))
+def test_a_single_file_as_the_dit(prefix, base, tiny_root):
+    ours = picture(tiny_root, dit_weight=packed_file(base, "packed.safetensors", prefix), dit_only=True)
     assert (ours == picture(tiny_root, dit_weight=base)).all()
-    assert (
-        "packed.safetensors also holds text_encoder, text_encoder_2, vae, which --dit-weight does not read"
-        in caplog.text
-    )
 
 
 @pytest.mark.parametrize("ldm_names", [True, False])

@@ -113,7 +113,7 @@ def test_missing_files_are_listed_together_with_the_command(upstream_root):
     gone = ["t2i/mt5/spiece.model", "t2i/model/pytorch_model_ema.pt", "t2i/clip_text_encoder/config.json"]
     for name in gone:
         (root / name).unlink()
-    with pytest.raises(InputError, match=r"hydit download Tencent-Hunyuan/HunyuanDiT-v1.2 --to ckpts") as caught:
+    with pytest.raises(InputError, match=r"hydit download Tencent-Hunyuan/HunyuanDiT-v1.2 --to .*/ckpts") as caught:
         locate()
     assert all(name in str(caught.value) for name in gone)
     with pytest.raises(InputError, match=r"Distillation-v1.2 pytorch_model_distill.pt"):

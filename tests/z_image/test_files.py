@@ -16,7 +16,7 @@ from z_models import comfyui_dit, stock_pipeline
 from hydit import InputError, Pipeline
 from hydit.backends.checks import relative_error
 from hydit.models.locate import locate
-from hydit.pictures import read_settings
+from hydit.weights.checkpoint import dit_digest, read_checkpoint
 from hydit.weights.configs import Card
 
 
@@ -54,7 +54,7 @@ def test_comfyuis_three_files_need_only_the_configs_of_the_folder(states, z_copy
     assert hydit("sample", "--model-root", z_copy, *flags, "--prompt", "a fox", *QUICK_FLAGS) == 0
     expected = z_pipeline("a fox", **QUICK).pictures[0]
     assert Image.open("results/0.png").tobytes() == expected.image.tobytes()
-    assert read_settings("results/0.png")["contents"]["dit"] == expected.settings["contents"]["dit"]
+    assert dit_digest(read_checkpoint(Path("dit.sft"))) == dit_digest(z_pipeline.config.files.read_checkpoint())
     assert hydit("sample", "--from", "results/0.png", "--device", "cpu") == 0
     assert Image.open("results/1.png").tobytes() == expected.image.tobytes()
 
@@ -130,7 +130,7 @@ def test_gguf_files_of_the_dit_and_of_llama_cpp(states, z_root, z_pipeline):
     assert 0 < relative_error(ours, z_pipeline("a fox", **QUICK).latents) < 0.02
 
     dit.write_bytes(dit.read_bytes()[:-5000])
-    with pytest.raises(InputError, match=r"cannot read dit\.gguf .* download it again"):
+    with pytest.raises(InputError, match=r"cannot read .*dit\.gguf .* download it again"):
         latents(z_root, dit_weight=dit)
 
 
@@ -193,5 +193,7 @@ def test_a_dit_that_lacks_one_of_three_projections_is_refused(z_copy):
     for shard in (z_copy / "transformer").glob("*.safetensors"):
         save({name: tensor for name, tensor in load_file(shard).items() if "1.attention.to_k" not in name}, "shard")
         Path("shard").replace(shard)
+    (index,) = (z_copy / "transformer").glob("*.index.json")
+    index.write_text("".join(line for line in index.open() if "1.attention.to_k" not in line))
     with pytest.raises(InputError, match=r"wrong shape for layers\.1\.attention\.qkv"):
         Pipeline(z_copy, device="cpu")

@@ -148,7 +148,7 @@ class HunyuanFamily(Family):
     stock_pipeline = "HunyuanDiTPipeline"
     is_flow_matching = False
     checkpoint_class = f"{__name__}.checkpoint:HunyuanCheckpoint"
-    vae = VaeKind("AutoencoderKL", channels=4)
+    vae = VaeKind("AutoencoderKL", channels=4, lookalikes=("stable-diffusion-v1", "stable-diffusion-v2"))
     packed = PACKED
 
     def folder_for_single_file(self, path: Path, fetch: bool) -> Path:

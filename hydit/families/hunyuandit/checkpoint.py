@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from hydit.families.hunyuandit.calibration import convert_block, convert_meta_di
 from hydit.families.hunyuandit.conditioning import PROMPT_MATRICES
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT, Network, group_by_block, reorder_heads
 from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, FIXED_CONFIG, layer_table
-from hydit.host.files import Stamp, home, stamp, user_path
+from hydit.host.files import home, user_path
+from hydit.host.stamps import Stamped
 from hydit.messages import Message
 from hydit.models.adapters import AdapterIndex
 from hydit.request.table import Control, Reference, RequestFields
@@ -24,7 +26,7 @@ from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import Checkpoint, is_fused_copy, read_state, require_shapes
-from hydit.weights.layout import CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, first_file, under
+from hydit.weights.layout import CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, first_file, stamped_network, under
 from hydit.weights.naming import LayerTable, OwnNames
 from hydit.weights.quantized import Dequantized
 from hydit.weights.scales import Scales
@@ -158,6 +160,7 @@ class HunyuanCheckpoint(Checkpoint):
     family = FAMILY
     architecture = Architecture
     fixed_config = FIXED_CONFIG
+    block_counts = MappingProxyType({"num_layers": "depth"})
     from_state = staticmethod(from_state)
 
     @property
@@ -197,13 +200,13 @@ class HunyuanCheckpoint(Checkpoint):
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:
         return layer_table(self.arch, encoders)
 
-    def find_networks(self, job: RequestFields, index: AdapterIndex) -> dict[str, Stamp]:
+    def find_networks(self, job: RequestFields, index: AdapterIndex) -> dict[str, Stamped]:
         found = {}
         if job.control:
-            found["controlnet"] = stamp(_find_controlnet(index, job.control, self.arch))
+            found["controlnet"] = stamped_network(_find_controlnet(index, job.control, self.arch))
         if job.reference:
             for role, name in zip(("ip_adapter", "image_encoder"), ADAPTERS["ip-adapter"].files, strict=True):
-                found[role] = stamp(_find_ip_adapter_file(index, job.reference, name))
+                found[role] = stamped_network(_find_ip_adapter_file(index, job.reference, name))
         return found
 
     def read_network(self, role: str, path: Path) -> Weights:

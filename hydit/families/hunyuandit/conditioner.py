@@ -31,7 +31,7 @@ from hydit.families.hunyuandit.conditioning import (
 from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanConditioning, HunyuanDiT, Network
 from hydit.families.hunyuandit.text_encoders import TextEncoders
 from hydit.host.devices import device_guard
-from hydit.host.files import Stamp
+from hydit.host.stamps import Stamped
 from hydit.messages import Message
 from hydit.models.adapters import AdapterFiles
 from hydit.pictures.fitting import canny_edges, fitted, is_edge_map
@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 
 
 class _EmbeddedReference(NamedTuple):
-    encoder: Stamp
+    encoder: Stamped
     pixels: str
     """Their digest."""
     embedding: Tensor
@@ -91,7 +91,7 @@ class Conditioner:
             runs = [(job, self.encoders(*job.prompts)) for job in calibration_jobs(prompts, config.defaults)]
         return measure_scales(cast(HunyuanDiT, dit), dit_digest(checkpoint), BY_NAME[precision], config.schedule, runs)
 
-    def _ip_kv(self, job: Job, ip_adapter: Network, encoder: Stamp) -> tuple[Tensor, ...]:
+    def _ip_kv(self, job: Job, ip_adapter: Network, encoder: Stamped) -> tuple[Tensor, ...]:
         assert job.reference and isinstance(job.reference.image, Image.Image)
         embedding = self._embedded(job.reference.image, ip_adapter, encoder)
         embeddings = [torch.zeros_like(embedding), embedding] if job.guided else [embedding]
@@ -99,7 +99,7 @@ class Conditioner:
         rows = image_rows(job, ip_adapter.device)
         return keys[:, rows], values[:, rows]
 
-    def _embedded(self, image: Image.Image, ip_adapter: Network, encoder: Stamp) -> Tensor:
+    def _embedded(self, image: Image.Image, ip_adapter: Network, encoder: Stamped) -> Tensor:
         """Return the embedding of a reference picture. The last one is kept."""
         pixels = pixel_digest(image)
         last = self._reference

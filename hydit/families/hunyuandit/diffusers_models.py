@@ -51,7 +51,7 @@ class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
         self.register_to_config(**stock.config)
         HunyuanCheckpoint.require_config(stock.config, "pipe.controlnet")
         self._arch = arch
-        self.hold(host_state(stock, "pipe.controlnet"))
+        self.hold(host_state(stock, "pipe.controlnet", with_adapters=True))
         self.take_state(self._state)
         self.place(stock.device, stock.dtype)
 

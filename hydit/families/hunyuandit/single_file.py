@@ -21,8 +21,9 @@ from hydit.families.hunyuandit import (
     T5_TOKENIZER_FOLDER,
     UPSTREAM,
 )
-from hydit.host.files import HOME_VARIABLE, home, require_writable, stamp, write_atomically
+from hydit.host.files import HOME_VARIABLE, home, require_writable, write_atomically
 from hydit.host.records import digest_of
+from hydit.host.stamps import stamp
 from hydit.models.locate import LINKED_MODELS, link
 from hydit.stages.stage import Shapes
 from hydit.weights.download import NotDownloadedError, download_component, folder_for

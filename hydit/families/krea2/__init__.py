@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydit.errors import InputError
 from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, SIZES, StreamFamily, stream_features
+from hydit.families.single_stream import PROMPTS, QWEN3_VL, SIZES, StreamFamily, stream_features
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
@@ -26,8 +26,9 @@ _MEMORY = {"bf16": Memory(40e9, least=24e9), "int8": Memory(28e9, least=11.5e9),
 class Krea2Family(StreamFamily):
     name = "Krea 2"
     licence = (
-        "Krea 2's weights are under Krea's community licence, which is gated and asks for a content filter. hydit has "
-        f"none. Read it before you use them: https://huggingface.co/{MODELS['krea-2-turbo']}"
+        "Krea 2's weights are under Krea's community licence, which is gated. It is said to hold only below a million "
+        "dollars of revenue, and to require a content filter of a service. hydit has none. Read it before you use "
+        f"them: https://huggingface.co/{MODELS['krea-2-turbo']}"
     )
     features = stream_features(name, _MEMORY, without_fp16=Message("it was trained in bf16, which has more range"))
     defaults = TURBO
@@ -36,6 +37,10 @@ class Krea2Family(StreamFamily):
     stock_pipeline = "Krea2Pipeline"
     checkpoint_class = f"{__name__}.dit:Krea2Checkpoint"
     vae = VaeKind("AutoencoderKLQwenImage", channels=16)
+    encoder_type = QWEN3_VL
+
+    def release_of(self, files: "ModelFiles") -> str:
+        return "krea-2-turbo" if self._is_distilled(files) else "krea-2-raw"
 
     def defaults_of(self, files: "ModelFiles") -> Defaults:
         return TURBO if self._is_distilled(files) else RAW

@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from hydit.components.chat import PLACEHOLDER
 from hydit.errors import InputError
 from hydit.families.krea2 import INDEX
 from hydit.families.krea2.dit import PATCH
@@ -47,7 +48,7 @@ class Conditioner(QwenConditioner):
         self._states = lru_cache(CACHED_PROMPTS)(self._run)
 
     def encode(self, prompt: str) -> Tensor:
-        ids = self.ids(BEFORE + prompt)
+        ids = self.ids(BEFORE + PLACEHOLDER, prompt)
         after = self.ids(AFTER)
         kept = cut_tokens(ids[DROPPED:], MAX_TEXT_TOKENS - len(after), prompt)
         return self._states((*ids[:DROPPED], *kept, *after))

@@ -191,5 +191,12 @@ class Krea2Checkpoint(StreamCheckpoint):
     namings = (Naming(_DIFFUSERS), Naming(_COMFYUI))
     marker = "img_in.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
+    block_counts = MappingProxyType(
+        {
+            "num_layers": "depth",
+            "num_layerwise_text_blocks": "layerwise_depth",
+            "num_refiner_text_blocks": "refiner_depth",
+        }
+    )
     zero_centred = ("norm",)
     headroom = 5.4e9

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, SIZES, StreamFamily, stream_features
+from hydit.families.single_stream import PROMPTS, QWEN3_VL, SIZES, StreamFamily, stream_features
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
@@ -31,13 +31,16 @@ class QwenImageFamily(StreamFamily):
         "Qwen-Image 2.1's weights are licensed for research only. Read the licence before you use them: "
         f"https://huggingface.co/{MODELS['qwen-image-2.1']}"
     )
-    features = replace(_SHARED, fields=_SHARED.fields | {"edit"}, sides=range(MIN_SIDE, MAX_SIDE + 1, SIDE_STEP))
+    features = replace(
+        _SHARED, fields=_SHARED.fields | {"edit"}, sides=range(MIN_SIDE, MAX_SIDE + 1, SIDE_STEP), draws_alpha=True
+    )
     defaults = Defaults(40, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, step=SIDE_STEP)
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"processor": "tokenizer.json"}),)
     models = MODELS
     stock_pipeline = "QwenImage21Pipeline"
     checkpoint_class = f"{__name__}.dit:QwenImageCheckpoint"
     vae = VaeKind("AutoencoderKLQwenImage21", channels=64, scale=16)
+    encoder_type = QWEN3_VL
 
     def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
         return {"true_cfg_scale": job.guidance}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from hydit.components.chat import PLACEHOLDER
 from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
@@ -21,6 +22,10 @@ from hydit.weights.pretrained import reading
 # The model was trained with exactly these words. The DiT does not get the system's turn.
 SYSTEM = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 USER = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+# The model's card asks for a transparent picture in these words.
+TRANSPARENT = (
+    "This is an RGBA image with transparency. {} The image has alpha channel and the background is transparent."
+)
 SLOT = "<|image_pad|>"
 MAX_TEXT_TOKENS = 2048  # Each has 0.5 MB of keys and values.
 
@@ -38,6 +43,8 @@ class Conditioner(QwenConditioner):
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[EncodedPrompt]:
         """Each picture to edit is brought to the area of the model's usual size."""
+        if job.background == "transparent":
+            prompts = (*prompts[:-1], TRANSPARENT.format(prompts[-1]))
         if not job.edit:
             return super().encode_all(prompts, job, vae)
         pictures = []
@@ -83,12 +90,10 @@ class Conditioner(QwenConditioner):
         return vision
 
     def _encode(self, prompt: str, latents: Sequence[torch.Tensor], seen: Any) -> EncodedPrompt:
-        require_text_length([self.ids(prompt)], MAX_TEXT_TOKENS)
-        if SLOT in prompt:
-            raise InputError("a prompt has {slot}, which stands for a part of a picture; remove it", slot=SLOT)
+        require_text_length([self.ids(PLACEHOLDER, prompt)], MAX_TEXT_TOKENS)
         slots = [SLOT * (own[0].numel() // TOKENS_PER_SLOT) for own in latents]
         pictures = [f"<image{number}><|vision_start|>{own}<|vision_end|>" for number, own in enumerate(slots, 1)]
-        ids = self.ids(SYSTEM + USER.format(" ".join(pictures) + (prompt or " ")))
+        ids = self.ids(SYSTEM + USER.format(" ".join(pictures) + PLACEHOLDER), prompt or " ")
         is_slot = torch.tensor(ids, device=self.config.device) == self.tokenizer.convert_tokens_to_ids(SLOT)
         if latents:
             outputs = self.run(self._model, ids, mm_token_type_ids=is_slot[None].long(), **seen)

@@ -228,5 +228,6 @@ class QwenImageCheckpoint(StreamCheckpoint):
     namings = (Naming(_DIFFUSERS),)
     marker = "img_in.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
+    block_counts = MappingProxyType({"num_layers": "depth"})
     zero_centred = ("text_norm",)
     headroom = 6.5e9  # It includes the keys and values of one picture to edit.

@@ -14,6 +14,7 @@ from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import RequestFields
 from hydit.weights.configs import Card
+from hydit.weights.layout import Header, read_header
 
 if TYPE_CHECKING:
     from hydit.models.locate import ModelFiles
@@ -30,6 +31,25 @@ PROMPTS = (
 _LANDSCAPES = ((896, 1152), (832, 1248), (736, 1280), (576, 1344), (864, 1536), (1152, 2048))
 _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
+
+QWEN3 = "qwen3"
+QWEN3_VL = "qwen3vl"
+_NAMING_KEYS = ("modelspec.architecture", "modelspec.title", "general.name")
+"""Where the header of a safetensors or GGUF file names its model."""
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _encoder_type(header: Header) -> str | None:
+    """Return the architecture of a file's encoder, as GGUF names it. Like ComfyUI, it knows Qwen3-VL by its tensors."""
+    if "general.architecture" in header.metadata:
+        return header.metadata["general.architecture"]
+    names = " ".join(header.tensor_names)
+    if any(part in names for part in ("visual.", "language_model.", QWEN3_VL)):
+        return QWEN3_VL
+    return QWEN3 if ".self_attn.q_norm." in names else None
 
 
 def stream_features(title: str, memory: Mapping[str, Memory], without_fp16: str) -> Features:
@@ -53,6 +73,39 @@ class StreamFamily(Family):
     adapters = MappingProxyType({})
     packed = MappingProxyType({"text_encoder": "text_encoders.", "vae": "vae."})
     is_flow_matching = True
+    encoder_type: str
+    """QWEN3 or QWEN3_VL. Their language models have the same shapes."""
+
+    def release_of(self, files: "ModelFiles") -> str | None:
+        """Return which of its `models` a folder's configs describe, where there are several and they tell."""
+        return None
+
+    def require_component(self, folder: str, path: Path) -> None:
+        super().require_component(folder, path)
+        found = _encoder_type(read_header(path))
+        if folder in self.layouts[0].encoders and found not in (None, self.encoder_type):
+            raise InputError(
+                "{path} is not the text encoder that this model takes: it holds {found!r:.40}, and {family} takes "
+                "{needed!r}; give its own",
+                path=path,
+                found=found,
+                family=self.name,
+                needed=self.encoder_type,
+            )
+
+    def require_release(self, files: "ModelFiles") -> None:
+        """Trainers and converters write a family's bare name for any release, so that says nothing."""
+        if files.own_dit:
+            return
+        metadata = read_header(files.dit).metadata
+        stated = {_letters(metadata.get(key, "")) for key in _NAMING_KEYS} - {_letters(self.name)}
+        for name in self.models:
+            if _letters(name) in stated and self.release_of(files) not in (None, name):
+                raise InputError(
+                    "{dit} says that it is {name}, which is sampled otherwise; give --model-root {name}",
+                    dit=files.dit,
+                    name=name,
+                )
 
     @property
     def how_to_name(self) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hydit.backends.attention import without_plans
+from hydit.components.chat import tokenize_in_template
 from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError, NonFiniteError
@@ -129,8 +130,9 @@ class QwenConditioner(Conditioner):
         model.set_input_embeddings(_HostTable(stored[TABLE].to(config.dtype), config.device))
         place_encoder(model, stored, config.device, config.dtype, streamed=config.low_vram)
 
-    def ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, verbose=False).input_ids
+    def ids(self, template: str, prompt: str = "") -> list[int]:
+        """Return the tokens of a template, with the user's `prompt` in the place of its PLACEHOLDER."""
+        return tokenize_in_template(self.tokenizer, template, prompt)
 
     def run(self, model: Any, ids: Sequence[int], **options: Any) -> Any:
         """Each token sees only those before it, so the padding that diffusers adds changes nothing."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hydit.errors import InputError
 from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, SIZES, StreamFamily, stream_features
+from hydit.families.single_stream import PROMPTS, QWEN3, SIZES, StreamFamily, stream_features
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
 from hydit.weights.layout import CARD, Layout
@@ -17,8 +17,8 @@ MODELS = {"z-image-turbo": "Tongyi-MAI/Z-Image-Turbo", "z-image": "Tongyi-MAI/Z-
 TURBO = Defaults(steps=8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
 BASE = replace(TURBO, steps=50, guidance=5.0)  # That is 4 in diffusers, which counts from 0.
 TURBO_SHIFT = 3.0
-_BY_SHIFT = {TURBO_SHIFT: TURBO, 6.0: BASE}
-_BY_RELEASE = dict(zip(MODELS.values(), (TURBO, BASE), strict=True))
+_BY_SHIFT = {TURBO_SHIFT: "z-image-turbo", 6.0: "z-image"}
+_DEFAULTS = {"z-image-turbo": TURBO, "z-image": BASE}
 _MEMORY = {"bf16": Memory(24e9, least=15e9), "int8": Memory(19e9, least=7.5e9), "fp32": Memory(48e9, least=30e9)}
 
 
@@ -31,19 +31,25 @@ class ZImageFamily(StreamFamily):
     models = MODELS
     stock_pipeline = "ZImagePipeline"
     checkpoint_class = f"{__name__}.dit:ZImageCheckpoint"
-    vae = VaeKind("AutoencoderKL", channels=16, has_shift=True)
+    vae = VaeKind(
+        "AutoencoderKL", channels=16, has_shift=True, lookalikes=("stable-diffusion-v3", "stable-diffusion-3")
+    )
+    encoder_type = QWEN3
+
+    def release_of(self, files: "ModelFiles") -> str | None:
+        """The two releases have the same tensors. Their names tell them apart, and so do their schedulers' shifts."""
+        by_repository = {repository: name for name, repository in MODELS.items()}
+        named = by_repository.get(self.described_by(files).card.repository or "")
+        return named or _BY_SHIFT.get(self.schedule_of(files)["shift"])
 
     def defaults_of(self, files: "ModelFiles") -> Defaults:
-        """The two releases have the same tensors. Their names tell them apart, and so do their schedulers' shifts."""
-        model = self.described_by(files)
-        shift = self.schedule_of(files)["shift"]
-        defaults = _BY_RELEASE.get(model.card.repository or "") or _BY_SHIFT.get(shift)
+        defaults = _DEFAULTS.get(self.release_of(files) or "")
         if defaults is None and not {"steps", "guidance"} <= files.card.defaults.keys():
             raise InputError(
                 "the scheduler in {root} has a shift of {shift}, so nothing says whether it is Turbo or the base "
                 "model. {how_to_name}, or state its steps and guidance in {card}",
-                root=model.root,
-                shift=shift,
+                root=self.described_by(files).root,
+                shift=self.schedule_of(files)["shift"],
                 how_to_name=self.how_to_name,
                 card=files.root / CARD,
             )

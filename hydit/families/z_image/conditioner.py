@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from hydit.components.chat import render_chat
 from hydit.errors import InputError
 from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
 from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
@@ -26,9 +27,7 @@ class Conditioner(QwenConditioner):
         self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.run(self._model, ids).last_hidden_state[0])
 
     def tokens(self, prompt: str) -> list[int]:
-        chat = [{"role": "user", "content": prompt}]
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
-        return self.ids(self.tokenizer.apply_chat_template(chat, **options))
+        return self.ids(render_chat(self.tokenizer, enable_thinking=True), prompt)
 
     def encode(self, prompt: str) -> Tensor:
         return self._states(cut_tokens(self.tokens(prompt), MAX_TEXT_TOKENS, prompt))

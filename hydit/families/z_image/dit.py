@@ -177,3 +177,4 @@ class ZImageCheckpoint(StreamCheckpoint):
     namings = (Naming(_DIFFUSERS), OWN_NAMING)
     marker = "x_embedder.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
+    block_counts = MappingProxyType({"n_layers": "depth", "n_refiner_layers": "refiner_depth"})
