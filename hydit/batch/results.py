@@ -16,10 +16,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from hydit.batch.conventions import Conventions
 from hydit.batch.rows import Row, RowInspector
 from hydit.errors import HyditError, InputError
 from hydit.families import family_named
@@ -69,16 +70,34 @@ def read_entries(path: Path) -> Iterator[dict[str, Any]]:
                 file.write(b"\n")
 
 
-def old_keys(folder: Path) -> set[str]:
-    """Return the keys of the recorded pictures that were made before prompts had weights and tags."""
-    keys = set()
-    with suppress(OSError), (folder / RECORD).open("rb") as file:
-        for line in file:
-            with suppress(ValueError, KeyError, TypeError, AttributeError):  # `read_entries` reports a damaged line.
-                entry = loads_finite(line)
-                if not entry["settings"].get("prompt_syntax"):
-                    keys.add(entry["key"])
-    return keys
+class BegunRow(NamedTuple):
+    conventions: Conventions
+    precision: str | None
+
+
+def begun_rows(folder: Path) -> dict[str, BegunRow]:
+    """Return, by their keys, the rows in this folder that follow the conventions of an older hydit."""
+    rows: dict[str, BegunRow] = {}
+    for entry in _recorded_or_drawn(folder):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):  # `read_entries` reports a damaged line.
+            row = BegunRow(Conventions.of(entry), entry.get("settings", {}).get("precision"))
+            if row.conventions < Conventions.CURRENT and (row.precision or entry["key"] not in rows):
+                rows[entry["key"]] = row
+    return rows
+
+
+def _recorded_or_drawn(folder: Path) -> Iterator[Any]:
+    """Yield the lines of the records. If those are lost, yield what the pictures say."""
+    records = list(filter(Path.is_file, (folder / EARLIER, folder / RECORD)))
+    for path in records:
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    yield loads_finite(line)
+    for path in () if records else folder.glob("*.png"):
+        if name := _NAME.fullmatch(path.name):
+            with suppress(InputError):
+                yield {"key": name["key"], "settings": read_settings(path)}
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -108,20 +127,21 @@ _PARTS = ".batch.parts"
 
 
 @contextmanager
-def open_results(folder: Path) -> Iterator["ResultsFolder"]:
+def open_results(folder: Path, conventions: Conventions = Conventions.CURRENT) -> Iterator["ResultsFolder"]:
     try:
         lock = FileLock(folder / ".batch.lock").acquire(blocking=False)
     except Timeout as error:
         raise InputError(f"another batch is writing to {folder}; wait for it, or give another --results-dir") from error
     with lock, closing(sqlite3.connect("", check_same_thread=False)) as index:
         try:
-            yield ResultsFolder(folder, index)
+            yield ResultsFolder(folder, index, conventions)
         finally:
             shutil.rmtree(folder / _PARTS, ignore_errors=True)
 
 
 class ResultsFolder:
-    def __init__(self, folder: Path, index: sqlite3.Connection) -> None:
+    def __init__(self, folder: Path, index: sqlite3.Connection, conventions: Conventions) -> None:
+        self._conventions = conventions
         self._folder = folder
         self._identity = folder.stat()
         self._index = index
@@ -166,7 +186,7 @@ class ResultsFolder:
 
     def remaining(self, row: Row) -> Request:
         """A row with a random seed that was stopped half way goes on with the seed that it drew."""
-        request = row.request
+        request = self._conventions.with_soft_edge(row.request)
         if self._first_preset and not request.cache_interval:  # The batch goes on as it began.
             interval = request.guidance_interval or self._first_preset.guidance_interval
             request = replace(request, cache_interval=self._first_preset.cache_interval, guidance_interval=interval)
@@ -234,7 +254,7 @@ class ResultsFolder:
             return None
         if contents is None:
             self._taken_on_trust += 1
-        elif contents != (row.contents if format_of(contents) == IDENTITY_FORMAT else inspect(row.request, 1)):
+        elif contents != row.contents and contents != inspect(row.request, min(format_of(contents), IDENTITY_FORMAT)):
             return None
         return settings | {"contents": row.contents}
 
@@ -272,6 +292,8 @@ class ResultsFolder:
     def _record(self, row: Row, unless: bytes | None = None, **facts: Any) -> None:
         """`unless` is the line that the record already has."""
         entry = {"format": FORMAT, "row": row.number, "line": row.line, "key": row.key, **facts, "notes": row.notes}
+        if self._conventions < Conventions.CURRENT:  # They must outlast the pictures that tell them.
+            entry["conventions"] = self._conventions
         line = encode_entry(entry)
         self._query("INSERT INTO current VALUES (?, ?)", facts.get("file"), line)
         if line != unless:

@@ -10,12 +10,12 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hydit.batch.conventions import Conventions
 from hydit.batch.table import NOTE, PATHS, Cells, read_table, row_values
 from hydit.errors import InputError
 from hydit.families import family_named
 from hydit.host.files import user_path
 from hydit.host.records import digest_of
-from hydit.prompts import as_text
 from hydit.request.fields import Values, request_arguments
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Identity
@@ -81,11 +81,14 @@ def _picture_requests(request: Request) -> Iterator[Request]:
     any_size = (MIN_SIDE, MIN_SIDE)
     size = any_size if request.size else None
     if request.image is not None:
-        enlarging: dict[str, Any] = {"hires": request.hires} if request.only_enlarges and not size else {}
-        yield Request("", image=request.image, mask=request.mask, size=size, outpaint=request.outpaint, **enlarging)
+        hires = request.hires if request.only_enlarges else None
+        use: dict[str, Any] = {"mask": request.mask, "outpaint": request.outpaint, "hires": hires}
+        yield Request("", image=request.image, size=size, levels=request.levels, **use)
         size = any_size  # The size follows this picture, and not the control image.
     if request.control:
-        yield Request("", control=Control(request.control.image, request.control.type), size=size)
+        yield Request(
+            "", control=Control(request.control.image, request.control.type), size=size, levels=request.levels
+        )
     if request.reference:
         yield Request("", reference=Reference(request.reference.image))
     if request.edit:
@@ -93,7 +96,6 @@ def _picture_requests(request: Request) -> Iterator[Request]:
 
 
 MAX_ROWS = 10_000_000
-_PROMPTS = ("prompt", "negative")
 
 
 class Row(NamedTuple):
@@ -124,10 +126,14 @@ class PromptRows:
     """`defaults` apply wherever a row is silent. `setting` is all else that decides a picture, and is in every key."""
 
     def __init__(
-        self, path: Path, defaults: Values, inspect: RowInspector, setting: object, is_old: bool = False
+        self,
+        path: Path,
+        defaults: Values,
+        inspect: RowInspector,
+        setting: object,
+        conventions: Conventions = Conventions.CURRENT,
     ) -> None:
-        """If `is_old`, the batch was begun when prompts were plain text and masks had hard edges, and so goes on."""
-        self._is_old = is_old
+        self.conventions = conventions
         self._path = path
         self._defaults = defaults
         self.inspect = inspect
@@ -178,7 +184,7 @@ class PromptRows:
         values = row_values(cells)
         request = self._request(self._placed(values))
         contents = self.inspect(request)
-        content = digest_of(self._asked_for(values), self._setting)
+        content = digest_of(self._asked_for(self._seeded(values)), self._setting)
         (last_repeat,) = self._rows.execute("SELECT max(repeat) FROM rows WHERE content = ?", (content,)).fetchone()
         repeat = 0 if last_repeat is None else last_repeat + 1
         control = request.control and (request.control.type, request.control.model)
@@ -188,21 +194,23 @@ class PromptRows:
         self._rows.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", entry)
         self.pictures += request.images
 
+    def _seeded(self, values: Values) -> Values:
+        """A row with no seed gets one from its own cells, so that it follows neither the row's place nor the flags."""
+        if "seed" in values or "seed" in self._defaults or self.conventions < Conventions.CURRENT:
+            return values
+        return {**values, "seed": int(digest_of(values), 16) % 2**31}
+
     def _request(self, values: Values) -> Request:
         arguments = request_arguments({**self._defaults, **values})
-        if self._is_old:
-            arguments |= {name: as_text(arguments[name]) for name in _PROMPTS if name in arguments}
-            if "mask" in arguments:
-                arguments.setdefault("soft_edge", 0)
-        return Request(**arguments)
+        return Request(**arguments | self.conventions.implied_arguments(arguments))
 
     def _asked_for(self, values: Values) -> dict[str, Any]:
         """Return what decides a row's key. Its paths are as they were written, wherever the file is."""
+        given = request_arguments({**self._defaults, **values})
         asked = _stated(self._request(values))
-        if self._is_old:
-            given = {**self._defaults, **values}
-            asked = {name: value for name, value in asked.items() if name != "soft_edge" or name in given}
-            asked |= {name: given[name] for name in _PROMPTS if name in given}
+        for name in self.conventions.implied_arguments(given):
+            asked.pop(name, None)
+            asked |= {name: given[name]} if name in given else {}
         return asked
 
     def _placed(self, values: Values) -> Values:
@@ -226,7 +234,7 @@ class PromptRows:
         query = "SELECT number, line, content, repeat, given, notes, files FROM rows ORDER BY kind, number"
         for number, line, content, repeat, given, notes, files in self._rows.execute(query):
             values = json.loads(given)
-            request = self._request(self._placed(values))
+            request = self._request(self._placed(self._seeded(values)))
             if "seed" not in values:  # A row that is written twice asks for two pictures, and not for one twice.
                 request = request.after(repeat)
             yield Row(number, line, digest_of(content, repeat), request, json.loads(notes), json.loads(files))

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from hydit.cli import (
@@ -25,6 +26,7 @@ from hydit.cli import (
     tune,
     verify,
 )
+from hydit.cli.options import expand_home
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.imports import claim_process, hide_unused_packages
 from hydit.host.installation import __version__, is_checkout
@@ -81,7 +83,7 @@ def main(arguments: Sequence[str] | None = None, kept: object = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(console)
     try:
-        status = options.run(options) or 0
+        status = options.run(expand_home(options)) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # The reader has all that it wants, as `head` does.
@@ -104,6 +106,15 @@ def main(arguments: Sequence[str] | None = None, kept: object = None) -> int:
         log.removeHandler(console)
 
 
+def _open_closed_streams() -> None:
+    """Give each closed standard stream the null device. Otherwise the next file to be opened would take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode)  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
 def run_program(arguments: Sequence[str] | None = None) -> NoReturn:
     """`main` as a whole process, which spends no second on taking PyTorch's modules apart at its end."""
     statuses: list[int] = []
@@ -115,6 +126,7 @@ def run_program(arguments: Sequence[str] | None = None) -> NoReturn:
             os._exit(statuses[0])
 
     words = sys.argv[1:] if arguments is None else list(arguments)
+    _open_closed_streams()
     claim_process()
     if words[:1] == ["sample"]:
         hide_unused_packages()

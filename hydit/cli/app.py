@@ -47,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--allow-origin", action="append", default=[], metavar="ORIGIN", help=origin_help)
     for flag, default, what in (
         ("--max-steps", Caps.steps, "steps"),
-        ("--max-size", Caps.side, "pixels on a side, after any enlargement,"),
+        ("--max-size", Caps.side, "pixels on a side, as drawn and as returned,"),
         ("--max-images", Caps.images, "pictures"),
     ):
-        cap_help = f"the most {what} that a request may ask for (default: {default})"
+        cap_help = f"the most {what} that a request may ask for (default: {default or 'no cap'})"
         group.add_argument(flag, type=int, default=default, metavar="N", help=cap_help)
     group.add_argument("--lang", choices=LANGUAGES, default="en", help="the page's language (default: en)")
     group.add_argument("--queue-size", type=int, default=16, metavar="N", help="requests that may wait (default: 16)")
@@ -157,9 +157,11 @@ def run(options: argparse.Namespace) -> None:
             service = GenerationService(workers, results, options.queue_size, loras, rewriter, caps)
             app = api_application(service)
             if not options.no_page:
-                from hydit.web.page import mount_page, page_cache
+                from hydit.web.cache import page_cache
 
-                stack.enter_context(page_cache(service))
+                stack.enter_context(page_cache(is_in_memory=results is None))
+                from hydit.web.page import mount_page
+
                 mount_page(app, service, options.lang)
         serve(app, service, listener, credentials, [options.host, *options.allow_host], origins)
 
@@ -179,7 +181,7 @@ def with_file(parser: argparse.ArgumentParser, path: Path, words: list[str]) -> 
         if actions[flag].nargs == 0 and not isinstance(value, bool):
             raise InputError(f"{path} has {key} = {value!r:.80}; give true or false, with no quotes")
         stated += _words(flag, value, actions)
-    return parser.parse_args([*stated, *words])
+    return shared.expand_home(parser.parse_args([*stated, *words]))
 
 
 def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> Iterator[str]:

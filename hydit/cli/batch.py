@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _prompt_rows(options: argparse.Namespace) -> PromptRows:
     """Adapters are checked against the model's files. If those must be fetched, all else is checked before that."""
-    from hydit.batch.results import old_keys
+    from hydit.batch.results import begun_rows
 
     defaults = request_values(options)
     try:
@@ -60,14 +60,14 @@ def _prompt_rows(options: argparse.Namespace) -> PromptRows:
     preset = options.preset if options.preset in BUILT_IN_PRESETS else asdict(read_preset(options.preset))
     setting = (files.name, preset, options.precision, schedule)
     read = partial(PromptRows, options.file, defaults, RowInspector(files, options.scales, schedule), setting)
-    begun = old_keys(options.results_dir)
-    if begun:
-        prompt_rows = read(is_old=True)
-        if any(row.key in begun for row in prompt_rows):
-            log.info(
-                "An older hydit began this batch, so its prompts are plain text and its masks have hard edges. "
-                "Give another --results-dir for weights, LoRA tags and soft edges."
-            )
+    begun = begun_rows(options.results_dir)
+    for conventions in sorted({row.conventions for row in begun.values()}):
+        prompt_rows = read(conventions)
+        earlier = [begun[row.key] for row in prompt_rows if row.key in begun]
+        if any(row.conventions == conventions for row in earlier):
+            log.info("%s", conventions.notice)
+            if options.precision is None and any(row.precision == "fp8" for row in earlier):  # Turbo took it then.
+                options.precision = "fp8"
             return prompt_rows
     return read()
 
@@ -115,7 +115,7 @@ def _run(options: argparse.Namespace) -> int:
 
     from hydit.batch.run import run_batch
 
-    with open_results(options.results_dir) as results:
+    with open_results(options.results_dir, prompt_rows.conventions) as results:
         tally = run_batch(prompt_rows, results, partial(_maker, options))
     record = options.results_dir / RECORD
     print(f"Rows: {tally.made} made, {tally.earlier} done earlier, {tally.failed} failed. See {record}")

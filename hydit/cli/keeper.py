@@ -23,8 +23,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hydit.cli import main
 from hydit.cli import options as shared
 from hydit.cli.warm import STARTED, YOUR_TURN
-from hydit.host.files import home, stamp, write_atomically
+from hydit.host.files import home, write_atomically
 from hydit.host.imports import claim_process, hide_unused_packages
+from hydit.host.stamps import stamps
 from hydit.host.warm_process import DESCRIPTION, private_folder
 
 if TYPE_CHECKING:
@@ -76,14 +77,11 @@ def _fixed(pipeline: "Pipeline") -> object:
 
 
 def _surroundings(pipeline: "Pipeline") -> object:
-    """Return what the pipeline's relative paths now mean, and the files that it has read and does not watch."""
+    """Return hydit's home, and the stamps of the files in the engine folder that the pipeline has read."""
     from hydit.backends.tensorrt.profiles import FILE as PROFILES
 
-    config = pipeline.config
-    engines = Path(config.settings.engine_dir)
-    read = [engines / PROFILES, *sorted(engines.glob("scales/*")), Path(config.settings.scales or engines)]
-    places = [path.resolve() for path in (home(), config.files.root, config.files.dit, engines)]
-    return places, [stamp(path) for path in read if path.is_file()]
+    engines = Path(pipeline.config.settings.engine_dir)
+    return home().absolute(), stamps([engines / PROFILES, *sorted(engines.glob("scales/*"))])
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hydit.errors import InputError, require_range
 from hydit.families import family_named
 from hydit.families.protocol import Family
-from hydit.host.files import default_engine_dir, home
+from hydit.host.files import default_engine_dir, home, user_path
 from hydit.host.installation import require_extra
 from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, locate
 from hydit.request.kinds import height_and_width
@@ -55,6 +55,16 @@ def names_a_model(options: argparse.Namespace) -> bool:
     return names_a_root(options) or any((options.dit_weight, options.text_encoder_weight, options.vae_weight))
 
 
+def expand_home(options: argparse.Namespace) -> argparse.Namespace:
+    """Expand the ~ of every path. A shell leaves that undone in --flag=~/x, and no shell reads a config file."""
+    for name, value in vars(options).items():
+        if isinstance(value, Path):
+            setattr(options, name, user_path(value) if str(value).startswith("~") else value)
+        elif isinstance(value, list):
+            setattr(options, name, [user_path(one) if isinstance(one, Path) else one for one in value])
+    return options
+
+
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
@@ -79,6 +89,8 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
     group.add_argument(
         "--dit-weight", type=Path, metavar="PATH", help="a .safetensors, .gguf, .pt or training checkpoint"
     )
+    only_help = "leave unread any text encoder and VAE that --dit-weight holds, and take those of --model-root"
+    group.add_argument("--dit-only", action="store_true", help=only_help)
     group.add_argument("--text-encoder-weight", type=Path, metavar="FILE", help="ComfyUI's file of the text encoder")
     group.add_argument("--vae-weight", type=Path, metavar="FILE", help="ComfyUI's file of the VAE")
     group.add_argument("--load-key", choices=LOAD_KEYS, help="which of upstream's DiTs (default: the first found)")
@@ -87,7 +99,7 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
 
 def model_arguments(options: argparse.Namespace) -> dict[str, Any]:
     root = DEMO_ROOT if options.demo else options.model_root
-    names = ("dit_weight", "text_encoder_weight", "vae_weight", "load_key")
+    names = ("dit_weight", "dit_only", "text_encoder_weight", "vae_weight", "load_key")
     return {"model_root": root, **{name: getattr(options, name) for name in names}}
 
 

@@ -204,6 +204,8 @@ def _checked_file(name: Path, requests: Sequence[Request]) -> Path:
     if kind_of(file) == "jpeg":
         for request in requests:
             require_fits_jpeg(request.prompt, request.negative, request.original_prompt)
+            if request.background == "transparent":
+                raise InputError(f"--output {file} is a JPEG, which has no transparent background; use .png or .webp")
     if file.is_dir():
         raise InputError(f"--output {file} is a folder; name a file, or use --results-dir")
     require_writable(file.parent, "--output")

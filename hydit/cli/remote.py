@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _THE_SERVERS_OWN = (
     "demo",
     "dit_weight",
+    "dit_only",
     "text_encoder_weight",
     "vae_weight",
     "load_key",

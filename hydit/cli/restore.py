@@ -36,6 +36,7 @@ _OPTIONS = {
     "ip_adapter": "ip_adapter",
     "scales": "scales",
     "precision": "precision",
+    "refined_edit": "hires",
 }
 """The option that overrides each kind of `Difference`. For the parts of the model it is `model_root`."""
 _PICTURES = ("image", "mask", "control", "reference")
@@ -50,6 +51,7 @@ class Restorer:
         self._identity = recipe.setup.identity
         self._stated = {name for name, value in vars(options).items() if shared.is_stated(value)} | set(swept)
         self._names_a_root = shared.names_a_root(options)
+        self._require_none(recipe.irreproducible)
         self._find_pictures()
         self._fill_request()
 
@@ -91,7 +93,7 @@ class Restorer:
         given = request.picture_digests()
         changed = [name for name in _PICTURES if self._identity.get(name) not in (None, given.get(name))]
         if not self._stated.isdisjoint(
-            ("image", "mask", "outpaint", "image_size", *SIDES)
+            ("image", "mask", "outpaint", "image_size", "levels", *SIDES)
         ):  # Each decides how both are read.
             changed = [name for name in changed if name not in ("image", "mask")]
         if any(self._identity.get(name) != given.get(name) for name in edit_names(MAX_EDITED)):
@@ -219,6 +221,7 @@ class Restorer:
             options.model_root = files.root
             if "dit_weight" not in self._stated:
                 options.dit_weight = None if files.own_dit else files.dit
+                options.dit_only = options.dit_only or files.dit_only
                 options.load_key = options.load_key or files.load_key
         if not (self._names_a_root or "dit_weight" in self._stated) or self._is_named(then.model):
             options.recorded_schedule = dict(then.schedule)  # Another model has a schedule of its own.

@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("comparison")
     defaults = ", ".join(f"{limit:.0f} for {case}" for case, limit in THRESHOLDS.items())
     group.add_argument("--threshold", type=float, metavar="DB", help=f"the least median PSNR (default: {defaults})")
-    group.add_argument("--layers", action="store_true", help="also name the first block that goes wrong or overflows")
+    layers_help = "also name the first block that goes wrong, and give each one's error from the unquantised weights"
+    group.add_argument("--layers", action="store_true", help=layers_help)
     group.add_argument("--reference-precision", choices=FLOAT_PRECISIONS, default="fp32", help="default: fp32")
     group.add_argument("--sheet", type=Path, default=USUAL_SHEET, metavar="FILE", help="default: %(default)s")
     shared.add_pipeline(parser)
@@ -54,6 +55,7 @@ def run(options: argparse.Namespace) -> int:
     from hydit.pictures.metrics import psnr, sheet, ssim
     from hydit.pictures.png import Picture, has_settings, write_beside
     from hydit.pipeline.generation import check_stages
+    from hydit.tools.layer_errors import errors_from, stage_outputs
     from hydit.tools.tune import draw
 
     shared.find_model(options, request)
@@ -65,6 +67,7 @@ def run(options: argparse.Namespace) -> int:
     sound = True
     if options.layers:
         finding = check_stages(pipeline.model, pipeline.resolve(requests[0]))
+        outputs = stage_outputs(pipeline.model, pipeline.resolve(requests[0]))
         print(f"Layers: {finding.text}")
         sound = finding.passed
     try:
@@ -82,6 +85,10 @@ def run(options: argparse.Namespace) -> int:
     exact = [replace(request, cache_interval=None, guidance_interval=None, evaluations=None) for request in requests]
     reference = shared.load_pipeline(options, mode="torch", precision=options.reference_precision, preset="exact")
     log.info("%s", reference)
+    if options.layers:
+        print(f"Each block's relative error from the unquantised weights in {reference.config.precision}:")
+        for place, distance in errors_from(reference.model, reference.resolve(exact[0]), outputs).items():
+            print(f"  {distance:.1e}  {place}")
     expected, reference_seconds, _ = draw(reference, exact)
 
     pairs = list(zip(expected, actual, strict=True))

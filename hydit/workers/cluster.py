@@ -29,8 +29,10 @@ def _home_at(folder: str) -> Iterator[None]:
 
 @contextmanager
 def cluster(address: str | None, workers: int) -> Iterator[None]:
+    # Ray reads its variables as it is imported. Under `uv run` it would upload the working folder, weights and all.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if address is None:
-        # Ray reads these as it is imported. Left alone, it would keep its token in a home that workers do not share.
+        # Left alone, it would keep its token in a home that workers do not share.
         os.environ.update(LOOPBACK_ONLY, RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
 

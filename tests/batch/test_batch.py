@@ -4,10 +4,13 @@ import gc
 import json
 import os
 import re
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -16,14 +19,16 @@ import torch
 from adapter_files import photo, save_lora
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import QUICK_FLAGS, TINY, hydit, pixels, run, until
+from support import QUICK_FLAGS, ROOT, TINY, hydit, pixels, run, until
 
 from hydit import Pipeline
 from hydit.batch.results import open_results
 from hydit.batch.rows import PromptRows
 from hydit.batch.run import run_batch
+from hydit.cli import batch, make_parser
 from hydit.pictures import read_settings
 from hydit.pictures.png import Picture
+from hydit.workers.cluster import LOOPBACK_ONLY
 
 
 def record(folder="results"):
@@ -57,7 +62,8 @@ def test_rows_are_grouped_and_each_is_the_picture_of_a_single_run(flags, pipelin
     assert hydit(*flags) == 0
     entries = record()
     assert [entry["row"] for entry in entries] == [3, 6, 1, 4, 2, 5]
-    assert [read_settings(path)["request"]["seed"] for path in pictures()] == [5, 42, 42, 42, 42, 43]
+    seeds = [read_settings(path)["request"]["seed"] for path in pictures()]
+    assert (seeds[0], seeds[5], len(set(seeds))) == (5, seeds[2] + 1, 6)
     for entry in entries:
         alone = pipeline(**entry["settings"]["request"]).pictures[0].image
         assert (pixels(Image.open(Path("results", entry["file"]))) == pixels(alone)).all()
@@ -198,18 +204,72 @@ def test_on_ray_with_a_worker_killed(flags):
     assert [path.read_bytes() for path in pictures()] == [path.read_bytes() for path in pictures("alone")]
 
 
+def test_a_rows_seed_follows_neither_its_place_nor_the_flags(flags):
+    def seeds(rows, *more):
+        Path("p.csv").write_text("\n".join(["prompt", *rows]))
+        options = make_parser().parse_args([*map(str, flags), *more])
+        return {row.request.prompt: row.request.seed for row in batch._prompt_rows(options)}
+
+    assert seeds("ab") == seeds("ba", "--preset", "fast", "--cfg-scale", "3") == {"a": 1763124356, "b": 455837675}
+    assert seeds("ab", "--seed", "42") == {"a": 42, "b": 42}
+
+
+# The variable that keeps Ray on loopback also makes its command refuse a second node, so the command alone ignores it.
+RAY_ON_LOOPBACK = """from types import SimpleNamespace
+from ray.scripts import scripts
+scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()"""
+
+
+@contextmanager
+def ray_node(*words, environment):
+    """`ray stop` would end other tests' clusters too, so each node stays in the foreground."""
+    command = [sys.executable, "-u", "-c", RAY_ON_LOOPBACK, *words, "--block", "--num-cpus", "1"]
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as node:
+        try:
+            printed = "".join(takewhile(lambda line: "Ray runtime started" not in line, node.stdout))
+            assert node.poll() is None and "Error" not in printed, printed
+            yield
+        finally:
+            node.terminate()
+
+
 @pytest.mark.slow
-def test_joining_a_cluster(flags):
-    """One process starts a cluster, and the command joins it by its address: with too many workers, then with one."""
+def test_the_manuals_recipe_for_several_machines(flags, tmp_path):
+    """Both machines are this one, on loopback. Their home is the test's own, so the token needs no copying."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    recipe = re.search(r"```sh\n(ray get-auth.*?)```", (ROOT / "docs/batches.md").read_text(), re.DOTALL)[1]
+    recipe = recipe.replace("FIRST", "127.0.0.1").replace("6379", port)
+    token, _, head, other, command = (shlex.split(line, comments=True)[1:] for line in recipe.splitlines())
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray would ask the clouds' metadata addresses.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment = inherited | LOOPBACK_ONLY | {"HOME": str(tmp_path)}
     Path("p.csv").write_text("prompt\na\nb\n")
-    script = """import subprocess, sys
-from hydit.workers.cluster import cluster
-import pytest
-with cluster(None, 1):
-    import ray
-    command = [sys.executable, "-m", "hydit", *sys.argv[1:], "--ray-address", ray.get_runtime_context().gcs_address]
-    print([subprocess.call([*command, "--workers", count]) for count in ("4000", "1")])"""
-    reply = run(sys.executable, "-c", script, *flags, timeout=180)
-    assert reply.stdout.endswith("[2, 0]\n"), reply.stderr
-    assert re.search(r"--workers is 4000, and the limit is \d+; the cluster has no more", reply.stderr)
+    address = command[command.index("--ray-address") :]
+
+    def join(workers, **variables):
+        words = (*flags, *address, "--workers", workers)
+        return run(sys.executable, "-m", "hydit", *words, env=environment | variables, timeout=180)
+
+    assert run(Path(sys.executable).with_name("ray"), *token, env=environment).returncode == 0
+    with ray_node(*head, environment=environment), ray_node(*other, environment=environment):
+        stranger = join(2, HOME=str(tmp_path / "nobody"))
+        assert (stranger.returncode, "ray get-auth-token" in stranger.stderr) == (2, True), stranger.stderr
+        assert "--workers is 3, and the limit is 2; the cluster has no more" in join(3).stderr
+        reply = join(2)
+        assert reply.returncode == 0, reply.stderr
     assert len(pictures()) == 2
+
+
+def test_ray_uploads_no_folder_under_uv():
+    script = """from unittest.mock import Mock, patch
+from hydit.workers.cluster import cluster
+import sys
+with patch.dict(sys.modules, ray=Mock()), cluster("127.0.0.1:1", 1):
+    pass
+from ray._private import ray_constants
+print(ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)"""
+    assert run(sys.executable, "-c", script).stdout == "False\n"

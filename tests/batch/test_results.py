@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from support import QUICK_FLAGS, TINY, hydit, run
 
 from hydit import Pipeline
-from hydit.models.locate import DEMO_ROOT, locate_dit
+from hydit.models.identity import model_identity
+from hydit.models.locate import DEMO_ROOT, locate, locate_dit
 from hydit.pictures import read_settings
-from hydit.weights.checkpoint import dit_digest, read_checkpoint
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_two_checkpoints_of_one_name(batch, tiny_root):
     (earlier,) = entries("results/batch.earlier.jsonl")
     assert len(list(Path("results").glob("*.png"))) == 2
     digests = [read_settings(Path("results", entry["file"]))["contents"]["dit"] for entry in (current, earlier)]
-    assert digests == [dit_digest(read_checkpoint(path)) for path in (first, second)]
+    assert digests == [model_identity(locate(tiny_root, path))["dit"] for path in (first, second)]
 
 
 def test_every_input_counts_by_its_contents(batch, tiny_copy):

@@ -72,6 +72,8 @@ def test_later_commands_use_the_same_process_and_behave_as_they_would_alone(demo
     first = run(*WARM, "--demo", "--steps", 2)
     assert (first.returncode, first.stdout) == (0, "results/0.png (seed 42)\n"), first.stderr
     process = keeper()
+    closed = run(*WARM, "--demo", "--steps", 1, "--output", "closed.png", preexec_fn=partial(os.close, 0))
+    assert (closed.returncode, keeper()) == (0, process), closed.stderr
     assert stat.S_IMODE(private_folder().stat().st_mode) == 0o700
     assert not psutil.Process(process).net_connections("inet")
 

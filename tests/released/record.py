@@ -1,6 +1,6 @@
 """Records a released hydit's flags and documented calls: PYTHONPATH=ITS_CHECKOUT python tests/released/record.py
 
-The other files in files/ were stored by commits 194faa2 and 7ead8dc, and never change.
+The other files in files/ were stored by commits 194faa2, 7ead8dc and d240530, and never change.
 """
 
 import json
@@ -43,9 +43,13 @@ def write_batch_inputs(arch):
 
 
 def batch_keys(flags):
-    """Each row's key and seed, from the plan that `hydit batch` makes."""
+    """Each row's key and seed, from the plan that `hydit batch` makes to go on with a batch of d240530's."""
     from hydit.cli import batch, make_parser
 
+    stored = json.loads((FILES / "batch-keys.json").read_text())[" ".join(flags)]
+    entry = json.loads((FILES / "d240530/batch/batch.jsonl").read_text().splitlines()[0])
+    Path("results").mkdir(exist_ok=True)
+    Path("results/batch.jsonl").write_text(json.dumps(entry | {"key": stored[0].split()[0]}))
     plan = batch._prompt_rows(make_parser().parse_args(["batch", "rows.jsonl", *QUICK, *flags]))
     return [f"{row.key} {row.request.seed}" for row in sorted(plan, key=lambda row: row.number)]
 

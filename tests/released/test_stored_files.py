@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from support import hydit
 
 from hydit import Pipeline, Request
-from hydit.backends.findings import remembered
+from hydit.backends.contest import contest
 from hydit.backends.tensorrt.profiles import Profiles, Use, use_counts
 from hydit.backends.tensorrt.store import Store
 from hydit.pictures import read_settings
@@ -46,6 +46,7 @@ def test_a_finished_batch_has_nothing_left_to_make(capsys):
     assert "0 made, 1 done earlier" in capsys.readouterr().out
     entry = stored(Path("results/batch.jsonl"))
     del entry["settings"]["contents"]
+    assert entry.pop("conventions") == 1
     assert entry == stored(FILES / "batch/batch.jsonl")
 
 
@@ -62,7 +63,7 @@ def test_the_engine_folders_records():
     assert Store(folder).manifest(manifest.stem).spec.name == manifest.stem
     assert Profiles.read(folder) == Profiles(max_batch=4, fixed=(Use(2, 256, 384), Use(1, 256, 384)))
     assert use_counts(folder) == {Use(2, 256, 384): 1}
-    assert remembered(folder, ["a GPU", "a case"], dict) == {"trt": 1.5, "fa": 2.5}
+    assert contest(folder, ["a GPU", "a case"], dict.fromkeys(("trt", "fa"), pytest.fail)) == {"trt": 1.5, "fa": 2.5}
 
 
 def test_a_model_card():
