@@ -3,8 +3,7 @@
 hydit's runs a shape only if it suits the GPU, compiles, agrees with float32, and beats PyTorch's.
 """
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,13 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hydit.backends.base import ruling_out
 from hydit.backends.checks import TOLERANCES, relative_error, require_near
-from hydit.backends.findings import alone_on_gpu, remembered
+from hydit.backends.contest import Entrant, Work, contest
 from hydit.backends.hopper import HEAD_SIZE, kernel_digest
-from hydit.components.graphs import time_ms
-from hydit.errors import is_out_of_memory
-from hydit.host.devices import describe
+from hydit.host.devices import SDPA_KERNELS, can_attend, describe
 from hydit.host.gpu import HOPPER
 from hydit.messages import Message
 from hydit.stages.layers import HeadNorm, attend, normed_attention
@@ -29,11 +25,6 @@ from hydit.stages.stage import DiT
 if TYPE_CHECKING:
     from hydit.backends.hopper.attention import HopperAttention
 
-_KERNELS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 ANY_KERNEL = "PyTorch's choice of kernel"
 HOPPER_KERNEL = "hydit's attention kernel"
 
@@ -47,29 +38,15 @@ def attend_with(kernel: str, *arguments: Tensor) -> Tensor:
     """Take the arguments of `attend`."""
     if kernel == ANY_KERNEL:
         return attend(*arguments)
-    with sdpa_kernel(_KERNELS[kernel]):
+    with sdpa_kernel(SDPA_KERNELS[kernel]):
         return attend(*arguments)
 
 
-def time_kernels(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> dict[str, float]:
-    """Return the milliseconds for each kernel that takes these arguments of `attend` on this GPU."""
-    kernels = list(_KERNELS)
-    if len(others) > 1:
-        kernels.remove("cuDNN")  # It would plan anew for each length of the prefix.
-    return time_attentions({kernel: partial(attend_with, kernel) for kernel in kernels}, q, k, v, *others)
-
-
-def time_attentions(attentions: Mapping[str, Callable[..., Tensor]], *arguments: Tensor) -> dict[str, float]:
-    """Return the milliseconds for each. One that PyTorch has no kernel for on this GPU is left out."""
-    times = {}
-    for name, attention in attentions.items():
-        try:
-            with warnings.catch_warnings(action="ignore"):  # PyTorch explains an unsuitable kernel, then raises.
-                times[name] = time_ms(partial(attention, *arguments))
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise torch.OutOfMemoryError(str(error)) from error
-    return times
+def usable_kernels(dit: DiT, tokens: int, device: torch.device, is_masked: bool = False) -> list[str]:
+    """Return those of PyTorch's kernels that, by its own guards, take this DiT's self-attention on this GPU."""
+    heads = torch.empty(1, tokens, dit.sizes["heads"], dit.sizes["head_size"], dtype=dit.dtype, device=device)
+    mask = heads.new_empty(1, 1, 1, tokens) if is_masked else None
+    return [kernel for kernel in SDPA_KERNELS if can_attend(kernel, heads, heads, heads, mask)]
 
 
 def suits_hopper(dit: DiT, device: torch.device | None) -> bool:
@@ -92,20 +69,25 @@ def is_hopper_fastest(engine_dir: Path, dit: DiT, shape: tuple[int, int]) -> boo
     """
     device = torch.device("cuda", torch.cuda.current_device())
     key = [HOPPER_KERNEL, kernel_digest(), describe(device), torch.__version__, dit.sizes["heads"], dit.dtype, shape]
-    with ruling_out(HOPPER_KERNEL):
-        times = remembered(engine_dir, key, partial(_check_and_time, engine_dir, dit, shape, device))
-        torch.cuda.empty_cache()
-        return min(times, key=times.__getitem__) == HOPPER_KERNEL
-    return False
+    entrants: dict[str, Entrant] = {HOPPER_KERNEL: partial(_checked_hopper_attention, engine_dir, dit, shape, device)}
+    for kernel in usable_kernels(dit, shape[1], device):
+        entrants[kernel] = partial(_pytorch_attention, kernel, dit, shape, device)
+    times = contest(engine_dir, key, entrants)
+    torch.cuda.empty_cache()
+    return next(iter(times), None) == HOPPER_KERNEL
 
 
-def _check_and_time(engine_dir: Path, dit: DiT, shape: tuple[int, int], device: torch.device) -> dict[str, float]:
-    """Return the milliseconds for self-attention. Only ours includes the norms, so a near tie goes to PyTorch."""
-    generator = torch.Generator(device).manual_seed(0)
+def _noise(dit: DiT, device: torch.device) -> Callable[..., Tensor]:
+    return partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dit.dtype)
 
-    def draw(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device=device, dtype=dit.dtype)
 
+def _pytorch_attention(kernel: str, dit: DiT, shape: tuple[int, int], device: torch.device) -> Work:
+    return partial(attend_with, kernel, *_noise(dit, device)(*shape, 3, dit.sizes["heads"], HEAD_SIZE).unbind(2))
+
+
+def _checked_hopper_attention(engine_dir: Path, dit: DiT, shape: tuple[int, int], device: torch.device) -> Work:
+    """Only this entrant's time includes the norms, so a near tie goes to PyTorch."""
+    draw = _noise(dit, device)
     q, k, v = draw(*shape, 3, dit.sizes["heads"], HEAD_SIZE).unbind(2)
     angles = draw(shape[1], HEAD_SIZE // 2).float()
     norm = HeadNorm(draw(HEAD_SIZE), draw(HEAD_SIZE), angles.cos(), angles.sin())
@@ -116,5 +98,4 @@ def _check_and_time(engine_dir: Path, dit: DiT, shape: tuple[int, int], device: 
     error = relative_error(ours()[-1:], expected)
     remedy = Message("PyTorch's kernel takes its place")
     require_near(Message("its result"), Message("on random data"), error, TOLERANCES[dit.dtype], remedy)
-    with alone_on_gpu(engine_dir):
-        return {HOPPER_KERNEL: time_ms(ours)} | time_kernels(q, k, v)
+    return ours

@@ -197,7 +197,7 @@ class _Comparison:
         device = self._dit.device
         used = stage.select(weights)
         exact = float32_outputs(stage, used, inputs)
-        error = _worst(self._run_repeated(stage, weights, inputs), exact)
+        error = _worst(run_one_sample(self._run, self._batch, stage, weights, inputs), exact)
         place = self._dit.place_of(stage, weights)
         self.worst = max(self.worst, (error, place))
         floor = tolerance(used) / 2
@@ -217,10 +217,20 @@ class _Comparison:
                 raise _Fault(f"{place} {ours} at timestep {self._timestep}, where {eager}")
         return tuple(tensor.to(inputs[0].dtype) for tensor in exact)
 
-    def _run_repeated(self, stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
-        """The runner is bound to a batch size."""
-        batched = stage.map_batched(lambda tensor: tensor.repeat_interleave(self._batch, dim=0), inputs)
-        return tuple(output[-1:] for output in self._run(stage, weights, *batched))
+
+def run_one_sample(run: Runner, batch: int, stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
+    """Run a stage on one sample, with a runner that is bound to `batch` of them."""
+    batched = stage.map_batched(lambda tensor: tensor.repeat_interleave(batch, dim=0), inputs)
+    return tuple(output[-1:] for output in run(stage, weights, *batched))
+
+
+def rehearse(
+    dit: DiT, run: Runner, shape: Sequence[int], conditioning: Conditioning, on_step: Callable[[int, int, int], None]
+) -> None:
+    """Take a few steps with the last sample, from seeded noise."""
+    noise = torch.randn((1, *shape[1:]), generator=torch.Generator().manual_seed(0)).to(dit.device)
+    with torch.autocast(dit.device.type, enabled=False):  # A caller's would undo float32.
+        dit.rehearse(run, noise, conditioning.rows(slice(-1, None)), on_step)
 
 
 def _worst(actual: Outputs, expected: Outputs) -> float:
@@ -231,10 +241,8 @@ def _worst(actual: Outputs, expected: Outputs) -> float:
 def compare_stages(dit: DiT, run: Runner, shape: Sequence[int], conditioning: Conditioning) -> Finding:
     """`run` is bound to latents of `shape`. One sample and one stage at a time are in float32, which bounds memory."""
     comparison = _Comparison(dit, run, batch=shape[0])
-    noise = torch.randn((1, *shape[1:]), generator=torch.Generator().manual_seed(0)).to(dit.device)
     try:
-        with torch.autocast(dit.device.type, enabled=False):  # A caller's would undo float32.
-            dit.rehearse(comparison, noise, conditioning.rows(slice(-1, None)), comparison.begin_step)
+        rehearse(dit, comparison, shape, conditioning, comparison.begin_step)
     except _Fault as fault:
         return Finding(False, str(fault))
     error, place = comparison.worst

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, backend_failures, ruling_out
 from hydit.backends.checks import random_arguments
-from hydit.backends.findings import alone_on_gpu, remembered
+from hydit.backends.contest import Work, contest
 from hydit.backends.tensorrt.library import installed_flavors
-from hydit.components.graphs import side_stream, time_ms
+from hydit.components.graphs import side_stream
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, HyditError, InputError
 from hydit.host.activity import announce
@@ -143,7 +143,7 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
     ranked = list(backends)
     if len(backends) > 1:
         times = _block_times(backends, settings, dit, usual_size)
-        ranked = sorted(times, key=times.__getitem__)
+        ranked = list(times)
     if len(times) > 1:
         measured = " and ".join(f"{ms:.2f} ms on {mode}" for mode, ms in times.items())
         log.info("Backend: %s. A block takes %s.", ranked[0], measured)
@@ -159,21 +159,13 @@ def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usu
     types = sorted({str(tensor.dtype) for tensor in dit.weights.values()})
     runs = [f"{backend.library} {backend.code(dit)}" for backend in backends.values()]
     key = [describe(dit.device), *runs, settings.attention, dit.sizes, *types, shape]
-    times = remembered(
-        Path(settings.engine_dir), key, partial(_time_blocks, backends, dit, shape, Path(settings.engine_dir))
-    )
-    return {mode: ms for mode, ms in times.items() if mode in backends}
-
-
-def _time_blocks(backends: dict[str, Backend], dit: DiT, shape: tuple[int, int], folder: Path) -> dict[str, float]:
-    announce("Timing {backends}, once for this GPU ...", backends=" against ".join(backends))
-    times = {}
+    entrants = {mode: partial(_typical_call, backend, dit, shape) for mode, backend in backends.items()}
     with device_guard(dit.device), side_stream():
-        stage, like = dit.typical_call()
-        weights, inputs = random_arguments(stage, dit.sizes, like, *shape, dit.device)
-        for mode, backend in backends.items():
-            with ruling_out(mode):
-                run = backend.runner(dit, *shape)
-                with alone_on_gpu(folder):
-                    times[mode] = time_ms(partial(run, stage, weights, *inputs))
-    return times
+        return contest(Path(settings.engine_dir), key, entrants)
+
+
+def _typical_call(backend: Backend, dit: DiT, shape: tuple[int, int]) -> Work:
+    announce("Timing {backend}, once for this GPU ...", backend=backend.name)
+    stage, like = dit.typical_call()
+    weights, inputs = random_arguments(stage, dit.sizes, like, *shape, dit.device)
+    return partial(backend.runner(dit, *shape), stage, weights, *inputs)

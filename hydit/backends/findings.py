@@ -76,19 +76,10 @@ def timing_name(key: Sequence[object]) -> str:
     return "; ".join(map(str, key))
 
 
-def remembered(folder: Path, key: Sequence[object], measure: Callable[[], Timings], count: int = 2) -> Timings:
-    """Return the timing that is stored under `key`, or else measure it. The first to be stored stands.
-
-    One with fewer than `count` entries is not stored, so that a variant which failed gets another chance.
-    """
+def store_timings(folder: Path, key: Sequence[object], times: Timings) -> Timings:
+    """Store the times, and return them. If another process has stored those of the same entrants, they stand."""
     name = timing_name(key)
-    stored = stored_timings(folder).get(name)
-    if stored:
-        return stored
-    times = measure()
-    if len(times) >= count:
-        with editing_record(folder / TIMINGS_FILE, FORMAT) as record:
-            if not _are_timings(record.get(name)):
-                record[name] = times
-            times = record[name]
-    return times
+    with editing_record(folder / TIMINGS_FILE, FORMAT) as record:
+        if not (_are_timings(record.get(name)) and record[name].keys() >= times.keys()):
+            record[name] = times
+        return record[name]

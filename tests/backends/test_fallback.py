@@ -1,6 +1,7 @@
 """One backend giving way to the next, on the CPU. The backends here are eager PyTorch with a real fault added."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -112,8 +113,9 @@ def test_eager_pytorch_is_last_and_goes_by_its_own_name(load, limits, tiny_root,
 def test_a_timing_does_not_outlive_the_kernels(tiny_root, monkeypatch):
     pipeline = Pipeline(tiny_root, device="cpu")
     backends = {name: Narrow(name, torch.inf) for name in ("trt", "fa")}
-    timings = iter([{"trt": 1, "fa": 2}, {"trt": 1, "fa": 0.5}])
-    monkeypatch.setattr(choose, "_time_blocks", lambda *_: next(timings))
+    timings = iter([1, 2, 1, 0.5])
+    monkeypatch.setattr(choose, "contest", partial(choose.contest, timer=lambda _: next(timings)))
+    monkeypatch.setattr(choose, "side_stream", nullcontext)
 
     def time_of_fa():
         return choose._block_times(backends, pipeline.config.settings, pipeline.model.denoiser.dit, (256, 256))["fa"]

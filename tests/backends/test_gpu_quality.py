@@ -77,18 +77,14 @@ def test_presets_stay_near_exact(mode, engine_dir):
 
 @both_modes
 def test_turbo_draws_what_was_asked(mode, engine_dir):
-    """It may lose 2 points, and what chance adds: any change of rounding turns some 20 of these pictures either way."""
-
     def marks(preset):
         pipeline = Pipeline(demo=True, mode=mode, preset=preset, engine_dir=engine_dir, attention="split", vae="torch")
         return [percent_right([pair]) for language in LANGUAGES for pair in draw_held_out(pipeline, language, 16)]
 
-    exact = marks("exact")
-    turbo = marks("turbo")
-    losses = [before - after for before, after in zip(exact, turbo, strict=True)]
-    standard_error = statistics.stdev(losses) / len(losses) ** 0.5
-    print(f"{mode}: of 1024, exact has {statistics.mean(exact):.1f}% right and turbo {statistics.mean(turbo):.1f}%")
-    assert statistics.mean(losses) <= 2 + 2 * standard_error
+    exact = statistics.mean(marks("exact"))
+    turbo = statistics.mean(marks("turbo"))
+    print(f"{mode}: of 1024, exact has {exact:.1f}% right and turbo {turbo:.1f}%")
+    assert exact - turbo <= 2
 
 
 @both_modes
@@ -123,13 +119,13 @@ def test_auto_measures_once_and_every_choice_follows_a_stored_timing(tmp_path, c
     engine_dir = tmp_path / "engines"
     with caplog.at_level("INFO", "hydit"):
         chosen = {Pipeline(demo=True, engine_dir=engine_dir).backend.name for _ in range(2)}
-    assert caplog.text.count("Timing") == 1
+    assert caplog.text.count("Timing fa") == 1
     pipeline = Pipeline(demo=True, mode="trt", engine_dir=engine_dir)
     pipeline("a red star on a white background")
 
     def winner(is_wanted):
         (times,) = (times for name, times in stored_timings(engine_dir).items() if is_wanted(name, times))
-        assert len(times) == 2
+        assert len(times) >= 2
         return min(times, key=times.get)
 
     assert chosen == {winner(lambda _, times: "fa" in times)}

@@ -1,19 +1,21 @@
 """The check on the user's weights, against runners that really sum in 16 bits or are really wrong."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from hard_model import hard_dit, random_conditioning
 from support import CPU, TINY
 
-from hydit.backends.attention import time_kernels
 from hydit.backends.base import Backend, Variant, backend_failures
 from hydit.backends.checks import WeightCheck, channel_error, compare_stages, tolerance
+from hydit.backends.contest import contest
 from hydit.backends.findings import PASSED
 from hydit.errors import EngineError
 from hydit.families.hunyuandit import stages
 from hydit.families.hunyuandit.stages import BLOCK
+from hydit.host.private_torch import attend_with_log_totals
 from hydit.stages.stage import run_eagerly
 
 ARCH = replace(TINY.arch, width=96)
@@ -110,19 +112,40 @@ def test_a_verdict_stands_for_its_weights_variant_and_size(dit, tmp_path):
         torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"),
         RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
         EngineError("Error Code 2: OutOfMemory (Requested size was 5 bytes.)"),
+        RuntimeError("cuModuleLoadData gave CUDA_ERROR_OUT_OF_MEMORY"),
     ],
-    ids=["PyTorch", "cuDNN", "TensorRT"],
+    ids=["PyTorch", "cuDNN", "TensorRT", "the driver"],
 )
-def test_running_out_of_memory_rules_nothing_out(error, monkeypatch):
+def test_running_out_of_memory_rules_nothing_out(error):
     def fail(_):
         raise error
 
     with pytest.raises(torch.OutOfMemoryError), backend_failures("trt"):
         fail(None)
-    if isinstance(error, RuntimeError):
-        monkeypatch.setattr("hydit.backends.attention.time_ms", fail)
-        with pytest.raises(torch.OutOfMemoryError):
-            time_kernels(None, None, None)
+    with pytest.raises(torch.OutOfMemoryError):
+        contest(Path(), ["key"], dict.fromkeys("ab", dict), timer=fail)
+
+
+def test_an_entrant_that_fails_once_is_named_and_gets_another_chance(caplog):
+    outcomes = iter([RuntimeError("a passing fault"), 2.0, 3.0, 1.0, 2.0, 3.0])
+
+    def timer(_):
+        outcome = next(outcomes)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    rankings = ["".join(contest(Path(), ["key"], dict.fromkeys("abc", dict), timer)) for _ in range(3)]
+    assert rankings == ["bc", "abc", "abc"]
+    assert caplog.text.count("a is ruled out: a failed: RuntimeError: a passing fault") == 1
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_called_past_pytorchs_guard():
+    heads = torch.randn(1, 64, 2, 128, device="cuda", dtype=torch.bfloat16)
+    assert attend_with_log_totals("flash", heads, heads, heads)[1].shape == (1, 2, 64)
+    with pytest.raises(RuntimeError, match="does not allow cuDNN"):
+        attend_with_log_totals("cuDNN", *[heads.float()] * 3)
 
 
 def test_any_failure_of_triton_names_the_packages_that_it_lacks(monkeypatch):

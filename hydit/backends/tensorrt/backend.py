@@ -12,11 +12,11 @@ from hydit.backends.attention import (
     HOPPER_KERNEL,
     is_hopper_fastest,
     load_hopper_attention,
-    time_kernels,
+    usable_kernels,
 )
 from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, missing_toolchain
 from hydit.backends.checks import random_arguments
-from hydit.backends.findings import alone_on_gpu, remembered
+from hydit.backends.contest import Work, contest
 from hydit.backends.fused.attention_choice import ranked_attentions
 from hydit.backends.hopper import kernel_digest
 from hydit.backends.tensorrt.build import Builder
@@ -38,14 +38,14 @@ from hydit.backends.tensorrt.signature import (
     stage_signatures,
 )
 from hydit.backends.tensorrt.store import graph_code, trim_fixed_plans
-from hydit.components.graphs import side_stream, time_ms
+from hydit.components.graphs import side_stream
 from hydit.components.vae import Decoder, VaeDecoder
-from hydit.errors import EngineError, InputError, is_out_of_memory
+from hydit.errors import InputError
 from hydit.host.devices import device_guard
-from hydit.messages import Message, warn
+from hydit.messages import Message
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size
-from hydit.stages.stage import DiT
+from hydit.stages.stage import PREFIX, DiT
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class TensorRTBackend(Backend):
             finally:
                 held.clear()
             profile = "fixed" if ranges.is_static else "dynamic"
-            measured = "".join(f"; {name} {ms:.2f} ms a block" for name, ms in times.items())
+            measured = "".join(f"; {name} {ms:.2f} ms a block" for name, ms in times.items() if ms)
             if runner.fused_attention:
                 measured = f", self-attention by {runner.attention}"
             self.notes[shape] = f"{profile} profile, {_describe(attention)}{measured}"
@@ -135,7 +135,7 @@ class TensorRTBackend(Backend):
         def variant(attention: str) -> Variant:
             return Variant(self, f"trt with {_describe(attention)}", self.code(dit), partial(load, attention))
 
-        ranked = sorted(times, key=times.__getitem__) or [attentions[0]]
+        ranked = list(times)
         if self.settings.attention == "auto":  # A variant that is not yet built is built only if the others fail.
             timed = set(map(variant_of, ranked))
             lasts = [ANY_KERNEL] if dit.typical_call()[0].hides_keys else [IN_ENGINE, ANY_KERNEL]
@@ -188,41 +188,30 @@ class TensorRTBackend(Backend):
     def _attention_times(
         self, dit: DiT, ranges: Ranges, shape: Shape, attentions: tuple[str, ...], held: list[Engine]
     ) -> dict[str, float]:
-        """Return the milliseconds for a whole block in each variant. Empty if there is nothing to choose."""
-        if self.settings.attention in ("engine", "hopper") or attentions == ("fused",):
-            return {}
+        """Return the milliseconds for a whole block in each variant, fastest first.
 
-        def measure() -> dict[str, float]:
-            times: dict[str, float] = {}
-            for attention in attentions:
-                try:
-                    times |= self._time_block(dit, ranges, shape, attention, held)
-                except (EngineError, InputError) as error:
-                    if is_out_of_memory(error) or (attention == attentions[-1] and not times):
-                        raise
-                    warn("--trt-attention {attention} is ruled out: {error}", attention=attention, error=error)
-            return times
+        A split one goes by the name of its kernel, and has an entry for each.
+        """
+        stage, like = dit.typical_call()
+        names = [attention for attention in attentions if attention != "split"]
+        if "split" in attentions:
+            kernels = usable_kernels(dit, shape[1], self.device, is_masked=stage.hides_keys)
+            if any(port.name in PREFIX for port in stage.inputs):  # cuDNN would plan anew for each length of it.
+                kernels = [kernel for kernel in kernels if kernel != "cuDNN"]
+            names += kernels or [ANY_KERNEL]
+
+        def block(attention: str) -> Work:
+            wanted = stage_signatures(stage, dit.sizes, like, variant_of(attention))
+            runner = self._bind(dit, wanted, ranges, shape, attention)
+            held.extend(runner.engines)  # So that the faster variant need not load them again.
+            weights, inputs = random_arguments(stage, dit.sizes, like, *shape, self.device)
+            return partial(runner, stage, weights, *inputs)
 
         key = attention_timing_key(self._builder, self.settings.attention, dit, ranges, shape)
-        return remembered(
-            self._builder.store.folder, key, measure, len(candidates(self.settings.attention, dit, self.device))
-        )
-
-    def _time_block(
-        self, dit: DiT, ranges: Ranges, shape: Shape, attention: str, held: list[Engine]
-    ) -> dict[str, float]:
-        """The engines join `held`, so that the faster variant need not load them again."""
-        stage, like = dit.typical_call()
-        runner = self._bind(dit, stage_signatures(stage, dit.sizes, like, attention), ranges, shape, attention)
-        held += runner.engines
-        weights, inputs = random_arguments(stage, dit.sizes, like, *shape, self.device)
-        with alone_on_gpu(self._builder.store.folder):
-            if attention == "split":
-                kernels = time_kernels(*stage.queries_keys_values(runner, weights, inputs))
-                if not kernels:
-                    raise InputError("PyTorch has no fused attention for this model here; use --trt-attention engine")
-                runner.attention = min(kernels, key=kernels.__getitem__)
-            return {runner.attention: time_ms(partial(runner, stage, weights, *inputs))}
+        entrants = {name: partial(block, name) for name in names}
+        has_all = len(attentions) == len(candidates(self.settings.attention, dit, self.device))
+        times = contest(self._builder.store.folder, key, entrants, has_every_entrant=has_all)
+        return times or {names[0]: 0.0}  # Loading that one raises its error.
 
 
 def _describe(attention: str) -> str:

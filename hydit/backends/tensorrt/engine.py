@@ -14,7 +14,8 @@ from torch import Tensor
 
 from hydit.backends.attention import attend_with
 from hydit.backends.checks import random_latents, require_correct, require_decodes
-from hydit.backends.findings import Verdicts, alone_on_gpu, remembered
+from hydit.backends.contest import Work, contest
+from hydit.backends.findings import Verdicts
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import timing_key
 from hydit.backends.tensorrt.library import Library, Refused, checked, reporting
@@ -220,13 +221,13 @@ def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Si
 
     decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}
 
-    def measure() -> dict[str, float]:
-        latents = random_latents(vae, size)
-        with alone_on_gpu(loader.builder.store.folder):
-            return {name: time_once_ms(partial(decoder, latents)) for name, decoder in decoders.items()}
+    entrants = {name: partial(_on_random_latents, decoder, vae, size) for name, decoder in decoders.items()}
+    times = contest(loader.builder.store.folder, timing_key(loader.builder, signature, size), entrants, time_once_ms)
+    return decoders[next(iter(times), "torch")]
 
-    times = remembered(loader.builder.store.folder, timing_key(loader.builder, signature, size), measure)
-    return decoders[min(decoders, key=lambda name: times.get(name, float("inf")))]
+
+def _on_random_latents(decoder: Decoder, vae: VaeDecoder, size: Size) -> Work:
+    return partial(decoder, random_latents(vae, size))
 
 
 def _engine_decoder(loader: EngineLoader, signature: Signature, vae: VaeDecoder, size: Size) -> EngineDecoder:

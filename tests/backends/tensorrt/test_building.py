@@ -13,7 +13,7 @@ import torch
 from support import CPU, TINY, run, until
 
 from hydit import Request
-from hydit.backends.findings import remembered
+from hydit.backends.findings import store_timings
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import attention_timing_key, buildable, choose_ranges, contenders
 from hydit.backends.tensorrt.profiles import EngineShapes, Profiles, Ranges, Use, record_use
@@ -89,7 +89,7 @@ def test_a_variant_that_lost_is_not_built_for_like_shapes(timed, card, times, ex
     builder.device = torch.device("cuda", 0)
     monkeypatch.setattr("hydit.backends.tensorrt.choices.describe", lambda device: card)
     key = attention_timing_key(builder, "auto", DIT, Ranges.exactly(timed), timed)
-    remembered(builder.store.folder, key, lambda: times)
+    store_timings(builder.store.folder, key, times)
     monkeypatch.setattr("hydit.backends.tensorrt.choices.describe", lambda device: "a card")
     assert contenders(builder, "auto", DIT, SECOND, (2, 384)) == expected
     assert contenders(builder, "engine", DIT, SECOND, (2, 384)) == ("engine",)

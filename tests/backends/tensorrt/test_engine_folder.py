@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import hydit
 
-from hydit.backends.findings import TIMINGS_FILE, Verdicts, remembered, stored_timings
+from hydit.backends.findings import TIMINGS_FILE, Verdicts, store_timings, stored_timings
 from hydit.backends.tensorrt.profiles import Profiles, Use, most_used, record_use, use_counts
 from hydit.backends.tensorrt.store import EngineSpec, Store, mark_used, trim_fixed_plans
 from hydit.errors import EngineError, InputError
@@ -58,8 +58,8 @@ def test_newer_counts_of_use_are_left_alone(caplog):
 @pytest.mark.parametrize("stored", ["{", '{"format": 1, "key": {"trt": "fast"}}', '{"format": 1, "key": [1]}'])
 def test_damaged_timings_are_measured_again(stored):
     Path("backends.json").write_text(stored)
-    assert remembered(Path(), ["key"], lambda: {"trt": 1.0, "fa": 2.0}) == {"trt": 1.0, "fa": 2.0}
-    assert remembered(Path(), ["key"], lambda: {"trt": 3.0, "fa": 2.0}) == {"trt": 1.0, "fa": 2.0}
+    assert store_timings(Path(), ["key"], {"trt": 1.0, "fa": 2.0}) == {"trt": 1.0, "fa": 2.0}
+    assert store_timings(Path(), ["key"], {"trt": 3.0, "fa": 2.0}) == {"trt": 1.0, "fa": 2.0}
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_damaged_timing_is_replaced(store, times):
     (FOLDER / TIMINGS_FILE).write_text(json.dumps({"format": 1, "key": times}))
     assert stored_timings(FOLDER) == {}
     measured = {"engine": 1.5, "flash": 2}
-    assert remembered(FOLDER, ["key"], lambda: measured) == stored_timings(FOLDER)["key"] == measured
+    assert store_timings(FOLDER, ["key"], measured) == stored_timings(FOLDER)["key"] == measured
 
 
 def test_a_newer_manifest_is_neither_overwritten_nor_swept_away(store, capsys):
