@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hydit.errors import InputError, first_line, require_choice, require_range
 from hydit.host.files import user_path
+from hydit.integrations.diffusers.peft_adapters import PeftAdapters
 from hydit.integrations.hosted import HostedDiT
 from hydit.request.kinds import MAX_STRENGTH
 from hydit.weights.digests import norm_digest
@@ -55,8 +56,32 @@ class PipelineLoras:
         self._fused: dict[str, float] = {}
         self._for_good: list[tuple[list[Update], float]] = []
         """The LoRAs that were unloaded while they were fused, with their strengths."""
+        self._peft: PeftAdapters | None = None
+        self._adopted: dict[str, list[Update]] = {}
         self._hooks: list[Any] = []
         self._watch_encoders()
+
+    def adopt(self, peft: PeftAdapters) -> None:
+        """Take over the adapters of the stock transformer, in the state that they are in."""
+        self._peft = peft
+        for name, tensors in peft.tensors.items():
+            self.load(name, tensors)
+        self._adopted = dict(self.loaded)
+        self._is_enabled = peft.is_enabled
+        self._fused = {name: peft.strengths[name] for name in peft.fused if peft.is_enabled}
+        self.activate({name: peft.strengths[name] for name in peft.active})
+
+    def hand_back(self, stock: Any) -> None:
+        """Give a stock transformer the adopted adapters, in the state that they are in now."""
+        kept = [name for name, updates in self._adopted.items() if self.loaded.get(name) is updates]
+        active = {name: strength for name, strength in self.active.items() if name in kept}
+        fused = {name: strength for name, strength in self._fused.items() if name in kept}
+        for name, updates in self._adopted.items():
+            for unloaded, strength in self._for_good:
+                if unloaded is updates:
+                    fused[name] = strength
+        if self._peft:
+            self._peft.restore(stock, kept, active, fused, self._is_enabled)
 
     def replace_encoder(self, model: str, encoder: Any) -> None:
         """The old one gets its own weights back, and the new one the LoRAs."""

@@ -19,6 +19,7 @@ from hydit.families.protocol import Family
 from hydit.host.devices import device_guard, resolve_device
 from hydit.host.private_torch import uncompiled, write_counts
 from hydit.integrations.diffusers.loras import PipelineLoras, find_lora
+from hydit.integrations.diffusers.peft_adapters import PeftAdapters
 from hydit.integrations.diffusers.placed import PlacedModule
 from hydit.integrations.diffusers.transformer import HostedTransformer, with_keywords
 from hydit.integrations.hosted import HostedDiT
@@ -200,12 +201,17 @@ def accelerate(pipe: Any, mode: str = "auto", **settings: Any) -> Any:
     was_offloaded = hasattr(stock, "_hf_hook")
     family = _family_of(pipe, stock)
     transformer = family.part("diffusers_models").Transformer.in_place_of(pipe, stock, chosen)
+    loras = None
+    if not isinstance(pipe, AcceleratedPipeline):
+        peft = PeftAdapters(stock)
+        loras = PipelineLoras(transformer.hosted, pipe)
+        loras.adopt(peft)
     pipe.transformer = transformer
     if pipe.vae is not None and family.vae.is_plain:
         pipe.vae.decode = AcceleratedDecode(pipe.vae, transformer.hosted)
-    if not isinstance(pipe, AcceleratedPipeline):
+    if loras:
         pipe.__class__ = _accelerated_class(pipe.__class__)
-        pipe._loras = PipelineLoras(transformer.hosted, pipe)
+        pipe._loras = loras
     if was_offloaded:
         pipe.maybe_free_model_hooks()  # It hooks every component anew.
     return pipe
@@ -227,13 +233,15 @@ def unaccelerate(pipe: Any) -> Any:
     if not isinstance(ours, HostedTransformer):
         raise InputError("this pipeline is not accelerated, so there is nothing to undo")
     ours.unload()
+    stock = ours.stock()
     if isinstance(pipe, AcceleratedPipeline):
+        pipe._loras.hand_back(stock)
         pipe._loras.close()
         del pipe._loras
         pipe.__class__ = pipe.stock_class  # type: ignore[attr-defined]
-    for name in ("transformer", "controlnet"):
-        if isinstance(getattr(pipe, name, None), PlacedModule):
-            setattr(pipe, name, getattr(pipe, name).stock())
+    pipe.transformer = stock
+    if isinstance(getattr(pipe, "controlnet", None), PlacedModule):
+        pipe.controlnet = pipe.controlnet.stock()
     if pipe.vae is not None:
         vars(pipe.vae).pop("decode", None)
     if hasattr(ours, "_hf_hook"):

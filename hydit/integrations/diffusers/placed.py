@@ -1,6 +1,5 @@
 """What stands in for one of diffusers' models. It can be moved, cast and loaded into, while hydit holds its weights."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.host.private_torch import MoveAwareModule, write_counts
+from hydit.integrations.diffusers.peft_adapters import merged, peft_layers, unmerged
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import is_fused_copy, name_a_few
 
@@ -173,32 +173,18 @@ class StockMethods:
             _refused("set_use_memory_efficient_attention_xformers", _OWN_KERNELS)()
 
 
-def host_state(model: Any, name: str) -> dict[str, Tensor]:
-    """Return the tensors that compute what `model` does now, with its active PEFT adapters merged.
-
-    It is left as it is.
-    """
+def host_state(model: Any, name: str, with_adapters: bool = False) -> dict[str, Tensor]:
+    """Return a model's own tensors, or else those with its active PEFT adapters merged. It is left as it is."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError(f"{name}'s weights are offloaded layer by layer; accelerate the pipeline without that")
     state = {key: tensor.to("cpu") for key, tensor in model.state_dict().items() if not is_fused_copy(key)}
-    for path, layer in model.named_modules():
-        if hasattr(layer, "base_layer"):
-            state = {key: tensor for key, tensor in state.items() if not key.startswith(f"{path}.")}
-            state |= {f"{path}.{key}": tensor.to("cpu") for key, tensor in _merged(layer, path).items()}
+    for path, layer in peft_layers(model).items():
+        is_merged = with_adapters and not layer.disable_adapters
+        base = merged(layer, path) if is_merged else unmerged(layer).get_base_layer()
+        state = {key: tensor for key, tensor in state.items() if not key.startswith(f"{path}.")}
+        state |= {f"{path}.{key}": tensor.to("cpu") for key, tensor in base.state_dict().items()}
     return state
-
-
-def _merged(layer: Any, path: str) -> dict[str, Tensor]:
-    layer = copy.deepcopy(layer)
-    try:
-        if layer.disable_adapters and layer.merged:
-            layer.unmerge()
-        elif not layer.disable_adapters and not layer.merged:
-            layer.merge()
-    except NotImplementedError as error:
-        raise InputError(f"the PEFT layer {path} cannot be merged, so hydit cannot run it; unload it first") from error
-    return layer.get_base_layer().state_dict()
 
 
 def stock_model(model_class: Any, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype) -> Any:
