@@ -36,9 +36,9 @@ class SignedLinks:
         self._results = results
         self._key = secrets.token_bytes(32)
 
-    def query_for(self, path: Path) -> str:
+    def query_for(self, path: Path) -> dict[str, str]:
         expires = str(int(time.time()) + LIFE_SECONDS)
-        return f"?expires={expires}&signature={self._signature(path, expires)}"
+        return {"expires": expires, "signature": self._signature(path, expires)}
 
     def admits(self, route: str, query: bytes) -> bool:
         name = route.removeprefix("/results/")
@@ -105,8 +105,12 @@ class OriginMiddleware:
         origin = headers.get("origin")
         if origin is None or origin in self._origins or origin.partition("://")[2] == headers.get("host"):
             return False
-        # A proxy may have rewritten Host. A page cannot set either of these headers.
-        return headers.get("sec-fetch-site") != "same-origin" and _host_name(origin) not in self._names
+        # A proxy may have rewritten Host. A page cannot set Sec-Fetch-Site, but browsers omit it over plain HTTP.
+        if "sec-fetch-site" in headers:
+            return headers["sec-fetch-site"] != "same-origin"
+        name = _host_name(origin)
+        is_another_port = headers.get("host", "").lower().startswith(f"{name}:")
+        return name not in self._names or _is_loopback_name(name) or is_another_port
 
 
 def _host_name(url: str) -> str:
@@ -114,6 +118,10 @@ def _host_name(url: str) -> str:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
+
+
+def _is_loopback_name(name: str) -> bool:
+    return ipaddress.ip_address(name).is_loopback if _is_address(name) else name == "localhost"
 
 
 def _is_address(name: str) -> bool:

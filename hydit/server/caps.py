@@ -7,7 +7,7 @@ from hydit.errors import require_at_most, require_range
 from hydit.messages import Message
 from hydit.request.features import Defaults
 from hydit.request.request import Request
-from hydit.request.sizes import MAX_ENLARGED_SIDE, MIN_SIDE, Size
+from hydit.request.sizes import MAX_ENLARGED_SIDE, MIN_SIDE, Size, require_enlargeable
 from hydit.request.table import MAX_STEPS
 
 MAX_N = 10
@@ -17,12 +17,14 @@ _FEWER = Message("ask this server for fewer")
 @dataclass(frozen=True)
 class Caps:
     steps: int = MAX_STEPS
-    side: int = MAX_ENLARGED_SIDE
+    side: int | None = None
+    """With None, an inpainted or extended photo may come back larger than any picture that is drawn."""
     images: int = MAX_N
 
     def __post_init__(self) -> None:
         require_range("--max-steps", self.steps, 1, MAX_STEPS)
-        require_range("--max-size", self.side, MIN_SIDE, MAX_ENLARGED_SIDE)
+        if self.side is not None:
+            require_range("--max-size", self.side, MIN_SIDE, MAX_ENLARGED_SIDE)
         require_range("--max-images", self.images, 1, MAX_N)
 
     def admit(self, request: Request, defaults: Defaults) -> Request:
@@ -31,11 +33,14 @@ class Caps:
         require_at_most(Message("the number of steps"), steps, self.steps, _FEWER)
         if request.size or not request.input_pictures():  # Otherwise its size shows once its pictures are read.
             height, width = request.size or defaults.sizes[0]
-            self.require_size((round(height * (request.hires or 1)), round(width * (request.hires or 1))))
+            final_size = (round(height * (request.hires or 1)), round(width * (request.hires or 1)))
+            self.require_size(final_size)
+            require_enlargeable(final_size)
         return replace(request, steps=steps)
 
     def require_size(self, size: Size) -> None:
-        require_at_most(Message("the longer side"), max(size), self.side, Message("ask this server for less"))
+        if self.side:
+            require_at_most(Message("the longer side"), max(size), self.side, Message("ask this server for less"))
 
     def require_count(self, requests: Sequence[Request]) -> None:
         count = sum(request.images for request in requests)

@@ -68,12 +68,17 @@ class JsonLimitMiddleware:
             return await self._app(scope, receive, send)
         body = await request.body()
         require_modest_json(body)
-        unread = [{"type": "http.request", "body": body}]
+        await self._app(scope, replaying(body, receive), send)
 
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
 
-        await self._app(scope, receive_again, send)
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Return what gives an application a body that has already been read."""
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
 
 
 class BodyLimitMiddleware:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
@@ -18,8 +19,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Scope
 
 from hydit.errors import HyditError, InputError
+from hydit.pictures.colour import flattened
 from hydit.pictures.metadata import QUALITY, require_fits_jpeg
-from hydit.pictures.png import Picture
+from hydit.pictures.png import Picture, file_version
 from hydit.request.request import Request
 from hydit.request.sizes import Size
 from hydit.server.access import LINKS, PICTURE_NAME
@@ -43,6 +45,7 @@ class ImageEntry(BaseModel):
     url: str | None = None
     revised_prompt: str | None = None
     size: str
+    background: str
     model: str = Field(description="The id of the model that ran.")
     seed: int
     seconds: float = Field(description="Of sampling and decoding.")
@@ -54,7 +57,7 @@ class ImagesResponse(BaseModel):
     data: list[ImageEntry]
     output_format: str
     size: str
-    background: str = "opaque"
+    background: str
     warnings: list[str]
 
 
@@ -68,7 +71,11 @@ def entries(body: OpenAiBody, link: Callable[[Path], str], model: str, pictures:
     for made in pictures:
         request = made.settings["request"]
         size = "{}x{}".format(*made.picture.image.size)
-        entry = ImageEntry(size=size, model=model, seed=request["seed"], seconds=made.settings["seconds"])
+        is_transparent = made.picture.image.mode == "RGBA" and body.output_format != "jpeg"
+        background = "transparent" if is_transparent else "opaque"
+        entry = ImageEntry(
+            size=size, background=background, model=model, seed=request["seed"], seconds=made.settings["seconds"]
+        )
         if body.response_format == "url" and made.path:
             entry.url = link(made.path)
         else:
@@ -93,6 +100,7 @@ def whole_reply(body: OpenAiBody, ticket: Ticket[list[ImageEntry]]) -> str:
         data=data,
         output_format=kind,
         size=data[0].size,
+        background="opaque" if all(entry.background == "opaque" for entry in data) else "transparent",
         warnings=list(map(public, ticket.state.warnings)),
     )
     return reply.model_dump_json(exclude_none=True)
@@ -137,7 +145,8 @@ class EventStream:
                 sent += 1
 
     def _partial_image(self, preview: Image.Image, index: int) -> str:
-        image = preview.resize(self._size[::-1], Image.Resampling.BILINEAR) if self._size else preview
+        image = flattened(preview)
+        image = image.resize(self._size[::-1], Image.Resampling.BILINEAR) if self._size else image
         text = base64.b64encode(_encoded(Picture(image, {"machine_generated": True}), self._body)).decode()
         return self._event("partial_image", b64_json=text, partial_image_index=index, size="{}x{}".format(*image.size))
 
@@ -167,6 +176,8 @@ _DESCRIBED: dict[str, Any] = {
 def _require_deliverable(service: GenerationService, body: OpenAiBody, request: Request) -> None:
     if body.output_format == "jpeg":
         require_fits_jpeg(request.prompt, request.negative, request.original_prompt)
+        if request.background == "transparent":
+            raise HttpError(400, "a JPEG has no transparent background; use png or webp", "background")
     if body.response_format != "url":
         return
     if service.results is None:
@@ -177,7 +188,8 @@ def _require_deliverable(service: GenerationService, body: OpenAiBody, request: 
 
 def _link(http: HttpRequest, path: Path) -> str:
     links = http.scope.get(LINKS)
-    return f"{http.base_url}results/{path.name}{links.query_for(path) if links else ''}"
+    query = {"v": file_version(path), **(links.query_for(path) if links else {})}
+    return f"{http.base_url}results/{path.name}?{urlencode(query)}"
 
 
 async def _wait(ticket: Ticket, http: HttpRequest, until_started: bool) -> None:
@@ -247,10 +259,12 @@ def openai_routes(service: GenerationService) -> APIRouter:
         return describe(model)
 
     @router.get("/results/{name}", response_class=FileResponse)
-    def picture(name: str) -> FileResponse:
-        """Return a saved picture. A deleted one's number is given to the next, so a cache must ask each time."""
+    def picture(name: str, v: str | None = None) -> FileResponse:
+        """Return a saved picture. A deleted one's number is given to the next, so a link has its version as `v`."""
         if not (service.results and PICTURE_NAME.fullmatch(name) and (service.results / name).is_file()):
             raise HttpError(404, "there is no such picture")
+        if v not in (None, file_version(service.results / name)):
+            raise HttpError(404, "that picture has been deleted or changed")
         return FileResponse(service.results / name, headers={"Cache-Control": "private, no-cache"})
 
     return router

@@ -76,7 +76,6 @@ class OpenAiBody(BaseModel):
     response_format: Literal["b64_json", "url"] | None = None
     output_format: Literal["png", "jpeg", "webp"] | None = None
     output_compression: int | None = Field(None, ge=0, le=100, description="The quality of jpeg and webp.")
-    background: Literal["opaque", "auto"] | None = None
     stream: bool | None = None
     partial_images: int | None = Field(None, ge=0, le=3, description="Rough pictures to stream before the last.")
     quality: str | None = _IGNORED
@@ -99,7 +98,10 @@ class OpenAiBody(BaseModel):
         images = [*files.get("image", ()), *(image.image_url for image in self.images or ())]
         images += filter(None, [values["image"]])
         values |= {name: sent if name == "edit" else sent[-1] for name, sent in files.items()}
-        takes_instructions = "edit" in checkpoints.files(choices.get("checkpoint")).family.features.fields
+        features = checkpoints.files(choices.get("checkpoint")).family.features
+        if values["background"] == "transparent" and not features.draws_alpha:
+            raise HttpError(400, f"{features.title} draws no transparent background; leave that out", "background")
+        takes_instructions = "edit" in features.fields
         if is_edit and images and takes_instructions and values["strength"] is None:
             values |= {"image": None, "edit": [*images, *(values["edit"] or ())]}
         elif images:

@@ -161,9 +161,10 @@ class GenerationService:
     def _make(self, run: work.WorkerRequest, order: GenerationRequest, preview: bool, ticket: Ticket) -> list[Picture]:
         run = run._replace(request=_opened(run.request, order))
         job = run.request.resolve(run.files.defaults)
-        height, width = job.final_size if job.hires else job.size
+        height, width = job.final_size
         ticket.facts = {"model": run.files.name, "size": f"{width}x{height}", "steps": job.steps}
-        self.caps.require_size((height, width))
+        self.caps.require_size(job.final_size)
+        self.caps.require_size(job.size)
         earlier = ticket.state.warnings
         ticket.state = RunState(previews=ticket.state.previews)
         pictures = self.workers.run(partial(work.make_pictures, run, preview), ticket)

@@ -14,7 +14,7 @@ from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService, MadePicture
 from hydit.web.controls import QUIETLY, Part, Poller, Values, choice
 from hydit.web.form import Form
-from hydit.web.status import Runs, Status, caption
+from hydit.web.status import Runs, Status, UploadGate, caption
 from hydit.web.translator import Translator
 from hydit.web.viewer import ShownPicture, as_files
 
@@ -55,8 +55,11 @@ class CompareTab:
             show_label=False, interactive=False, format="png", max_height=560, elem_id="slider"
         )
         self.choices = [control for side in self._sides for control in side]
-        poller.act([start.click, self.prompt.submit], self._compare, {*form.controls(), *self.choices, self.prompt})
-        poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]))
+        self._gate = UploadGate([start.click, self.prompt.submit], self._status, say)
+        failed = self._status.unanswered(say)
+        inputs = {*form.controls(), *self.choices, self.prompt, self._gate.outcome}
+        poller.act([self._gate.passed], self._compare, failed, inputs)
+        poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]), failed)
         poller.watch(self._parts, {self._status.html, self._slider}, {"compare-status": self._status.lost(say)})
 
     def _side(self, side: str, preset: str) -> tuple[gr.Dropdown, gr.Dropdown]:
@@ -67,6 +70,7 @@ class CompareTab:
 
     def _compare(self, values: Values) -> None:
         def submit() -> Ticket:
+            self._gate.require_arrived(values)
             order = self._form.to_request({**values, self._form.prompt: values[self.prompt]})
             presets_own: dict = dict.fromkeys(ShortCuts._fields)  # The form's would override both sides' alike.
             request = replace(order.request, seed=settled_seed(order.request.seed), images=1, **presets_own)
@@ -81,8 +85,8 @@ class CompareTab:
         left, right = made
         return _Comparison(as_files(made, self._page.upload_file_set), psnr(left.picture.image, right.picture.image))
 
-    def _parts(self, visitor: str) -> list[Part]:
-        run = self._runs.of(visitor)
+    def _parts(self, values: Values) -> list[Part]:
+        run = self._runs.of(values[self._poller.visitor])
         if run is None:
             return []
         is_open = run.is_open

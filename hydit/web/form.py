@@ -1,6 +1,7 @@
 """The controls that describe a picture, and the request that their values make."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,14 @@ import gradio as gr
 
 from hydit.errors import InputError
 from hydit.host.files import home
-from hydit.request.features import Defaults
+from hydit.request.features import Defaults, Features
 from hydit.request.kinds import Lora
 from hydit.request.request import Request
 from hydit.request.settings import ALL_TIMESTEPS, preset_names
-from hydit.request.sizes import MAX_IMAGES
-from hydit.request.table import MAX_CACHE_INTERVAL, MAX_STEPS
+from hydit.request.sizes import MAX_IMAGES, Size
+from hydit.request.table import BACKGROUNDS, MAX_CACHE_INTERVAL, MAX_STEPS
 from hydit.server.service import GenerationRequest, GenerationService
-from hydit.web.controls import QUIETLY, Fold, Part, Updates, Values, choice, hidden_text, slider
+from hydit.web.controls import QUIETLY, Fold, Part, Updates, Values, choice, hidden_text, on_values, slider
 from hydit.web.picture_inputs import PictureInputs
 from hydit.web.translator import Translator
 from hydit.weights.layout import LORAS
@@ -24,6 +25,19 @@ LORA_ROWS = 4
 FREE_SIZE = "free_size"
 PICTURE_SIZE = "picture_size"
 _FOLLOW_THE_MODEL = ("steps", "guidance", "negative", "sampler")
+_TO_SIDES = "(name, height, width, trained) => JSON.parse(trained)[name] ?? [height, width]"
+_TO_NAME = f"""(height, width, trained) => {{
+    const name = `${{height}} x ${{width}}`
+    return name in JSON.parse(trained) ? name : '{FREE_SIZE}'
+}}"""
+
+
+def _size_name(size: Size, defaults: Defaults) -> str:
+    return f"{size[0]} x {size[1]}" if size in defaults.sizes else FREE_SIZE
+
+
+def _trained_sizes(defaults: Defaults) -> str:
+    return json.dumps({_size_name(size, defaults): size for size in defaults.sizes})
 
 
 class Form:
@@ -63,16 +77,23 @@ class Form:
             random = gr.Button(say("Random"), size="md", min_width=70)
             self.reuse = gr.Button(say("Reuse"), size="md", min_width=70)
         random.click(None, outputs=self.seed, js="() => -1", **QUIETLY)
+        self.background = choice(say("Background"), say.choices(BACKGROUNDS), BACKGROUNDS[0])
         self._lay_out_models()
         self.pictures = PictureInputs(say)
         uploads = [box.html.upload for field, box in self.pictures.boxes.items() if field != "reference"]
         gr.on(uploads, None, outputs=self.size, js=f"() => '{PICTURE_SIZE}'", **QUIETLY)
         self._lay_out_short_cuts()
-        for name, blocks in self._optional_blocks().items():
-            for block in blocks:
-                block.visible = name in self._features.fields
-        optional = {block for blocks in self._optional_blocks().values() for block in blocks}
-        self.checkpoint.change(self._follow_family, self.checkpoint, optional, trigger_mode="always_last", **QUIETLY)
+        shown = self._shown_blocks(self._features)
+        for block, is_shown in shown.items():
+            block.visible = is_shown
+        offers = {*shown, self.size, self.trained_sizes, self.height, self.width}
+        self.checkpoint.change(self._follow_family, self.checkpoint, offers, trigger_mode="always_last", **QUIETLY)
+        self.menus_of_files = [self.checkpoint, self.preset, *(name for name, _ in self.loras)]
+
+    def _shown_blocks(self, features: Features) -> dict[Any, bool]:
+        optional = self._optional_blocks().items()
+        shown = {block: name in features.fields for name, blocks in optional for block in blocks}
+        return shown | {self.background: features.draws_alpha}
 
     def _optional_blocks(self) -> dict[str, list[Any]]:
         """Return what sets each of the request's fields that a family may lack."""
@@ -87,14 +108,10 @@ class Form:
     def _lay_out_size(self) -> None:
         say = self._say
         height, width = self._defaults.sizes[0]
-        trained = {self.size_name(*size): size for size in self._defaults.sizes}
+        self.trained_sizes = hidden_text(_trained_sizes(self._defaults))
         with gr.Row():
-            choices = [
-                *((name, name) for name in trained),
-                (say("Other"), FREE_SIZE),
-                (say("As the input picture"), PICTURE_SIZE),
-            ]
-            self.size = choice(say("Size (height x width)"), choices, self.size_name(height, width))
+            choices = self._size_choices(self._defaults)
+            self.size = choice(say("Size (height x width)"), choices, _size_name((height, width), self._defaults))
             self.images = slider(say("Pictures"), 1, MAX_IMAGES, 1, 1)
         lengths = self._features.sides
         with gr.Row():
@@ -102,16 +119,19 @@ class Form:
             self.width = slider(say("Width"), lengths[0], lengths[-1], width, lengths.step)
         # In the browser, so that no press of Generate can come between a choice and its effect.
         sides = [self.height, self.width]
-        known = json.dumps(trained)
-        to_sides = f"(name, height, width) => ({known})[name] ?? [height, width]"
-        self.size.input(None, [self.size, *sides], sides, js=to_sides, **QUIETLY)
-        to_name = (
-            f"(height, width) => `${{height}} x ${{width}}` in {known} ? `${{height}} x ${{width}}` : '{FREE_SIZE}'"
-        )
-        gr.on([side.input for side in sides], None, sides, self.size, js=to_name, **QUIETLY)
+        self.size.input(None, [self.size, *sides, self.trained_sizes], sides, js=_TO_SIDES, **QUIETLY)
+        gr.on([side.input for side in sides], None, [*sides, self.trained_sizes], self.size, js=_TO_NAME, **QUIETLY)
 
-    def size_name(self, height: int, width: int) -> str:
-        return f"{height} x {width}" if (height, width) in self._defaults.sizes else FREE_SIZE
+    def _size_choices(self, defaults: Defaults) -> list[tuple[str, str]]:
+        names = [_size_name(size, defaults) for size in defaults.sizes]
+        others = [(self._say("Other"), FREE_SIZE), (self._say("As the input picture"), PICTURE_SIZE)]
+        return [*zip(names, names, strict=True), *others]
+
+    def size_updates(self, size: Size, defaults: Defaults, follows_picture: bool = False) -> Updates:
+        """Return what shows this size, for a model with these defaults."""
+        name = PICTURE_SIZE if follows_picture else _size_name(size, defaults)
+        menu = gr.update(value=name, choices=self._size_choices(defaults))
+        return {self.height: size[0], self.width: size[1], self.size: menu}
 
     def _lay_out_models(self) -> None:
         say = self._say
@@ -121,8 +141,9 @@ class Form:
             self.checkpoint = choice(say("Checkpoint"), self._service.checkpoints.names(), usual)
         fold.mark_when(f"values[0] !== {json.dumps(usual)}", [self.checkpoint])
         self.last_checkpoint = hidden_text(usual)
-        follows = [self.last_checkpoint, *(getattr(self, name) for name in _FOLLOW_THE_MODEL)]
-        self.checkpoint.input(self._follow_model, [self.checkpoint, *follows], follows, **QUIETLY)
+        follows = {self.last_checkpoint, self.size, self.height, self.width}
+        follows |= {getattr(self, name) for name in _FOLLOW_THE_MODEL}
+        on_values([self.checkpoint.input], self._follow_model, {self.checkpoint, *follows}, follows)
 
         self.loras: list[tuple[gr.Dropdown, gr.Slider]] = []
         fold = Fold(say("LoRAs"), say)
@@ -151,40 +172,54 @@ class Form:
     def _lora_choices(self) -> list[tuple[str, str]]:
         return [(self._say("None"), ""), *((name, name) for name in self._service.adapters.loras())]
 
-    def _follow_model(self, checkpoint: str, last: str, *values: Any) -> tuple[Any, ...]:
+    def _follow_model(self, values: Values) -> Updates:
         """A value becomes the new model's default only where it was still the old one's, or the new one lacks it."""
         try:
-            old = self._capped(self._service.checkpoints.files(last).defaults)
-            files = self._service.checkpoints.files(checkpoint)
+            files = self._service.checkpoints.files(values[self.checkpoint])
             new = self._capped(files.defaults)
         except InputError:
             return gr.skip()  # Generating says what is wrong with it.
-        updates = []
-        for name, value in zip(_FOLLOW_THE_MODEL, values, strict=True):
+        old = self._defaults
+        with suppress(InputError):  # Its file may have gone.
+            old = self._capped(self._service.checkpoints.files(values[self.last_checkpoint]).defaults)
+        updates: Updates = {self.last_checkpoint: values[self.checkpoint]}
+        for name in _FOLLOW_THE_MODEL:
+            value = values[getattr(self, name)]
             is_lacking = name == "sampler" and value not in files.family.features.samplers
-            follows = is_lacking or value == getattr(old, name) != getattr(new, name)
-            updates.append(getattr(new, name) if follows else gr.skip())
-        return checkpoint, *updates
+            if is_lacking or value == getattr(old, name) != getattr(new, name):
+                updates[getattr(self, name)] = getattr(new, name)
+        size = (values[self.height], values[self.width])
+        is_old_ones = size == old.sizes[0] or (size in old.sizes and size not in new.sizes)
+        if is_old_ones or not all(side in files.family.features.sides for side in size):
+            size = new.sizes[0]
+        return updates | self.size_updates(size, new, follows_picture=values[self.size] == PICTURE_SIZE)
 
     def _capped(self, defaults: Defaults) -> Defaults:
         return replace(defaults, steps=min(defaults.steps, self._service.caps.steps))
 
     def _follow_family(self, checkpoint: str) -> Updates:
-        """Show the controls and the samplers that this model's family takes."""
+        """Offer the controls, the samplers and the sizes that this model takes."""
         try:
-            features = self._service.checkpoints.files(checkpoint).family.features
+            files = self._service.checkpoints.files(checkpoint)
+            defaults = files.defaults
         except InputError:
             return gr.skip()
-        optional = self._optional_blocks().items()
-        updates = {block: gr.update(visible=name in features.fields) for name, blocks in optional for block in blocks}
+        features = files.family.features
+        updates = {block: gr.update(visible=is_shown) for block, is_shown in self._shown_blocks(features).items()}
         updates[self.sampler]["choices"] = list(features.samplers)
-        return updates
+        updates[self.size] = gr.update(choices=self._size_choices(defaults))
+        updates[self.trained_sizes] = _trained_sizes(defaults)
+        return updates | {side: gr.update(step=features.sides.step) for side in (self.height, self.width)}
 
-    def choices(self, visitor: str) -> list[Part]:
-        """Files that are added while the server runs appear by themselves."""
+    def choices(self, values: Values) -> list[Part]:
+        """Files that are added while the server runs appear by themselves. A chosen one that has gone says so."""
         lists: Updates = dict.fromkeys((name for name, _ in self.loras), self._lora_choices())
-        lists[self.checkpoint] = self._service.checkpoints.names()
+        lists[self.checkpoint] = [(name, name) for name in self._service.checkpoints.names()]
         lists[self.preset] = self._say.choices(preset_names())
+        for menu, offered in lists.items():
+            chosen = values[menu]
+            if chosen and all(chosen != value for _, value in offered):
+                lists[menu] = [*offered, (self._say("{name} (its file is gone)", name=chosen), chosen)]
         updates = {control: gr.update(choices=choices) for control, choices in lists.items()}
         return [Part("choices", list(lists.values()), lambda: updates)]
 
@@ -193,8 +228,9 @@ class Form:
         return {member for member in members if isinstance(member, gr.components.Component)} - {self.reuse}
 
     def to_request(self, values: Values) -> GenerationRequest:
-        taken = self._service.checkpoints.files(values[self.checkpoint]).family.features.fields
-        pictures = {name: value for name, value in self.pictures.request_fields(values).items() if name in taken}
+        features = self._service.checkpoints.files(values[self.checkpoint]).family.features
+        taken = features.fields
+        pictures = self.pictures.request_fields(values, taken)
         follows_picture = values[self.size] == PICTURE_SIZE and pictures.keys() & {"control", "image", "edit"}
         shown = dict(
             prompt=values[self.prompt] or "",
@@ -209,6 +245,7 @@ class Form:
             guidance=values[self.guidance],
             sampler=values[self.sampler],
             images=values[self.images],
+            background=values[self.background] if features.draws_alpha else BACKGROUNDS[0],
             **pictures,
         )
         request = Request(**{name: value for name, value in shown.items() if name in taken})

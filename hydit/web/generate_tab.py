@@ -2,10 +2,12 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
 from hydit.errors import InputError
+from hydit.models.locate import ModelFiles
 from hydit.request.recipe import read_recipe
 from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService
@@ -13,13 +15,19 @@ from hydit.web.controls import EVENT, QUIETLY, Part, Poller, Updates, Values, on
 from hydit.web.form import PICTURE_SIZE, Form
 from hydit.web.picture_inputs import STARTS, as_upload
 from hydit.web.restore import Restorer
-from hydit.web.status import Run, Runs, Status
+from hydit.web.status import Run, Runs, Status, UploadGate
 from hydit.web.translator import Translator
 from hydit.web.viewer import as_files, named_file, picture_area, preview_html, results_html
 
 # It is read at the press, from the picture that is shown then.
 _SHOWN_SEED = "seed => Number(document.querySelector('#gallery figure:not([hidden])')?.dataset.seed ?? seed)"
 USUAL_ENLARGEMENT = 2
+EXAMPLES = 6
+
+
+def _example_prompts(files: ModelFiles) -> list[str]:
+    """Return a prompt for each button, or nothing for one that the model has none for."""
+    return [*files.defaults.prompts, *[""] * EXAMPLES][:EXAMPLES]
 
 
 class GenerateTab:
@@ -51,14 +59,22 @@ class GenerateTab:
         self._restore = Restorer(service, form, self._notice, say)
         self.outputs = form.controls() | {self._notice.html, *form.pictures.accordions.values()}
         """Those of `on_button`."""
-        poller.act([start.click, form.prompt.submit], self._generate, form.controls())
-        poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]))
+        self._gate = UploadGate([start.click, form.prompt.submit], self._status, say)
+        failed = self._status.unanswered(say)
+        poller.act([self._gate.passed], self._generate, failed, {*form.controls(), self._gate.outcome})
+        poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]), failed)
         poller.watch(self._parts, {self._status.html, self._gallery}, {"status": self._status.lost(say)})
-        poller.watch(form.choices, {form.checkpoint, form.preset, *(name for name, _ in form.loras)})
+        poller.watch(form.choices, form.menus_of_files, inputs=form.menus_of_files)
+        form.checkpoint.change(
+            self._examples_of, form.checkpoint, self._examples, trigger_mode="always_last", **QUIETLY
+        )
         form.reuse.click(None, form.seed, form.seed, js=_SHOWN_SEED, **QUIETLY)
         dropped = self._dropped
-        on_values([dropped.upload], self._on_drop, {*form.controls(), dropped}, {*self.outputs, dropped})
-        on_values([self._gallery.click], self.on_button, form.controls(), self.outputs)
+        self.on_failure = self._notice.unanswered(say)
+        on_values(
+            [dropped.upload], self._on_drop, {*form.controls(), dropped}, {*self.outputs, dropped}, self.on_failure
+        )
+        on_values([self._gallery.click], self.on_button, form.controls(), self.outputs, self.on_failure)
 
     def on_button(self, values: Values) -> Updates:
         """Restore a shown picture's settings, or send the picture to a part of the form."""
@@ -91,20 +107,30 @@ class GenerateTab:
         return updates | self._notice.note(self._say("The picture is now under {title}.", title=title), shows=field)
 
     def _lay_out_examples(self, form: Form) -> None:
+        self._examples = []
         with gr.Row(elem_id="examples"):
-            for prompt in self._service.files.defaults.prompts[:6]:
-                example = gr.Button(prompt, size="sm", min_width=0, scale=0)
+            for prompt in _example_prompts(self._service.files):
+                example = gr.Button(prompt, size="sm", min_width=0, scale=0, visible=bool(prompt))
                 example.click(None, example, form.prompt, js="text => text", **QUIETLY)
+                self._examples.append(example)
+
+    def _examples_of(self, checkpoint: str) -> Any:
+        try:
+            prompts = _example_prompts(self._service.checkpoints.files(checkpoint))
+        except InputError:
+            return gr.skip()
+        return [gr.update(value=prompt, visible=bool(prompt)) for prompt in prompts]
 
     def _generate(self, values: Values) -> None:
         def submit() -> Ticket:
+            self._gate.require_arrived(values)
             finish = partial(as_files, tracked=self._tracked)
             return self._service.submit(self.form.to_request(values), preview=True, finish=finish)
 
         self._runs.start(values[self._poller.visitor], submit)
 
-    def _parts(self, visitor: str) -> list[Part]:
-        run = self._runs.of(visitor)
+    def _parts(self, values: Values) -> list[Part]:
+        run = self._runs.of(values[self._poller.visitor])
         if run is None:
             return []
         is_open = run.is_open  # Read first, so that a run which ends meanwhile is asked about again.

@@ -14,7 +14,7 @@ import gradio as gr
 from hydit.errors import InputError
 from hydit.pictures.png import file_version, numbered, read_settings, read_size
 from hydit.web.controls import EVENT, QUIETLY, Updates, Values, on_values
-from hydit.web.status import caption, paragraphs
+from hydit.web.status import UNANSWERED, caption, paragraphs
 from hydit.web.translator import Translator
 from hydit.web.viewer import ShownPicture, buttons, named_file, picture_area, send_buttons
 
@@ -49,7 +49,7 @@ class HistoryTab:
         gr.on(first_page, self._turn_to, self._search, outputs, trigger_mode="always_last", **QUIETLY)
         newer.click(lambda words, page: self._turn_to(words, int(page) - 1), place, outputs, **QUIETLY)
         older.click(lambda words, page: self._turn_to(words, int(page) + 1), place, outputs, **QUIETLY)
-        on_values([self.cards.delete], self._delete, place, outputs)
+        on_values([self.cards.delete], self._delete, place, outputs, {self._place: say.message(UNANSWERED)})
 
     def _delete(self, values: Values) -> Updates:
         fault = ""

@@ -1,11 +1,7 @@
 """The page: its tabs, its look and its cache of uploads, mounted on the API's application."""
 
 import json
-import math
-import os
-import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -13,23 +9,23 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 from gradio.utils import get_upload_folder
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.errors import InputError
-from hydit.host.files import scratch_folder
 from hydit.messages import Message
 from hydit.server.application import refuse_as_openai
-from hydit.server.limits import MAX_UPLOAD, MB
+from hydit.server.limits import MAX_UPLOAD
 from hydit.server.service import GenerationService
+from hydit.web.cache import CACHE_BYTES, CACHE_BYTES_WITHOUT_SAVING, UploadCleanupMiddleware
 from hydit.web.compare_tab import CompareTab
 from hydit.web.controls import QUIETLY, Poller, Updates, Values, on_values
 from hydit.web.endpoint import add_endpoint
 from hydit.web.generate_tab import GenerateTab
 from hydit.web.history_tab import HistoryTab
 from hydit.web.picture_inputs import preview_route
+from hydit.web.routes import GradioRoutesMiddleware
 from hydit.web.system_tab import SystemTab
 from hydit.web.translator import Translator
 
@@ -85,7 +81,9 @@ def _add_history(service: GenerationService, say: Translator, generate: Generate
     def on_button(values: Values) -> Updates:
         return generate.on_button(values) | {tabs: gr.Tabs(selected="generate")}
 
-    on_values([history.cards.click], on_button, generate.form.controls(), {*generate.outputs, tabs})
+    on_values(
+        [history.cards.click], on_button, generate.form.controls(), {*generate.outputs, tabs}, generate.on_failure
+    )
 
 
 def build_page(service: GenerationService, language: str) -> gr.Blocks:
@@ -137,64 +135,6 @@ class LocaleMiddleware:
         await HTMLResponse(html, messages[0]["status"])(scope, receive, send)
 
 
-SHARED_MEMORY = Path("/dev/shm")
-SMALLEST_FILE = MB // 10  # Each counts as this much at least, which bounds their number too.
-CACHE_BYTES = 2000 * MB
-CACHE_BYTES_WITHOUT_SAVING = 500 * MB  # It is in memory then.
-
-
-class UploadCleanupMiddleware:
-    """After each upload, this removes what cut ones have left, and the oldest files past the cache's limit."""
-
-    def __init__(self, app: ASGIApp, folder: Path, limit: int) -> None:
-        self._app = app
-        self._folder = folder
-        self._limit = limit
-        self._starts: list[float] = []
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope.get("path")) != ("POST", "/gradio_api/upload"):
-            return await self._app(scope, receive, send)
-        start = time.time()
-        self._starts.append(start)
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._starts.remove(start)
-            self._remove_cut_uploads()
-            await run_in_threadpool(self._trim)
-
-    def _remove_cut_uploads(self) -> None:
-        """Gradio moves a whole upload into a folder of its own. One that is in none is cut, or still on its way."""
-        oldest_open = min(self._starts, default=math.inf) - 1  # The file system's clock is coarser.
-        for path in self._folder.iterdir():
-            if path.is_file() and path.stat().st_mtime < oldest_open:
-                path.unlink()
-
-    def _trim(self) -> None:
-        kept = []
-        for path in self._folder.glob("*/*"):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                kept.append((status.st_mtime, max(status.st_size, SMALLEST_FILE), path))
-        total = 0
-        for _, size, path in sorted(kept, reverse=True):
-            total += size
-            if total > self._limit:
-                with suppress(OSError):
-                    path.unlink()
-                    path.parent.rmdir()
-
-
-@contextmanager
-def page_cache(service: GenerationService) -> Iterator[None]:
-    """Gradio serves whatever is in its cache, and by default every Gradio program on the machine shares one."""
-    with scratch_folder("hydit-page-", None if service.results else SHARED_MEMORY) as folder:
-        (folder / "cache").mkdir()
-        os.environ["GRADIO_TEMP_DIR"] = str(folder / "cache")
-        yield
-
-
 def mount_page(app: FastAPI, service: GenerationService, language: str) -> None:
     app.add_middleware(LocaleMiddleware, language=language)
     limit = CACHE_BYTES if service.results else CACHE_BYTES_WITHOUT_SAVING
@@ -215,4 +155,5 @@ def mount_page(app: FastAPI, service: GenerationService, language: str) -> None:
         mcp_server=False,
     )
     mount: Any = app.routes[-1]
+    mount.app.add_middleware(GradioRoutesMiddleware)
     mount.app.add_exception_handler(HTTPException, refuse_as_openai)  # Every unknown path ends there.

@@ -1,5 +1,5 @@
-// A box for input pictures, with a brush if `settings.paints`. See picture_box.py for its value.
-// Gradio runs this with `element`, `props`, `trigger`, `upload` and `watch`, and picture_box.py adds `settings`.
+// A box for input pictures, with a brush if `settings.paints`. See picture_inputs.py for its value.
+// Gradio runs this with `element`, `props`, `trigger`, `upload` and `watch`, and picture_inputs.py adds `settings`.
 const words = settings.words
 const make = (tag, attributes, ...children) => {
     const made = Object.assign(document.createElement(tag), attributes)
@@ -12,6 +12,7 @@ const read = () => JSON.parse(props.value || '{"paths": [], "strokes": []}')
 const chooser = make('input', {type: 'file', multiple: settings.most > 1, hidden: true})
 const shown = make('div', {className: 'shown'})
 const fault = make('p', {className: 'fault', role: 'alert'})
+const arriving = make('p', {className: 'arriving', role: 'status', hidden: true}, words.arriving, make('progress', {}))
 const brush = make('input', {type: 'range', min: 1, max: 30, value: 8})
 const tools = make(
     'div',
@@ -21,7 +22,7 @@ const tools = make(
     button(words.erase, () => write({...read(), strokes: []})),
 )
 const opener = button(words.choose, () => chooser.click())
-const box = make('div', {className: 'picture-box', tabIndex: 0}, make('p', {}, words.title), shown, tools, opener, fault, chooser)
+const box = make('div', {className: 'picture-box', tabIndex: 0}, make('p', {}, words.title), shown, tools, opener, arriving, fault, chooser)
 element.after(box)  // Gradio redraws what is inside `element`.
 
 function write(value) {
@@ -30,7 +31,22 @@ function write(value) {
     trigger('change')
 }
 
+// A press of Generate waits for all of `window.hyditUploads`. Each says whether its pictures arrived.
+window.hyditUploads ??= new Set()
+let openUploads = 0
+
 async function take(files) {
+    const uploading = send(files)
+    window.hyditUploads.add(uploading)
+    openUploads += 1
+    arriving.hidden = false
+    await uploading
+    window.hyditUploads.delete(uploading)
+    openUploads -= 1
+    arriving.hidden = !openUploads
+}
+
+async function send(files) {
     fault.textContent = ''
     for (const file of files) {
         try {
@@ -45,6 +61,7 @@ async function take(files) {
             fault.textContent = typeof error === 'string' ? error : words.lost
         }
     }
+    return !fault.textContent
 }
 
 const previewOf = path => `preview?${new URLSearchParams({path})}`
@@ -56,6 +73,7 @@ function figureOf(path) {
     const remove = button(words.remove, () => {
         fault.textContent = ''
         write({paths: read().paths.filter(other => other !== path), strokes: []})
+        if (!read().paths.length) trigger('clear')
     })
     return make('figure', {}, frame, remove)
 }
@@ -71,14 +89,20 @@ function canvasOver(image) {
         stroke.push(x, y)
         paint(canvas, [...read().strokes, stroke])
     }
+    const discard = () => {
+        stroke = null
+        paint(canvas, read().strokes)
+    }
     canvas.onpointerdown = event => {
+        if (!event.isPrimary || event.button) return discard()  // A second finger means a zoom.
         canvas.setPointerCapture(event.pointerId)
         stroke = [Math.ceil(brush.value / 100 * Math.max(canvas.width, canvas.height))]
         extend(event)
     }
-    canvas.onpointermove = event => stroke && extend(event)
+    canvas.onpointermove = event => stroke && event.isPrimary && extend(event)
+    canvas.onpointercancel = discard
     canvas.onlostpointercapture = () => {
-        write({...read(), strokes: [...read().strokes, stroke], size: [canvas.width, canvas.height]})
+        if (stroke) write({...read(), strokes: [...read().strokes, stroke], size: [canvas.width, canvas.height]})
         stroke = null
     }
     paint(canvas, read().strokes)

@@ -9,7 +9,7 @@ import json
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from hydit.request.table import (
     Reference,
 )
 from hydit.server.limits import MAX_UPLOAD, MB
-from hydit.web.controls import Fold, Values, choice, script, slider
+from hydit.web.controls import QUIETLY, Fold, Values, choice, script, slider
 from hydit.web.translator import Translator
 
 PREVIEW_SIDE = 1024
@@ -79,6 +79,7 @@ class PictureBox:
         words = {
             "title": title,
             "choose": say("Choose, drop or paste a picture"),
+            "arriving": say("Uploading ..."),
             "remove": say("Remove"),
             "brush": say("Brush"),
             "undo": say("Undo"),
@@ -166,12 +167,15 @@ class PictureInputs:
             self.hires = slider(say("Times as large (1 is off)"), 1, 4, 1, 0.25)
             self.hires_strength = slider(say("Strength"), 0.01, 1, HIRES_STRENGTH, 0.01)
             self.boxes["hires"] = PictureBox(say("A picture to enlarge, if not a new one"), "hires", say)
+        self.boxes["hires"].html.clear(None, outputs=self.hires, js="() => 1", **QUIETLY)
         fold.mark_when("values[0] > 1 || values[1]", [self.hires, self.boxes["hires"].html])
 
     def controls(self) -> list[Any]:
         return [*vars(self).values(), *self.margins, *(box.html for box in self.boxes.values())]
 
-    def request_fields(self, values: Values) -> dict[str, Any]:
+    def request_fields(self, values: Values, taken: Collection[str]) -> dict[str, Any]:
+        """`taken` are the fields that the model takes. The boxes of the others are hidden, and count as empty."""
+        values = {**values, **{box.html: "" for field, box in self.boxes.items() if field not in taken}}
         fields = self.pictures_of(values) | {"fit": values[self.fit], "hires_strength": values[self.hires_strength]}
         if (values[self.hires] or 1) > 1:
             return fields | {"hires": values[self.hires]}

@@ -58,10 +58,13 @@ class Restorer:
         lacking = self._missing_pictures(recipe, values)
         preset = recipe.preset if recipe.preset in preset_names() else "exact"
         short_cuts = recipe.short_cuts(find_preset(preset, family_named(recipe.family).features.presets))
-        updates = self._request(recipe.request, short_cuts) | self._models(recipe, preset, lacking)
+        updates = self._models(recipe, preset, lacking)
+        files = self._service.checkpoints.files(updates[form.checkpoint])
+        updates |= self._request(recipe.request, short_cuts, files)
+        lacking += recipe.irreproducible
         updates[form.preset] = gr.update(value=preset, choices=self._say.choices(preset_names()))
         if not recipe.size_asked:
-            updates[form.size] = PICTURE_SIZE
+            updates[form.size]["value"] = PICTURE_SIZE
         updates |= self._loras(recipe.request, lacking) | self._pictures(recipe, lacking)
         lacking += [found for found in changed_loras(recipe, self._service.lora_file) if found not in lacking]
         return updates, [difference.message for difference in lacking]
@@ -79,17 +82,15 @@ class Restorer:
         updates |= {box.html: "" for box in inputs.boxes.values()}
         return updates, [*recipe.unfollowed, *(difference.message for difference in lacking)]
 
-    def _request(self, request: Request, short_cuts: Mapping[str, Any], files: ModelFiles | None = None) -> Updates:
+    def _request(self, request: Request, short_cuts: Mapping[str, Any], files: ModelFiles) -> Updates:
         form = self._form
-        job = replace(request, hires=None).resolve((files or self._service.files).defaults)
+        job = replace(request, hires=None).resolve(files.defaults)
         low, high = short_cuts.get("guidance_interval", ALL_TIMESTEPS)
-        same = ("prompt", "negative", "sampler", "seed", "images", "steps")
+        same = ("prompt", "negative", "sampler", "seed", "images", "steps", "background")
         return {getattr(form, name): getattr(job, name) for name in same} | {
             form.enhance: False,  # The prompt is already the rewritten one.
             form.guidance: widened(form.guidance, job.guidance),
-            form.height: job.size[0],
-            form.width: job.size[1],
-            form.size: form.size_name(*job.size),
+            **form.size_updates(job.size, files.defaults),
             form.cache_interval: short_cuts.get("cache_interval") or 0,
             form.evaluations: short_cuts.get("evaluations") or 0,
             form.own_interval: "guidance_interval" in short_cuts,
@@ -106,9 +107,8 @@ class Restorer:
         held: dict[str, str] = {}
         with suppress(InputError), decoding:
             kept = inputs.pictures_of({**values, **self._emptied_boxes(recipe)})
-            held = (
-                Request("", size=recipe.request.size if recipe.size_asked else None, **kept).opened().picture_digests()
-            )
+            size = recipe.request.size if recipe.size_asked else None
+            held = Request("", size=size, hires=recipe.request.hires, **kept).opened().picture_digests()
 
         def is_held(what: str) -> bool:
             names = edit_names(MAX_EDITED) if what == "edit" else [what]

@@ -5,22 +5,24 @@ The server keeps a run, so that it outlives a reload.
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import gradio as gr
 
-from hydit.errors import HyditError, StoppedError
+from hydit.errors import HyditError, InputError, StoppedError
 from hydit.families import family_named
-from hydit.messages import as_message
+from hydit.messages import Message, as_message
 from hydit.request.recipe import Recipe
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, EXACT
 from hydit.server.queue import QueueFullError, Ticket, new_id
 from hydit.server.service import GenerationService
-from hydit.web.controls import Updates
+from hydit.web.controls import QUIETLY, Updates, Values, hidden_text, in_browser
 from hydit.web.translator import Translator
+
+UNANSWERED = Message("That did not work: the server failed, or did not answer. Try again.")
 
 
 def paragraphs(*lines: str, kind: str = "") -> str:
@@ -67,9 +69,33 @@ class Status:
     def lost(self, say: Translator) -> Updates:
         return self.fault(say("The server was restarted, and your run was lost. Start it again."))
 
+    def unanswered(self, say: Translator) -> Updates:
+        return self.fault(say.message(UNANSWERED))
+
     def _update(self, html: str, shows: str = "") -> Updates:
         """The time makes each a change, so that the same words come into view again."""
         return {self.html: f'<div data-shows="{shows}" data-time="{time.time()}">{html}</div>'}
+
+
+_AFTER_UPLOADS = """async () => {
+    const arrivals = await Promise.all(window.hyditUploads ?? [])
+    if (arrivals.length) await new Promise(resolve => setTimeout(resolve, 200))  // The form follows a new picture.
+    return arrivals.every(Boolean) ? '' : 'failed'
+}"""
+
+
+class UploadGate:
+    """It holds a press back until the pictures that are on their way have arrived."""
+
+    def __init__(self, presses: Sequence[Any], status: Status, say: Translator) -> None:
+        self.outcome = hidden_text()
+        in_browser(presses, status.note(say("Waiting for the upload ...")), "window.hyditUploads?.size")
+        waited = gr.on(presses, None, outputs=self.outcome, js=_AFTER_UPLOADS, trigger_mode="multiple", **QUIETLY)
+        self.passed = waited.then
+
+    def require_arrived(self, values: Values) -> None:
+        if values[self.outcome]:
+            raise InputError("a picture did not arrive; its box says why")
 
 
 MAX_VISITORS = 256

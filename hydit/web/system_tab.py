@@ -27,8 +27,8 @@ class SystemTab:
         gr.Markdown(f"### {say('Engines (hydit engines)')}")
         self._engines = gr.HTML(elem_id="engines", padding=False)
         tab.select(lambda: self._listing(service.engines()), outputs=self._engines, **QUIETLY)
-        poller.act([tab.select], self._examine_once)
-        poller.act([again.click], self._examine)
+        poller.act([tab.select], self._examine_once, self._status.unanswered(say))
+        poller.act([again.click], self._examine, self._status.unanswered(say))
         poller.watch(self._parts, {self._running, self._status.html, self._findings, self._engines})
 
     def _listing(self, engines: list[str]) -> str:
@@ -43,7 +43,7 @@ class SystemTab:
     def _examine(self, _: Values) -> None:
         self._runs.start(EVERYONE, self._service.examine)
 
-    def _parts(self, visitor: str) -> list[Part]:
+    def _parts(self, _: Values) -> list[Part]:
         service = self._service
         running = self._say(
             "Backend: {backend} · Precision: {precision}", backend=service.backend, precision=service.precision

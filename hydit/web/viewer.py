@@ -41,7 +41,9 @@ class ShownPicture(NamedTuple):
     @property
     def url(self) -> str:
         return (
-            f"results/{self.path.name}?{self.version}" if self.is_saved else f"gradio_api/file={quote(str(self.path))}"
+            f"results/{self.path.name}?v={self.version}"
+            if self.is_saved
+            else f"gradio_api/file={quote(str(self.path))}"
         )
 
     @property

@@ -1,17 +1,22 @@
 """Who can reach a server, and how much a request can make it hold."""
 
+import base64
+import io
 import json
 import os
 import socket
+import sys
 import tracemalloc
 from pathlib import Path
 
 import httpx
 import pytest
-from support import hydit, post, until
+from PIL import Image
+from support import hydit, post, run, until
 
 from hydit.server import limits
 from hydit.server.access import Credentials
+from hydit.server.caps import Caps
 from hydit.server.replies import HttpError
 
 
@@ -35,6 +40,56 @@ def test_another_sites_page_can_neither_upload_nor_read(start_site):
     origins = (site.url, "https://pictures.example", "https://other.example", "http://localhost:1", "null")
     assert list(map(upload, origins)) == [200, 200, 403, 403, 403]
     assert httpx.get(f"{site.url}/config", headers={"Origin": "https://other.example"}).status_code == 403
+
+
+def test_a_page_on_another_port_is_another_site(start_site):
+    site = start_site(None, host_names=["127.0.0.1", "pictures.example"])
+
+    def status(origin, **headers):
+        return httpx.get(f"{site.url}/v1/models", headers={"Origin": origin, **headers}).status_code
+
+    assert [status(site.url), status("http://pictures.example:8080")] == [200, 200]
+    assert [status("http://127.0.0.1:1"), status("http://127.0.0.1")] == [403, 403]
+    assert status("http://pictures.example:8080", Host="pictures.example:7860") == 403
+    assert status("https://pictures.example:8443", **{"Sec-Fetch-Site": "same-site"}) == 403
+
+
+def test_gradios_other_routes_are_closed_and_it_fetches_nothing(start_site, monkeypatch):
+    fetched = []
+    for name in ("routes.secure_url_stream_response", "processing_utils.async_ssrf_protected_download"):
+        monkeypatch.setattr(f"gradio.{name}", lambda url, *_, **__: fetched.append(url))
+    site = start_site()
+    url = f"{site.url}/livez"
+    api = f"{site.url}/gradio_api"
+    for route in (f"file={url}", f"proxy={url}", f"file/{url}", "deep_link?session_hash=a", "vibe-code", "runs"):
+        assert httpx.get(f"{api}/{route}").json()["error"]["message"].endswith("Not Found"), route
+    for route in ("process_recording", "component_server", "vibe-edit", "stream/a", "run-history/connect"):
+        assert httpx.post(f"{api}/{route}", json={}).status_code == 404, route
+    file = {"path": url, "meta": {"_type": "gradio.FileData"}}
+    assert httpx.post(f"{api}/call/generate", json={"data": [file]}).status_code == 400
+    assert not fetched
+
+
+@pytest.mark.parametrize("use", [{"outpaint": [0, 200]}, {"mask": True}], ids=["outpainting", "inpainting"])
+def test_the_cap_on_size_holds_for_what_comes_back(use, start_site):
+    file = io.BytesIO()
+    Image.new("RGB", (256, 256) if "outpaint" in use else (600, 600), "white").save(file, "png")
+    picture = base64.b64encode(file.getvalue()).decode()
+    fields = {"image": picture, **use} | ({"mask": picture} if "mask" in use else {})
+    reply = post(start_site(None, options={"caps": Caps(side=512)}).url, **fields)
+    assert (reply.status_code, "and the limit is 512" in reply.text) == (400, True)
+
+
+@pytest.mark.slow
+def test_the_page_leaves_the_shared_folder_of_gradio_alone_and_a_config_expands_the_home(tmp_path):
+    Path("gradio").write_text("Another user's file stands where the folder would.")
+    Path("app.toml").write_text('results-dir = "~/pictures"')
+    script = "import hydit.server.runner as runner, hydit.cli as cli; runner.serve = print; cli.run_program()"
+    variables = {name: value for name, value in os.environ.items() if name != "GRADIO_TEMP_DIR"}
+    variables |= {"TMPDIR": str(tmp_path), "HOME": str(tmp_path / "home")}
+    reply = run(sys.executable, "-c", script, "app", "--demo", "--port", 0, "--config", "app.toml", env=variables)
+    assert reply.returncode == 0, reply.stderr
+    assert (Path("home/pictures").is_dir(), Path("~").exists()) == (True, False)
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-auth",), ("--auth", "me:secret")])

@@ -21,7 +21,7 @@ CATALOGUE = {entry.msgid: entry.msgstr for entry in polib.pofile(ROOT / "hydit/w
 OUT_OF_REACH = re.compile(
     r"^(cli|batch|install|integrations)/|^(inference|config)\.py|/(diffusers_|comfyui|hosted|drop_in|random_)"
     r"|^tools/(bench|tune)|^host/(installation|private_torch|warm_process|files|gpu)|^weights/download"
-    r"|^server/(access|api_fields|openai_|runner)|^web/endpoint|^workers/cluster|^request/fields|^pictures/metadata"
+    r"|^server/(access|api_fields|openai_|runner)|^web/(endpoint|routes)|^workers/cluster|^request/fields|^pictures/metadata"
 )
 """The command line, the APIs, and what runs before a server starts. A new module is within reach until it is here."""
 SPEAKS = re.compile(

@@ -15,6 +15,8 @@ NOT_ON_THE_PAGE = {
     "original_prompt": "rewriting sets it",
     "size_cond": "v1.2 ignores it",
     "soft_edge": "the usual width suits a brush",
+    "levels": "a painted mask has no greys",
+    "background": "it shows only for a model that draws transparency, and has a test of its own",
     "control.edges": "it is told from the picture",
     "control.model": "visitors never give a path",
     "reference.model": "visitors never give a path",

@@ -1,0 +1,55 @@
+"""Which of Gradio's routes are open. Among the others are some that relay any URL, take uploads or write files."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hydit.server.limits import replaying
+from hydit.server.replies import HttpError
+
+_PAGE = r"|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
+_API = r"info/?|app_id/?|openapi\.json|file=/.+|upload_progress|queue/data|heartbeat/[\w-]+|call/(v2/)?generate/[\w-]+"
+_OPEN = {
+    "GET": re.compile(rf"/({_PAGE}|gradio_api/({_API}))"),
+    "HEAD": re.compile(r"/(|gradio_api/file=/.+)"),
+    "POST": re.compile(r"/gradio_api/(upload|run/predict|queue/join|cancel|reset/?|(api|run|call(/v2)?)/generate/?)"),
+}
+"""Those that the page and the clients of `/generate` use."""
+
+
+def _file_paths(value: Any) -> Iterator[object]:
+    if isinstance(value, dict) and "path" in value:
+        yield value["path"]
+    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _file_paths(member)
+
+
+def _names_a_url(body: bytes) -> bool:
+    """Gradio downloads any argument that is shaped like one of its files, and has a URL for a path."""
+    try:
+        return any("://" in str(path) for path in _file_paths(json.loads(body)))
+    except (ValueError, RecursionError):
+        return False  # Gradio refuses it.
+
+
+class GradioRoutesMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        method = scope.get("method", "")
+        app = self._app
+        if not (method in _OPEN and _OPEN[method].fullmatch(scope["path"])):
+            app = HttpError(404, f"{method} {scope['path'][:80]}: Not Found").response()
+        elif method == "POST" and scope["path"] != "/gradio_api/upload":
+            body = await Request(scope, receive).body()
+            receive = replaying(body, receive)
+            if _names_a_url(body):
+                app = HttpError(400, "a file is given as a URL, and the server opens none; send its bytes").response()
+        await app(scope, receive, send)
