@@ -15,7 +15,7 @@ from demo.scenes import Painter
 from hydit.components.vae import SCALE
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
-from hydit.families.hunyuandit.dit import HunyuanDiT, rotary_tables
+from hydit.families.hunyuandit.dit import HunyuanDiT, rope_tables
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.request.settings import Schedule
@@ -52,21 +52,21 @@ class Diffusion:
         self.scenes = torch.tensor(training_scenes(), device=device)
         rows = len(self.scenes) * CAPTIONS_PER_SCENE + 1
         self.text = TextEmbeddings(
-            torch.zeros(rows, arch.bert_length, arch.bert_width, device=device),
+            torch.zeros(rows, arch.bert_length, arch.bert_dim, device=device),
             torch.ones(rows, arch.bert_length, dtype=torch.bool, device=device),
-            torch.zeros(rows, arch.t5_length, arch.t5_width, device=device),
+            torch.zeros(rows, arch.t5_length, arch.t5_dim, device=device),
             torch.ones(rows, arch.t5_length, dtype=torch.bool, device=device),
         )
         self.latents = {}
         self.labels = {}
-        self.rotary = {}
+        self.rope = {}
         for size, share in SHARES.items():
             count = pictures * share // sum(SHARES.values())
             grid = (size[0] // SCALE, size[1] // SCALE)
             self.latents[size] = torch.zeros(count, LATENT_CHANNELS, *grid, device=device)
             self.labels[size] = torch.randint(len(self.scenes), (count,), device=device)
-            cos, sin = rotary_tables(grid[0] // PATCH, grid[1] // PATCH, arch.head_size)
-            self.rotary[size] = cos.to(device), sin.to(device)
+            cos, sin = rope_tables(grid[0] // PATCH, grid[1] // PATCH, arch.head_dim)
+            self.rope[size] = cos.to(device), sin.to(device)
         self.signal = Sampler("ddpm", Schedule(BETA_END), 1).scheduler.alphas_cumprod.to(device)
         self.block = torch.compile(BLOCK.function, dynamic=False, disable=device.type != "cuda")
         losses = []
@@ -87,7 +87,7 @@ class Diffusion:
         return factor
 
     def _run(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-        return self.block(stage.select(weights), *inputs) if stage is BLOCK else stage.function(weights, *inputs)
+        return self.block(stage.select(weights), *inputs) if stage is BLOCK else stage(weights, *inputs)
 
     def _loss(self, size: Size) -> Tensor:
         def draw(limit: int) -> Tensor:
@@ -106,6 +106,6 @@ class Diffusion:
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             conditioning = condition(self.dit, TextEmbeddings(*(table[captions] for table in self.text)))
             prediction = self.dit.step(
-                self._run, noisy, timesteps.float(), conditioning._replace(rotary=self.rotary[size])
+                self._run, noisy, timesteps.float(), conditioning._replace(rope=self.rope[size])
             ).output
         return F.mse_loss(prediction[:, :LATENT_CHANNELS].float(), velocity)

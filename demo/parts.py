@@ -23,9 +23,9 @@ from hydit.families.hunyuandit.text_encoders import bert_tokenizer, pad_or_trunc
 log = logging.getLogger(__name__)
 
 MODEL_SIZES = ModelSizes(
-    Architecture(depth=10, width=96, head_size=24, mlp_width=256, bert_width=32, t5_width=32, pooled_width=64),
+    Architecture(depth=10, dim=96, head_dim=24, mlp_dim=256, bert_dim=32, t5_dim=32, pooled_dim=64),
     encoder_layers=2,
-    encoder_head_size=8,
+    encoder_head_dim=8,
     bert_vocabulary=96,
     t5_vocabulary=160,
     vae_channels=(16, 24, 32, 40),

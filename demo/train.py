@@ -15,11 +15,11 @@ import torch
 from demo.captions import VOCABULARY
 from demo.diffusion import BETA_END, SHARES, Diffusion
 from demo.parts import MODEL_SIZES, caption_table, encode, tokenize, train_encoders, train_vae
+from hydit.catalog.configs import Card
 from hydit.families.hunyuandit import BERT_TOKENIZER_FOLDER, T5_TOKENIZER_FOLDER
 from hydit.families.hunyuandit.random_model import save_models
 from hydit.host.devices import resolve_device
 from hydit.models.locate import DEMO_ROOT
-from hydit.weights.configs import Card
 
 CARD = Card(
     description="a miniature HunyuanDiT v1.2 that only draws shapes",

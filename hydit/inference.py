@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from hydit.catalog.layout import CONTROLNETS
 from hydit.cli import options as shared
 from hydit.cli import upstream
 from hydit.components.rewriting import enhance
@@ -19,7 +20,6 @@ from hydit.request.kinds import parse_weights
 from hydit.request.request import Request, settled_seed
 from hydit.request.sizes import MAX_IMAGES, PIXELS_PER_TOKEN
 from hydit.request.table import Control
-from hydit.weights.layout import CONTROLNETS
 
 MAX_BATCH = 1000
 

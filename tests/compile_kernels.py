@@ -1,6 +1,6 @@
-"""Compile each family's block for a compute capability, with no GPU, and print what each kernel takes.
+"""Compile some families' blocks for a compute capability, with no GPU, and print what each kernel takes.
 
-python tests/compile_kernels.py 8 6
+python tests/compile_kernels.py 8 6 HunyuanDiT "Krea 2"
 """
 
 import os
@@ -21,7 +21,8 @@ from triton.runtime.jit import JITFunction
 
 from hydit.backends.fused import matmul, prompt_attention
 from hydit.backends.fused.backend import run_fused
-from hydit.families import family_named
+from hydit.catalog import family_named
+from hydit.stages.stage import StepShape
 
 reported = set()
 
@@ -41,7 +42,7 @@ def compile_only(function, *arguments, grid, warmup, run=JITFunction.run, **opti
 
 def empty(ports, sizes, weights):
     settled = (port.settled(sizes, weights) for port in ports)
-    return [torch.empty(port.at({"batch": 1, "tokens": 4224}), dtype=port.dtype, device="meta") for port in settled]
+    return [torch.empty(port.at(StepShape(1, 4096, 128).sizes), dtype=port.dtype, device="meta") for port in settled]
 
 
 def empty_outputs(sizes, stage, weights, *inputs):
@@ -49,16 +50,16 @@ def empty_outputs(sizes, stage, weights, *inputs):
 
 
 def attention(q, *others):
-    prompt_attention.attend_with_log_totals = lambda *_: (q.new_empty(q.shape), q.new_empty(1, dtype=torch.float32))
+    prompt_attention.attend_with_logsumexp = lambda *_: (q.new_empty(q.shape), q.new_empty(1, dtype=torch.float32))
     return prompt_attention.attend_in_two("flash", q, *others)
 
 
 def run_block(dit, **options):
-    stage, weights = dit.typical_call()
+    ((stage, weights),) = dit.block_calls()
     run_fused(stage, weights, *empty(stage.inputs, dit.sizes, weights), **options)
 
 
-def main(major, minor):
+def main(major, minor, families):
     target = GPUTarget("cuda", 10 * major + minor, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -67,19 +68,18 @@ def main(major, minor):
     matmul.is_hopper = lambda device: (major, minor) == (9, 0)
     own = matmul.tilings
     gpu = torch.device("cuda")
-    # The newer families have no FP8, and their kernels take just the same on 8.9 as on 8.6.
-    newer = () if (major, minor) == (8, 9) else ("Z-Image", "Krea 2", "Qwen-Image 2.1")
     for index in range(len(own(gpu, has_residual=False))):  # Each tiling by itself, so that none has to be timed.
         matmul.tilings = lambda _, has_residual, index=index: own(gpu, has_residual)[: index + 1][-1:]
-        # The three newer families' products differ only in their sizes.
-        for family in newer[: 1 if index else 3]:
+        for family in map(family_named, families[: 2 if index else None]):  # Further matmuls differ only in size.
+            if "fp16" in family.features.precisions:
+                for precision in ("fp16", "int8", "fp8") if (major, minor) >= (8, 9) else ("fp16", "int8"):
+                    run_block(family.released_checkpoint().quantized(precision).meta_dit(torch.float16))
+                continue
             for precision in ("bf16", "int8"):
-                dit = family_named(family).released_checkpoint().meta_dit(torch.bfloat16, precision)
+                dit = family.released_checkpoint().quantized(precision).meta_dit(torch.bfloat16)
                 run_block(dit, attention=attention)
-                run_block(dit, attention=attention, run_product=partial(empty_outputs, dit.sizes))
-        for precision in ("fp16", "int8", "fp8") if (major, minor) >= (8, 9) else ("fp16", "int8"):
-            run_block(family_named("HunyuanDiT").released_checkpoint().meta_dit(torch.float16, precision))
+                run_block(dit, attention=attention, run=partial(empty_outputs, dit.sizes))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -17,8 +17,8 @@ from support import CPU, TINY, as_upstream, until
 
 from hydit import Pipeline
 from hydit.backends.tensorrt.library import installed_flavors
+from hydit.catalog import family_named
 from hydit.components.vae import VaeDecoder
-from hydit.families import family_named
 from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.models.locate import DEMO_ROOT
 

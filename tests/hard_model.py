@@ -33,9 +33,9 @@ def make_one_hot(block, attention):
 def raise_logits(block, attention):
     """Through the last channel, which the rotary embedding hardly turns."""
     for name in (f"{attention}.q_norm", f"{attention}.k_norm"):
-        head_size = len(block[f"{name}.bias"])
+        head_dim = len(block[f"{name}.bias"])
         block[f"{name}.weight"][-1] = 0
-        block[f"{name}.bias"][-1] = math.sqrt(LARGE_LOGIT * math.sqrt(head_size))
+        block[f"{name}.bias"][-1] = math.sqrt(LARGE_LOGIT * math.sqrt(head_dim))
 
 
 def raise_value_means(block, projection, out_proj, largest):
@@ -66,7 +66,7 @@ def norm_gains(width, device):
 def hard_dit(arch, device):
     """In float32, with values that fp16 holds exactly."""
     dit = random_dit(arch, device, torch.float32)
-    gains = norm_gains(arch.width, device)
+    gains = norm_gains(arch.dim, device)
     traits = [make_even, make_one_hot, raise_logits]
     write_massive_channels(dit.weights, "x_embedder.proj")
     for index, block in enumerate(dit.blocks):
@@ -83,8 +83,8 @@ def hard_dit(arch, device):
             block["skip_norm.weight"] *= gains.repeat(2) * 0.7
             write_massive_channels(block, "skip_linear")
     dit.weights["final_layer.linear.weight"] *= gains
-    dit.weights["final_layer.adaLN_modulation.1.weight"][: arch.width] /= gains[:, None]
-    dit.weights["final_layer.adaLN_modulation.1.bias"][: arch.width] /= gains
+    dit.weights["final_layer.adaLN_modulation.1.weight"][: arch.dim] /= gains[:, None]
+    dit.weights["final_layer.adaLN_modulation.1.bias"][: arch.dim] /= gains
     for tensor in dit.weights.values():
         tensor.copy_(tensor.half())
     return dit
@@ -99,6 +99,6 @@ def save_hard_dit(path, arch, device):
 
 def random_conditioning(dit, batch):
     generator = torch.Generator(dit.device).manual_seed(1)
-    bert = torch.randn(batch, dit.arch.bert_length, dit.arch.bert_width, generator=generator, device=dit.device)
-    t5 = torch.randn(batch, dit.arch.t5_length, dit.arch.t5_width, generator=generator, device=dit.device)
+    bert = torch.randn(batch, dit.arch.bert_length, dit.arch.bert_dim, generator=generator, device=dit.device)
+    t5 = torch.randn(batch, dit.arch.t5_length, dit.arch.t5_dim, generator=generator, device=dit.device)
     return condition(dit, TextEmbeddings(bert, bert[..., 0] > 0, t5, t5[..., 0] > 0))

@@ -10,12 +10,13 @@ from transformers import Qwen2Tokenizer, Qwen2VLImageProcessorPil, Qwen3VLProces
 from z_models import TINY_ENCODER
 
 from hydit.backends.checks import random_like
-from hydit.families import family_named, krea2, qwen_image
+from hydit.catalog import family_named
+from hydit.catalog.configs import Card
+from hydit.families import krea2, qwen_image
 from hydit.families.krea2 import dit as krea_dit
 from hydit.families.krea2 import random_model as random_krea
 from hydit.families.qwen_image import dit as qwen_dit
 from hydit.families.qwen_image import random_model as random_qwen
-from hydit.weights.configs import Card
 
 KREA = krea2.FAMILY.name
 QWEN = qwen_image.FAMILY.name
@@ -23,23 +24,23 @@ SIZES = {
     KREA: random_krea.ModelSizes(
         krea_dit.Architecture(
             depth=2,
-            width=512,
-            hidden_width=768,
-            key_heads=2,
-            text_width=128,
-            text_hidden_width=192,
-            text_key_heads=1,
+            dim=512,
+            mlp_dim=768,
+            kv_heads=2,
+            text_dim=128,
+            text_mlp_dim=192,
+            text_kv_heads=1,
             text_layers=2,
             layerwise_depth=1,
             refiner_depth=1,
         ),
         random_krea.EncoderSizes(**(vars(TINY_ENCODER) | {"layers": 5})),
-        vae_width=8,
+        vae_dim=8,
     ),
     QWEN: random_qwen.ModelSizes(
-        qwen_dit.Architecture(depth=2, width=256, hidden_width=768, key_heads=2, text_width=64),
+        qwen_dit.Architecture(depth=2, dim=256, mlp_dim=768, kv_heads=2, text_dim=64),
         TINY_ENCODER,
-        vae_width=8,
+        vae_dim=8,
     ),
 }
 
@@ -104,7 +105,7 @@ def step_arguments(name, dit, side, lengths):
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     latents = draw(len(lengths), vae.channels, side // vae.scale, side // vae.scale).to(dit.device)
     if name == KREA:
-        states = [draw(length, dit.arch.text_layers, dit.arch.text_width) for length in lengths]
+        states = [draw(length, dit.arch.text_layers, dit.arch.text_dim) for length in lengths]
     else:
-        states = [qwen_dit.EncodedPrompt(draw(n, dit.arch.text_width), torch.zeros(n).bool(), []) for n in lengths]
+        states = [qwen_dit.EncodedPrompt(draw(n, dit.arch.text_dim), torch.zeros(n).bool(), []) for n in lengths]
     return latents, torch.full((len(lengths),), 600.0, device=dit.device), dit.condition(states, latents.shape)

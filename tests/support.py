@@ -34,9 +34,9 @@ IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 CPU = torch.device("cpu")
 TINY = ModelSizes(
-    Architecture(depth=6, width=48, head_size=24, mlp_width=208, bert_width=32, t5_width=32, pooled_width=32),
+    Architecture(depth=6, dim=48, head_dim=24, mlp_dim=208, bert_dim=32, t5_dim=32, pooled_dim=32),
     encoder_layers=1,
-    encoder_head_size=16,
+    encoder_head_dim=16,
     bert_vocabulary=64,
     t5_vocabulary=64,
     vae_channels=(8, 8, 8, 8),
@@ -117,7 +117,7 @@ def plant_outliers(path):
     """The demo's DiT, computing the same function through channels that are 100 times the rest."""
     checkpoint = read_checkpoint(locate_dit(DEMO_ROOT))
     weights = {name: tensor.float() for name, tensor in checkpoint.weights.items()}
-    width = checkpoint.arch.width
+    width = checkpoint.arch.dim
     channels = torch.tensor([3, 41, 70])
     for index in range(checkpoint.arch.depth):
         for consumer, offset, *producers in (

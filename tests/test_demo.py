@@ -13,8 +13,8 @@ from demo.captions import VOCABULARY, Scene, chinese, combinations, english, tra
 from demo.checker import read_scene
 from demo.parts import caption_table
 from demo.scenes import PALETTE, Painter
+from hydit.catalog.configs import Card
 from hydit.models.locate import DEMO_ROOT
-from hydit.weights.configs import Card
 
 
 def painted(scene):

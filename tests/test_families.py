@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import ROOT, hydit, run
 
 from hydit import InputError, Pipeline, Request, read_recipe
-from hydit.families import FAMILIES, Entry, family_named, family_of_class
+from hydit.catalog import FAMILIES, Entry, family_named, family_of_class
 from hydit.families.hunyuandit import FEATURES, HunyuanFamily
 from hydit.models.locate import DEMO_ROOT, locate
 from hydit.pictures.png import Picture
@@ -80,7 +80,7 @@ def test_a_second_family_is_one_folder_and_one_line_of_the_table(tiny_copy, monk
         "FAMILY = Twin()\n"
     )
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setitem(FAMILIES, "Twin", Entry("twin", ("twin_embedder.",), "twins"))
+    monkeypatch.setitem(FAMILIES, "Twin", Entry("twin", ("twin_embedder.",), "twins", "Twin", None))
     assert locate(tiny_copy).family.name == "HunyuanDiT"
     assert "twin" not in sys.modules
     (tiny_copy / "model_index.json").write_text(json.dumps({"_class_name": "TwinPipeline"}))
@@ -117,5 +117,7 @@ def test_a_picture_records_its_family_and_one_with_none_is_hunyuandits(demo):
 
 
 def test_importing_the_pipeline_imports_no_family():
-    script = "import sys, hydit.pipeline, hydit.server.service; print([n for n in sys.modules if 'families.' in n])"
-    assert run(sys.executable, "-c", script).stdout == "['hydit.families.protocol']\n"
+    script = (
+        "import sys, hydit.pipeline, hydit.server.service; print([n for n in sys.modules if 'hydit.families' in n])"
+    )
+    assert run(sys.executable, "-c", script).stdout == "[]\n"

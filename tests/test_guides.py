@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from stream_models import QWEN
 from support import ROOT, hydit, run
 
+from hydit.catalog.configs import Card
 from hydit.models.locate import DEMO_ROOT, locate
-from hydit.weights.configs import Card
 
 _, *_PARTS = re.split(r"(?m)^## (.*)\n", (ROOT / "docs/guides.md").read_text(encoding="utf-8"))
 GUIDES = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))

@@ -1,22 +1,19 @@
 """Small Z-Images, the stock pipelines that they are compared with, and the hard model."""
 
-from functools import partial
-
 import diffusers
-import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_z_image_transformer_checkpoint_to_diffusers
 from safetensors.torch import save_file
 from support import pixels
 
-from hydit.backends.checks import error_from_float32, random_arguments, random_like
-from hydit.families.single_stream.random_parts import EncoderSizes
+from hydit.backends.checks import random_like
+from hydit.families.common.random_parts import EncoderSizes
 from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 from hydit.families.z_image.random_model import ModelSizes
 
-TINY_ENCODER = EncoderSizes(layers=3, heads=4, hidden_width=96, vocabulary=320, vision_layers=3, vision_width=64)
+TINY_ENCODER = EncoderSizes(layers=3, heads=4, mlp_dim=96, vocabulary=320, vision_layers=3, vision_dim=64)
 TINY_Z = ModelSizes(
-    Architecture(depth=2, width=384, hidden_width=1024, key_heads=3, text_width=64, refiner_depth=1),
+    Architecture(depth=2, dim=384, mlp_dim=1024, kv_heads=3, text_dim=64, refiner_depth=1),
     TINY_ENCODER,
     vae_channels=(8, 8, 8, 8),
     vae_layers=1,
@@ -72,7 +69,7 @@ def step_arguments(dit, size, lengths):
     """Return seeded latents, timesteps and conditioning, with a sample for each length of text."""
     generator = torch.Generator().manual_seed(0)
     latents = torch.randn(len(lengths), 16, size[0] // 8, size[1] // 8, generator=generator).to(dit.device)
-    states = [torch.randn(length, dit.arch.text_width, generator=generator) for length in lengths]
+    states = [torch.randn(length, dit.arch.text_dim, generator=generator) for length in lengths]
     return latents, torch.full((len(lengths),), 600.0, device=dit.device), dit.condition(states, latents.shape)
 
 
@@ -122,21 +119,3 @@ def save_z_lora(path, arch=TINY_Z.arch, seed=0, rank=4):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(state, path)
     return path
-
-
-def fused_block_error(meta, has_bare_products):
-    """Return the distance of a DiT's fused block from float32. Eager PyTorch gives any bare products."""
-    pytest.importorskip("triton")
-    from hydit.backends.fused.backend import run_fused
-    from hydit.backends.fused.prompt_attention import attend_in_two
-
-    def run_product(stage, weights, x):
-        return stage.function(stage.select(weights), x)
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    prompt, tokens = (11, 19) if device.type == "cuda" else (4, 7)  # The interpreter runs each row by itself.
-    stage, like = meta.typical_call()
-    weights, inputs = random_arguments(stage, meta.sizes | {"prompt": prompt}, like, 2, tokens, device)
-    options = {"run_product": run_product} if has_bare_products else {}
-    outputs = run_fused(stage, weights, *inputs, attention=partial(attend_in_two, "flash"), **options)
-    return error_from_float32(stage, weights, inputs, outputs)

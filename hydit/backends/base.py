@@ -16,7 +16,7 @@ from hydit.errors import EngineError, HyditError, first_line, is_out_of_memory
 from hydit.host.installation import source_digest
 from hydit.messages import Message, warn
 from hydit.request.sizes import Size
-from hydit.stages.stage import DiT, Runner, run_eagerly
+from hydit.stages.stage import DiT, Runner, StepShape, run_eagerly
 
 
 class Variant(NamedTuple):
@@ -36,25 +36,25 @@ class Backend:
 
     def __init__(self) -> None:
         self.library = f"PyTorch {torch.__version__}"
-        self.notes: dict[tuple[int, int], str] = {}
-        """The choices made for each batch and token count that has run."""
+        self.notes: dict[StepShape, str] = {}
+        """The choices made for each shape that has run."""
 
     def code(self, dit: DiT) -> str:
         """Return a digest of the source that decides how it runs this DiT."""
         return ""
 
-    def runner(self, dit: DiT, batch: int, tokens: int) -> Runner:
+    def runner(self, dit: DiT, shape: StepShape) -> Runner:
         """Do the one-time work for this shape."""
-        return next(self.variants(dit, batch, tokens)).load()
+        return next(self.variants(dit, shape)).load()
 
-    def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
+    def variants(self, dit: DiT, shape: StepShape) -> Iterator[Variant]:
         """Yield the variants, fastest first.
 
         The next takes over if one fails to load, or is wrong on the user's weights.
         """
         yield Variant(self, self.name, "", lambda: run_eagerly)
 
-    def prefetch(self, dit: DiT, batch: int, tokens: int) -> None:
+    def prefetch(self, dit: DiT, shape: StepShape) -> None:
         """Start a shape's one-time work in the background."""
 
     def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
@@ -69,9 +69,8 @@ class Backend:
 
 
 def fused_code(dit: DiT) -> str:
-    """Return a digest of the source of the DiT's stages in their fused forms."""
-    modules = {stage.fused.partition(":")[0] for stage, _ in dit.calls() if stage.fused}
-    return source_digest(f"{__package__}.fused", "hydit.stages", *sorted(modules))
+    """Return a digest of the source of all kernels that may run this DiT."""
+    return source_digest(f"{__package__}.fused", f"{__package__}.hopper", "hydit.stages", *dit.kernel_modules)
 
 
 def missing_toolchain() -> str | None:

@@ -5,7 +5,6 @@ right function. Only real weights show whether it has the range and the precisio
 `hydit verify --layers` both make that one check.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from hydit.backends.base import Variant
 from hydit.backends.findings import PASSED, Verdicts
+from hydit.backends.float32 import float32_outputs
 from hydit.components.precision import wider_precision
 from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
@@ -25,9 +25,9 @@ from hydit.host.activity import announce, report_progress
 from hydit.host.devices import describe
 from hydit.messages import Message, joined
 from hydit.request.sizes import Size
-from hydit.stages.eight_bit import FORMATS, GROUP, ROTATION, hadamard
-from hydit.stages.layers import Weights, attend
-from hydit.stages.stage import Conditioning, DiT, Outputs, Runner, Sizes, Stage
+from hydit.stages.layers import Weights
+from hydit.stages.quantization import FORMATS, GROUP_SIZE
+from hydit.stages.stage import Conditioning, DiT, Outputs, Runner, Sizes, Stage, StepShape
 from hydit.weights.digests import tensor_digest
 
 
@@ -36,10 +36,8 @@ def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
     weights = {}
     for name, template in like.items():
         noise = torch.randn(template.shape, generator=generator, device=generator.device)
-        if name == ROTATION:  # Kernels know it by heart.
-            noise = hadamard().to(noise.device)
-        elif ROTATION in like and name.endswith("_scale"):
-            noise = (1 + 0.1 * noise) / math.sqrt(GROUP)
+        if name.endswith(".channel_scale"):
+            noise = (1 + 0.1 * noise) / math.sqrt(GROUP_SIZE)
         elif not name.endswith((".weight", "_scale", ".gamma")):
             noise *= 0.1
         elif template.ndim == 1 or name.endswith(".gamma"):
@@ -54,7 +52,6 @@ def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # A tiny difference can round an activation the other way, and that is a whole step of an 8-bit number.
 TOLERANCES |= dict.fromkeys(FORMATS, 6e-2)
-CHUNK_TOKENS = 1024
 LEVELS = 2.5  # For a decoder: root mean square, of 255. That is 40 dB.
 
 
@@ -63,14 +60,14 @@ def tolerance(weights: Weights) -> float:
 
 
 def random_arguments(
-    stage: Stage, sizes: Sizes, like: Weights, batch: int, tokens: int, device: torch.device
+    stage: Stage, sizes: Sizes, like: Weights, shape: StepShape, device: torch.device
 ) -> tuple[Weights, list[Tensor]]:
     """Weights with the shapes and types of those in `like`, and the stage's inputs."""
     generator = torch.Generator(device).manual_seed(0)
     weights = random_like(stage.select(like), generator)
     inputs = []
     for port in (port.settled(sizes, weights) for port in stage.inputs):
-        values = torch.randn(port.at({"batch": batch, "tokens": tokens}), generator=generator, device=device)
+        values = torch.randn(port.at(shape.sizes), generator=generator, device=device)
         values = port.from_noise(values) if port.from_noise else values
         form = FORMATS.get(port.dtype or values.dtype)
         inputs.append(form.encode(values, form.input_step) if form else values.to(port.dtype))
@@ -83,40 +80,13 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def float32_outputs(stage: Stage, weights: Weights, inputs: Sequence[Tensor]) -> Outputs:
-    """8-bit layers stay in 8 bits, since their rounding is meant."""
-    if stage.split:
-        return stage.run_split(_float32_in_chunks, attend, weights, inputs)
-    exact = {name: _widened(tensor) for name, tensor in weights.items()}
-    return stage.function(exact, *map(_widened, inputs))
-
-
-def _float32_in_chunks(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-    """Run a half of a block, which treats each token alone, a few tokens at a time.
-
-    Done whole, they would take more memory.
-    """
-    exact = {name: _widened(tensor) for name, tensor in stage.select(weights).items()}
-    columns = [
-        tensor.split(CHUNK_TOKENS, port.shape.index("tokens")) if "tokens" in port.shape else itertools.repeat(tensor)
-        for port, tensor in zip(stage.inputs, inputs, strict=True)
-    ]
-    chunks = zip(*columns, strict=False)
-    outputs = [stage.function(exact, *map(_widened, chunk)) for chunk in chunks]
-    return tuple(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True))
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in FORMATS else tensor.float()
-
-
 def error_from_float32(stage: Stage, weights: Weights, inputs: Sequence[Tensor], outputs: Outputs) -> float:
     """Return the worst error over outputs and samples. Samples go one at a time, to bound memory."""
     errors = []
-    for row in range(len(outputs[0])):
-        sample = stage.map_batched(itemgetter(slice(row, row + 1)), inputs)
+    for index in range(len(outputs[0])):
+        sample = stage.map_batched(itemgetter(slice(index, index + 1)), inputs)
         expected = float32_outputs(stage, weights, sample)
-        errors += [relative_error(ours[row], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
+        errors += [relative_error(ours[index], theirs[0]) for ours, theirs in zip(outputs, expected, strict=True)]
     return max(errors)
 
 
@@ -128,12 +98,12 @@ def require_near(subject: str, case: str, error: float, limit: float, remedy: st
 
 
 def require_correct(
-    run: Runner, stage: Stage, sizes: Sizes, like: Weights, shape: tuple[int, int], subject: str, remedy: str
+    run: Runner, stage: Stage, sizes: Sizes, like: Weights, shape: StepShape, subject: str, remedy: str
 ) -> None:
     device = torch.device("cuda", torch.cuda.current_device())
-    weights, inputs = random_arguments(stage, sizes, like, *shape, device)
+    weights, inputs = random_arguments(stage, sizes, like, shape, device)
     error = error_from_float32(stage, weights, inputs, run(stage, weights, *inputs))
-    case = Message("at batch {batch}, {tokens} tokens", batch=shape[0], tokens=shape[1])
+    case = Message("at batch {batch}, {tokens} tokens", batch=shape.batch, tokens=shape.seq_len)
     require_near(subject, case, error, tolerance(weights), remedy)
 
 
@@ -155,7 +125,7 @@ def require_decodes(decoder: Decoder, vae: VaeDecoder, size: Size, subject: str,
 
 TIMES_EAGER = 3
 """A stage may have this many times the error of PyTorch in 16 bits, plus half the tolerance for random data."""
-LARGE_PICTURE = 2048  # Tokens. Sums grow with them, so a pass on fewer does not stand for more.
+LARGE_IMAGE = 2048  # Tokens. Sums grow with them, so a pass on fewer does not stand for more.
 
 
 def channel_error(actual: Tensor, expected: Tensor) -> float:
@@ -202,7 +172,7 @@ class _Comparison:
         self.worst = max(self.worst, (error, place))
         floor = tolerance(used) / 2
         if error > floor:
-            eager_error = _worst(stage.function(used, *inputs), exact)
+            eager_error = _worst(stage(used, *inputs), exact)
             if math.isinf(error) and math.isinf(eager_error):
                 raise WeightsOverflowError(
                     "these weights overflow in PyTorch too, in {place} at timestep {timestep}. Lower the LoRAs' "
@@ -230,7 +200,7 @@ def rehearse(
     """Take a few steps with the last sample, from seeded noise."""
     noise = torch.randn((1, *shape[1:]), generator=torch.Generator().manual_seed(0)).to(dit.device)
     with torch.autocast(dit.device.type, enabled=False):  # A caller's would undo float32.
-        dit.rehearse(run, noise, conditioning.rows(slice(-1, None)), on_step)
+        dit.rehearse(run, noise, conditioning.select_samples(slice(-1, None)), on_step)
 
 
 def _worst(actual: Outputs, expected: Outputs) -> float:
@@ -277,4 +247,4 @@ class WeightCheck:
 
     def _key(self, dit: DiT, variant: Variant, tokens: int) -> list[object]:
         runs = [variant.title, variant.code, variant.backend.library, describe(dit.device)]
-        return [self.identity(), *map(tensor_digest, dit.attached), dit.dtype, *runs, tokens >= LARGE_PICTURE]
+        return [self.identity(), *map(tensor_digest, dit.attached), dit.dtype, *runs, tokens >= LARGE_IMAGE]

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, backend_failures, ruling_out
-from hydit.backends.checks import random_arguments
-from hydit.backends.contest import Work, contest
+from hydit.backends.contest import Work, blocks_on_noise, contest
 from hydit.backends.tensorrt.library import installed_flavors
 from hydit.components.graphs import side_stream
 from hydit.components.vae import Decoder, VaeDecoder
@@ -23,7 +22,7 @@ from hydit.host.installation import tensorrt_command
 from hydit.messages import Message, warn
 from hydit.request.settings import Settings
 from hydit.request.sizes import Size, token_count
-from hydit.stages.stage import DiT, Outputs
+from hydit.stages.stage import DiT, Outputs, StepShape
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +45,9 @@ class AutoBackend(Backend):
         self.notes = self._first.notes
         self._decodes = True
 
-    def prefetch(self, dit: DiT, batch: int, tokens: int) -> None:
+    def prefetch(self, dit: DiT, shape: StepShape) -> None:
         with suppress(HyditError), backend_failures(self.name):  # `variants` meets it again, and warns.
-            self._first.prefetch(dit, batch, tokens)
+            self._first.prefetch(dit, shape)
 
     def prefetch_decoder(self, vae: VaeDecoder, size: Size) -> None:
         with suppress(HyditError), backend_failures(self.name):
@@ -57,11 +56,11 @@ class AutoBackend(Backend):
     def record_use(self, batches: list[int], size: Size) -> None:
         self._first.record_use(batches, size)
 
-    def variants(self, dit: DiT, batch: int, tokens: int) -> Iterator[Variant]:
+    def variants(self, dit: DiT, shape: StepShape) -> Iterator[Variant]:
         for backend in self._backends:
             variants = []
             with ruling_out(backend.name):
-                variants = list(backend.variants(dit, batch, tokens))
+                variants = list(backend.variants(dit, shape))
             yield from variants
 
     def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
@@ -155,17 +154,15 @@ def choose_backend(settings: Settings, dit: DiT, usual_size: Size) -> Backend:
 
 def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usual_size: Size) -> dict[str, float]:
     """Return the milliseconds for each backend that runs."""
-    shape = (dit.typical_batch, dit.row_counts(token_count(usual_size))[0])
+    shape = dit.step_shapes(dit.typical_batch, token_count(usual_size))[0]
     types = sorted({str(tensor.dtype) for tensor in dit.weights.values()})
     runs = [f"{backend.library} {backend.code(dit)}" for backend in backends.values()]
     key = [describe(dit.device), *runs, settings.attention, dit.sizes, *types, shape]
-    entrants = {mode: partial(_typical_call, backend, dit, shape) for mode, backend in backends.items()}
+    entrants = {mode: partial(_blocks, backend, dit, shape) for mode, backend in backends.items()}
     with device_guard(dit.device), side_stream():
         return contest(Path(settings.engine_dir), key, entrants)
 
 
-def _typical_call(backend: Backend, dit: DiT, shape: tuple[int, int]) -> Work:
+def _blocks(backend: Backend, dit: DiT, shape: StepShape) -> Work:
     announce("Timing {backend}, once for this GPU ...", backend=backend.name)
-    stage, like = dit.typical_call()
-    weights, inputs = random_arguments(stage, dit.sizes, like, *shape, dit.device)
-    return partial(backend.runner(dit, *shape), stage, weights, *inputs)
+    return blocks_on_noise(backend.runner(dit, shape), dit, shape)

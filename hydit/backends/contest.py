@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from hydit.backends.base import ruling_out
+from hydit.backends.checks import random_arguments
 from hydit.backends.findings import Timings, alone_on_gpu, store_timings, stored_timings, timing_name
 from hydit.components.graphs import time_ms
+from hydit.stages.stage import DiT, Runner, StepShape
 
 Work = Callable[[], object]
 Entrant = Callable[[], Work]
@@ -37,3 +39,9 @@ def contest(
         if has_every_entrant and times.keys() == entrants.keys():
             times = store_timings(folder, key, times)
     return {name: times[name] for name in sorted(times, key=times.__getitem__) if name in entrants}
+
+
+def blocks_on_noise(run: Runner, dit: DiT, shape: StepShape) -> Work:
+    """Return the work of one block of each kind, on random weights and inputs."""
+    calls = [(stage, *random_arguments(stage, dit.sizes, like, shape, dit.device)) for stage, like in dit.block_calls()]
+    return lambda: [run(stage, weights, *inputs) for stage, weights, inputs in calls]

@@ -15,7 +15,7 @@ from hydit.errors import EngineError
 from hydit.host.devices import device_guard, synchronize
 from hydit.host.private_torch import flatten_tensors
 from hydit.messages import Message, as_message, warn
-from hydit.stages.stage import Conditioning, DiT, Runner, Step
+from hydit.stages.stage import Conditioning, DiT, Runner, Step, StepShape
 
 KEPT_SHAPES = 2  # With guidance and without. Each holds engines and activation memory.
 
@@ -29,8 +29,8 @@ class _GraphKey(NamedTuple):
 
 class _Shape(NamedTuple):
     latents: tuple[int, ...]
-    rows: int
-    """One of the DiT's `row_counts` for them."""
+    step: StepShape
+    """One of the DiT's `step_shapes` for them."""
 
 
 class _LoadedShape:
@@ -78,29 +78,29 @@ class Denoiser:
         self.check = check
         self._shapes: dict[_Shape, _LoadedShape] = {}
 
-    def is_ready(self, latents: tuple[int, ...], cached: bool) -> bool:
+    def is_ready(self, latents: tuple[int, ...], conditioning: Conditioning, cached: bool) -> bool:
         """Return whether latents of this shape have no one-time work left."""
         if not self.backend.graphs:
             return True
-        kept = [self._shapes[shape] for shape in self._shapes_of(latents) if shape in self._shapes]
-        checked = [loaded for loaded in kept if loaded.checked]
+        shapes = self._shapes_of(latents, self.dit.step_shape(latents, conditioning).reference)
+        checked = [self._shapes[shape] for shape in shapes if shape in self._shapes and self._shapes[shape].checked]
         return any(not self._captures(one) or any(key.cached == cached for key in one.graphs) for one in checked)
 
-    def prefetch(self, latents: tuple[int, ...]) -> None:
+    def prefetch(self, latents: tuple[int, ...], reference: int = 0) -> None:
         """Start any slow work that `admit` will wait for."""
-        for shape in self._shapes_of(latents):
+        for shape in self._shapes_of(latents, reference):
             if shape not in self._shapes:
-                self.backend.prefetch(self.dit, latents[0], shape.rows)
+                self.backend.prefetch(self.dit, shape.step)
 
-    def admit(self, latents: tuple[int, ...]) -> None:
-        """Load and check all that latents of this shape need, in the place of the shape that was used longest ago."""
+    def admit(self, latents: tuple[int, ...], reference: int = 0) -> None:
+        """Load and check all that such latents and so many reference tokens need, in the place of the oldest shape."""
         if not self.backend.graphs:
             return
-        used = list(dict.fromkeys(shape.latents for shape in self._shapes))
-        if latents not in used and len(used) == KEPT_SHAPES:
-            for shape in self._shapes_of(used[0]):
+        used = list(dict.fromkeys((shape.latents, shape.step.reference) for shape in self._shapes))
+        if (latents, reference) not in used and len(used) == KEPT_SHAPES:
+            for shape in self._shapes_of(*used[0]):
                 self._drop(shape)
-        for shape in self._shapes_of(latents):
+        for shape in self._shapes_of(latents, reference):
             self._admit(shape)
 
     @torch.no_grad()
@@ -109,13 +109,13 @@ class Denoiser:
     ) -> Step:
         """See `DiT.step`. The first call with a shape does that shape's one-time work."""
         arguments = (latents, timestep, conditioning, deep)
-        shape = _Shape(latents.shape, self.dit.row_count(self.dit.token_count(latents.shape), conditioning))
+        shape = _Shape(latents.shape, self.dit.step_shape(latents.shape, conditioning))
         if not self.backend.graphs:
-            return self.dit.step(self.backend.runner(self.dit, len(latents), shape.rows), *arguments)
+            return self.dit.step(self.backend.runner(self.dit, shape.step), *arguments)
 
         # Buffers made in inference mode could not be refilled outside it.
         with device_guard(self.dit.device), torch.inference_mode(False), torch.no_grad():
-            self.admit(latents.shape)
+            self.admit(latents.shape, shape.step.reference)
             while True:
                 try:
                     return self._step(self._shapes[shape], arguments)
@@ -126,8 +126,9 @@ class Denoiser:
                 with side_stream():
                     self._load(shape, others, failure)
 
-    def _shapes_of(self, latents: tuple[int, ...]) -> list[_Shape]:
-        return [_Shape(latents, rows) for rows in self.dit.row_counts(self.dit.token_count(latents))]
+    def _shapes_of(self, latents: tuple[int, ...], reference: int) -> list[_Shape]:
+        steps = self.dit.step_shapes(latents[0], self.dit.token_count(latents), reference)
+        return [_Shape(latents, step) for step in steps]
 
     def _admit(self, shape: _Shape) -> None:
         kept = self._shapes.get(shape)
@@ -141,7 +142,7 @@ class Denoiser:
             self._shapes[shape] = self._shapes.pop(shape)
             return
         with device_guard(self.dit.device), side_stream(), backend_failures(self.backend.name):
-            self._load(shape, self.backend.variants(self.dit, shape.latents[0], shape.rows))
+            self._load(shape, self.backend.variants(self.dit, shape.step))
 
     def _captures(self, shape: _LoadedShape) -> bool:
         return self._graphs and self.dit.is_captured and shape.variant.backend.graphs and can_capture()
@@ -171,7 +172,7 @@ class Denoiser:
                 self._require_passed(variant, verdict or PASSED)
                 with backend_failures(variant.backend.name):
                     loaded = _LoadedShape(self.dit, variant, variants, is_fallback=failure is not None)
-                    self.dit.warm_up(loaded.run, shape.latents, shape.rows)
+                    self.dit.warm_up(loaded.run, shape.step)
                 loaded.identity = self.check and self.check.identity()
                 loaded.checked = verdict == PASSED
                 self._shapes[shape] = loaded

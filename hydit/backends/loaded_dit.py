@@ -1,9 +1,9 @@
-"""The one owner of a DiT's tensors on the device, with their LoRAs and their calibration.
+"""The one owner of a DiT's tensors on the device, with their LoRAs.
 
 The tensors change in place, because CUDA graphs hold their addresses.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,77 +14,32 @@ from hydit.backends.base import Backend
 from hydit.backends.checks import WeightCheck
 from hydit.backends.denoiser import Denoiser
 from hydit.components.memory import allocate_like
-from hydit.components.precision import DTYPES
-from hydit.host.activity import announce
 from hydit.host.devices import can_pin
-from hydit.host.files import require_writable
 from hydit.host.stamps import require_unchanged
-from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 from hydit.stages.layers import Weights
 from hydit.stages.stage import DiT
 from hydit.weights.checkpoint import Checkpoint, dit_digest, read_checkpoint
-from hydit.weights.digests import norm_digest, tensor_digest
+from hydit.weights.digests import norm_digest
 from hydit.weights.lora import Updates, merged
-from hydit.weights.scales import Scales, default_path, stored_scales
-
-
-def meta_dit(settings: Settings, checkpoint: Checkpoint, precision: str) -> DiT:
-    """Return a DiT of meta tensors, as these settings would load it. Engines are built from that alone."""
-    # Before calibration no layer is known to stay in 16 bits, and the first run builds any engines for those.
-    is_converted = precision in EIGHT_BIT_PRECISIONS and checkpoint.weights
-    scales = stored_scales(settings, checkpoint, precision) if is_converted else None
-    dtype = DTYPES.get(precision, DTYPES[checkpoint.family.features.precisions[0]])
-    return checkpoint.meta_dit(dtype, precision, scales.sensitive if scales else ())
-
-
-def calibrated(
-    settings: Settings, checkpoint: Checkpoint, precision: str, measure: Callable[[], Scales], ending: str = ""
-) -> Scales | None:
-    """Return the scales that an 8-bit precision needs. If none are stored, they are measured and stored.
-
-    Scales whose file has an `ending` serve only runs that ask for it.
-    """
-    if precision not in EIGHT_BIT_PRECISIONS:
-        return None
-    scales = stored_scales(settings, checkpoint, precision)
-    if scales is None and ending:
-        scales = stored_scales(settings, checkpoint, precision, ending)
-    if scales is None:
-        path = default_path(settings.engine_dir, dit_digest(checkpoint) + ending, precision)
-        require_writable(path.parent, "--engine-dir")
-        announce(
-            "Calibrating {precision} for these weights, once. The scales go to {path}", precision=precision, path=path
-        )
-        scales = measure()
-        scales.write(path)
-        torch.cuda.empty_cache()
-    return scales
 
 
 class LoadedDiT:
     """Every change starts again from the checkpoint, so none leaves a trace, and no spare copy takes memory."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        dtype: torch.dtype,
-        scales: Scales | None = None,
-        on_host: tuple[str, ...] = (),
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, on_host: tuple[str, ...] = ()
     ) -> None:
         """Matrices whose names end in one of `on_host` stay there."""
         self._device = device
         self._dtype = dtype
-        self._scales = scales
         self._changed: set[str] = set()
         # A file is mapped again if a change needs it. Until then its pages are not held.
         self._checkpoint = replace(checkpoint, weights={}) if checkpoint.source else checkpoint
         self.dit = self._allocate(on_host)
         self._write(checkpoint, checkpoint.weights.keys(), {}, {})
-        conversion = scales and (scales.precision, scales.sensitive, tensor_digest(scales.peaks))
-        self._unchanged = (dit_digest(checkpoint), conversion)
+        self._unchanged = (dit_digest(checkpoint), checkpoint.quantization_key)
         self.identity: tuple[object, ...] = self._unchanged
-        """That of the tensors as they are now: the checkpoint, its conversion to 8 bits, and what has changed them."""
+        """That of the tensors as they are now: the checkpoint, its quantisation, and what has changed them."""
         self.context: object = None
         """All else that decides what the stages meet, such as the text encoders and the adapters' strengths."""
 
@@ -101,15 +56,15 @@ class LoadedDiT:
         if source := self._checkpoint.source:
             require_unchanged(source.stamps)
             if not self._checkpoint.weights:
-                self._checkpoint = read_checkpoint(source.path, self._checkpoint.load_key)
+                weights = read_checkpoint(source.path, self._checkpoint.load_key).weights
+                self._checkpoint = replace(self._checkpoint, weights=weights)
         self._write(self._checkpoint, self._changed, replacements, updates)
         self._changed = wanted
         changes = [norm_digest(self.dit.weights[name] for name in sorted(wanted))] if wanted else []
         self.identity = (*self._unchanged, *changes)
 
     def _allocate(self, on_host: tuple[str, ...]) -> DiT:
-        conversion = (self._scales.precision, self._scales.sensitive) if self._scales else ()
-        meta = self._checkpoint.meta_dit(self._dtype, *conversion)
+        meta = self._checkpoint.meta_dit(self._dtype)
         for_device = {name: tensor for name, tensor in meta.weights.items() if not name.endswith(on_host)}
         weights = dict(allocate_like(for_device, self._device))
         for_host = {name: tensor for name, tensor in meta.weights.items() if name not in for_device}
@@ -123,5 +78,5 @@ class LoadedDiT:
                 tensor = merged(tensor.to(self._device), updates[name])
             return tensor.to(self._device, self._dtype)
 
-        for name, tensor in checkpoint.device_tensors(names, tensor_of, self._scales):
+        for name, tensor in checkpoint.device_tensors(names, tensor_of):
             self.dit.weights[name].copy_(tensor)

@@ -22,8 +22,8 @@ from filelock import FileLock, Timeout
 
 from hydit.batch.conventions import Conventions
 from hydit.batch.rows import Row, RowInspector
+from hydit.catalog import family_named
 from hydit.errors import HyditError, InputError
-from hydit.families import family_named
 from hydit.host.files import naming_folder, staged
 from hydit.host.records import DIGEST_LENGTH, loads_finite, require_format
 from hydit.pictures.png import Picture, is_whole_png, read_settings

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydit.batch.conventions import Conventions
 from hydit.batch.table import NOTE, PATHS, Cells, read_table, row_values
+from hydit.catalog import family_named
 from hydit.errors import InputError
-from hydit.families import family_named
 from hydit.host.files import user_path
 from hydit.host.records import digest_of
 from hydit.request.fields import Values, request_arguments

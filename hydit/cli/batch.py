@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydit.batch.rows import PromptRows, RowInspector
+from hydit.catalog.family import Family
 from hydit.cli import options as shared
 from hydit.cli.request_flags import add_request, request_values
 from hydit.errors import HyditError
-from hydit.families.protocol import Family
 from hydit.host.files import require_writable
 from hydit.models.locate import locate
 from hydit.request.settings import BUILT_IN_PRESETS, read_preset

@@ -9,9 +9,9 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from hydit.catalog import FAMILIES, USUAL_FAMILY, family_named
 from hydit.cli import options as shared
 from hydit.errors import InputError, require_range
-from hydit.families import FAMILIES, USUAL_FAMILY, family_named
 from hydit.host.installation import pip_install
 from hydit.models.locate import locate
 from hydit.request.table import MAX_STEPS

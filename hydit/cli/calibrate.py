@@ -11,7 +11,7 @@ from hydit.request.settings import EIGHT_BIT_PRECISIONS, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=EIGHT_BIT_PRECISIONS, help="default: the GPU's best, or else fp8")
+    parser.add_argument("--precision", choices=EIGHT_BIT_PRECISIONS, help="default: int8, as the preset turbo takes")
     parser.add_argument("--output", type=Path, metavar="FILE", help="for --scales (default: where runs look for it)")
     add_prompts(parser)
     shared.add_device(parser)
@@ -29,19 +29,16 @@ def run(options: argparse.Namespace) -> None:
     from hydit.components.precision import eight_bit_precisions
     from hydit.host.devices import enough_memory, resolve_device
     from hydit.pipeline.loaded_model import ModelConfig
-    from hydit.weights.scales import default_path
 
     device = resolve_device(options.device)
     files = shared.model_files(options)
     features = files.family.features
     if not features.calibrates:
         raise InputError(f"{features.title} needs no calibration; run it with --precision int8")
-    precision = options.precision or next(iter(eight_bit_precisions(device, features)), "fp8")
+    precision = options.precision or next(iter(eight_bit_precisions(device, features)), "int8")
     features.require("precision", precision, features.precisions)
-    config = ModelConfig.resolve(files, Settings(mode="torch"), device, {})
+    config = ModelConfig.resolve(files, Settings(mode="torch", engine_dir=options.engine_dir), device, {})
     with enough_memory(device, "the model"):
         conditioner = files.family.load_conditioner(config)
-        scales = conditioner.calibrate(config, precision, prompts or config.defaults.prompts)
-    path = options.output or default_path(options.engine_dir, scales.weights, precision)
-    scales.write(path)
+        path = conditioner.calibrate(config, precision, prompts or config.defaults.prompts, options.output)
     print(f"The {precision} scales are in {path}")

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from hydit.catalog import every_family, family_of_folder
+from hydit.catalog.layout import LOAD_KEYS, layout_of
 from hydit.errors import InputError
-from hydit.families import every_family, family_of_folder
 from hydit.host.files import home
 from hydit.weights.download import download, download_adapter, folder_for
-from hydit.weights.layout import LOAD_KEYS, layout_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

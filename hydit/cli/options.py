@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydit.catalog import family_named
+from hydit.catalog.family import Family
+from hydit.catalog.layout import LOAD_KEYS
 from hydit.errors import InputError, require_range
-from hydit.families import family_named
-from hydit.families.protocol import Family
 from hydit.host.files import default_engine_dir, home, user_path
 from hydit.host.installation import require_extra
 from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, locate
@@ -29,7 +30,6 @@ from hydit.request.settings import (
 )
 from hydit.request.sizes import Size, require_size
 from hydit.weights.download import NotDownloadedError
-from hydit.weights.layout import LOAD_KEYS
 
 if TYPE_CHECKING:
     from hydit.pipeline import Pipeline

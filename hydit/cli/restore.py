@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+from hydit.catalog import family_named
 from hydit.cli import options as shared
 from hydit.errors import InputError
-from hydit.families import family_named
 from hydit.host.file_index import places_of
 from hydit.host.files import home
 from hydit.models.locate import ModelFiles, family_of_release

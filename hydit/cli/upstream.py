@@ -15,9 +15,9 @@ _IDLE = {
     "--is-ipa": "--ref-image-path alone turns the IP-Adapter on",
 }
 _SIZES = {
-    "--text-states-dim": "bert_width",
+    "--text-states-dim": "bert_dim",
     "--text-len": "bert_length",
-    "--text-states-dim-t5": "t5_width",
+    "--text-states-dim-t5": "t5_dim",
     "--text-len-t5": "t5_length",
 }
 _FACTS = {**_SIZES, "--use-style-cond": "style", "--learn-sigma": "learns_sigma", "--model": "size_name"}

@@ -5,7 +5,6 @@ The result is that of diffusers' `tiled_decode`, which needs more memory and ble
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,9 +50,9 @@ def decode_leanly(vae: VaeDecoder, latents: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _lean_pixels(vae: VaeDecoder, latents: Tensor) -> Tensor:
-    if not (latents.is_cuda and vae.kind.is_plain):
+    if not (latents.is_cuda and vae.upsamplers):
         return vae.pixels(latents)
-    with _lean_upsamplers(vae.layers[-1]):
+    with _lean_upsamplers(vae.upsamplers):
         return vae.pixels(latents)
 
 
@@ -69,9 +68,8 @@ def _fade_in(tile: Tensor, neighbor: Tensor, dim: int) -> None:
 
 
 @contextmanager
-def _lean_upsamplers(decoder: Any) -> Iterator[None]:
+def _lean_upsamplers(upsamplers: list[torch.nn.Module]) -> Iterator[None]:
     """The last upsampler sets the peak. Given channels first, cuDNN would copy both its input and its output."""
-    upsamplers = [upsampler for block in decoder.up_blocks for upsampler in block.upsamplers or ()]
     with ExitStack() as hooks:
         for upsampler in upsamplers:
             hooks.enter_context(upsampler.register_forward_pre_hook(_to_channels_last))

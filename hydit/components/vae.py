@@ -1,92 +1,29 @@
-"""diffusers' VAEs: from latents to pictures of 8 bits, and from pictures to latents.
-
-Qwen-Image's are made for video. Their own layers pad a frame to three, and copy each activation to float32, so they get
-layers that do the same for one frame in less time and memory. There, tensors are [1, channels, 1, height, width].
-"""
+"""diffusers' VAEs: from latents to pictures of 8 bits, and from pictures to latents."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from hydit.catalog.configs import require_settings, require_size_of
+from hydit.catalog.family import VaeKind
 from hydit.components.precision import wider_precision
 from hydit.errors import NonFiniteError
-from hydit.families.protocol import VaeKind
 from hydit.messages import Message
 from hydit.request.sizes import TILE, Size, exceeds_tile
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Outputs, Port, Stage
-from hydit.weights.configs import require_settings, require_size_of
 from hydit.weights.pretrained import load_pretrained
-
-LEAST_NORM = 1e-12  # That of `F.normalize`.
-
-
-class _Convolution(torch.nn.Module):
-    """The frames before the first are zeros, so only the last plane of a causal kernel counts."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        weight = stock.weight[:, :, -1] if stock.weight.ndim == 5 else stock.weight
-        self.weight = torch.nn.Parameter(weight.contiguous(memory_format=torch.channels_last), requires_grad=False)
-        self.bias = stock.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        frame = x.squeeze(2).contiguous(memory_format=torch.channels_last)
-        return F.conv2d(frame, self.weight, self.bias, padding=self.weight.shape[-1] // 2).unsqueeze(2)
-
-
-class _Norm(torch.nn.Module):
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(stock.gamma.flatten(), requires_grad=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.movedim(1, -1), self.weight.shape, self.weight, LEAST_NORM**2).movedim(-1, 1)
-
-
-class _Shortcut(torch.nn.Module):
-    """It spreads copies of the channels over frames and pixels, of which the last frame is kept."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.side = stock.factor_s
-        sources = torch.arange(stock.in_channels).repeat_interleave(stock.repeats)
-        self.sources = sources.view(stock.out_channels, stock.factor_t, self.side, self.side)[:, -1]
-
-    def forward(self, x: Tensor, first_chunk: bool) -> Tensor:
-        pixels = x[0, :, 0].movedim(0, -1)
-        height, width, _ = pixels.shape
-        spread = x.new_empty(height, self.side, width, self.side, len(self.sources))
-        for row in range(self.side):
-            spread[:, row] = pixels[..., self.sources[:, row].T]
-        return spread.view(1, 1, self.side * height, self.side * width, -1).movedim(-1, 1)
-
-
-def _upsample(stock: Any) -> torch.nn.Module:
-    return torch.nn.Upsample(scale_factor=stock.scale_factor, mode=stock.mode)
-
-
-_BY_ENDING = {"CausalConv3d": _Convolution, "RMS_norm": _Norm, "DupUp3D": _Shortcut, "Upsample": _upsample}
-
-
-def use_frame_layers(layers: torch.nn.Module) -> None:
-    """Put these layers in the place of diffusers' own, wherever `layers` has them."""
-    for name, module in list(layers.named_modules()):
-        for ending, make in _BY_ENDING.items():
-            if type(module).__name__.endswith(ending):
-                layers.set_submodule(name, make(module))
-
 
 SCALE = 8
 """Pixels to a side of one latent of an `AutoencoderKL`."""
-PLAIN = VaeKind("AutoencoderKL", channels=4)
+PLAIN = VaeKind("AutoencoderKL", channels=4, has_engine=True)
 
 DECODE = "decode"
 """The name of the decoder's stage."""
@@ -124,11 +61,11 @@ class VaeDecoder(torch.nn.Module):
             if isinstance(module, torch.nn.SiLU):
                 module.inplace = True  # Each follows a norm, whose result is up to 0.5 GB at 1024x1024.
 
-    @classmethod
-    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, kind: VaeKind = PLAIN) -> "VaeDecoder":
-        """Load a VAE, which must be of this `kind`. One of video's gives a `FrameDecoder`."""
+    @staticmethod
+    def load(folder: Path, device: torch.device, dtype: torch.dtype, kind: VaeKind = PLAIN) -> "VaeDecoder":
+        """Load a VAE, which must be of this `kind`."""
         model = _load(folder, kind)
-        decoder = cls(model, kind) if kind.is_plain else FrameDecoder(model, kind)
+        decoder = resolve_name(kind.decoder_class)(model, kind)
         channels, scale, unread = decoder.traits()
         require_size_of(Message("the scale of the VAE"), folder, scale, kind.scale)
         require_size_of(Message("the channel count of the VAE"), folder, channels, kind.channels)
@@ -143,6 +80,21 @@ class VaeDecoder(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    @property
+    def upsamplers(self) -> list[torch.nn.Module]:
+        """Those that take the least memory with channels last."""
+        decoder: Any = self.layers[-1]
+        return [upsampler for block in decoder.up_blocks for upsampler in block.upsamplers or ()]
+
+    def set_tiles(self, model: Any) -> None:
+        """Give diffusers' whole model hydit's size of tile."""
+        model.tile_sample_min_size = TILE
+        model.tile_latent_min_size = TILE // SCALE
+
+    def encoder_input(self, pixels: Tensor) -> Tensor:
+        """`pixels` is [1, channels, height, width]."""
+        return pixels
 
     def pixels(self, latents: Tensor) -> Tensor:
         return self.layers(latents)
@@ -161,7 +113,7 @@ class VaeDecoder(torch.nn.Module):
             return torch.func.functional_call(self, dict(w), (latents,))
 
         outputs = (Port("rgb", (*size, 3), torch.uint8), Port("total", (1,), torch.float32))
-        return Stage(DECODE, decode, decoder_input_ports(self.config, size, self.dtype), outputs, layers=("",))
+        return Stage(DECODE, decode, decoder_input_ports(self.config, size, self.dtype), outputs)
 
     def unscale(self, latents: Tensor) -> Tensor:
         return (latents / self.config.scaling_factor + (self.config.shift_factor or 0)).to(self.dtype)
@@ -185,34 +137,6 @@ class VaeDecoder(torch.nn.Module):
         return images
 
 
-class FrameDecoder(VaeDecoder):
-    """The decoding half of one of Qwen-Image's VAEs, which take a picture for the first frame of a video."""
-
-    def __init__(self, model: Any, kind: VaeKind) -> None:
-        super().__init__(model, kind)
-        use_frame_layers(self.layers)
-
-    def traits(self) -> tuple[int, int, tuple[str, ...]]:
-        return self.config.z_dim, 2 ** len(self.config.temperal_downsample), ("patch_size",)
-
-    def pixels(self, latents: Tensor) -> Tensor:
-        """diffusers' `decode` would also keep each layer's input, for frames that never come."""
-        convolution, decoder = self.layers
-        options = {"first_chunk": True} if "is_residual" in self.config else {}
-        return decoder(convolution(latents.unsqueeze(2)), **options).squeeze(2)
-
-    def unscale(self, latents: Tensor) -> Tensor:
-        mean, deviation = self._moments(latents)
-        return (latents * deviation + mean).to(self.dtype)
-
-    def scaled(self, latents: Tensor) -> Tensor:
-        mean, deviation = self._moments(latents)
-        return (latents - mean) / deviation
-
-    def _moments(self, like: Tensor) -> Tensor:
-        return like.new_tensor([self.config.latents_mean, self.config.latents_std])[..., None, None]
-
-
 def _load(folder: Path, kind: VaeKind, **options: Any) -> Any:
     import diffusers
 
@@ -232,11 +156,7 @@ class FullVae:
     def _model(self) -> Any:
         model = _load(self._folder, self._vae.kind, dtype=torch.float32)
         model.post_quant_conv, model.decoder = self._vae.layers
-        if self._vae.kind.is_plain:
-            model.tile_sample_min_size = TILE
-            model.tile_latent_min_size = TILE // SCALE
-        else:
-            model.enable_tiling(TILE, TILE, TILE * 3 // 4, TILE * 3 // 4)
+        self._vae.set_tiles(model)
         return model
 
     @torch.no_grad()
@@ -246,8 +166,7 @@ class FullVae:
         if self._vae.config.get("in_channels") == 4:
             image = image.convert("RGBA")
         pixels = torch.from_numpy(np.array(image)).to(self._device).permute(2, 0, 1)[None].div(127.5).sub_(1)
-        frames = pixels if self._vae.kind.is_plain else pixels.unsqueeze(2)
-        latent_dist = self._model.to(self._device).encode(frames).latent_dist
+        latent_dist = self._model.to(self._device).encode(self._vae.encoder_input(pixels)).latent_dist
         latents = latent_dist.mean.flatten(2, -2)
         if noise is not None:
             latents = latents + latent_dist.std.flatten(2, -2) * noise

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hydit.errors import HyditError, InputError
+from hydit.host.gpu import HOPPER
 from hydit.host.warm_process import describe_warm_process
 from hydit.messages import Message, joined
 
@@ -51,6 +52,10 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
 
 
 def describe(device: torch.device) -> str:

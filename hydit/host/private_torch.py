@@ -14,7 +14,7 @@ def linear_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
 
 
-def attend_with_log_totals(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def attend_with_logsumexp(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Return the attended heads, and the logarithm of each softmax's denominator, which is [batch, heads, tokens].
 
     The others are [batch, tokens, heads, head size]. On a GPU, `kernel` is "cuDNN" or "flash".
@@ -28,8 +28,8 @@ def attend_with_log_totals(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tupl
         results = torch.ops.aten._scaled_dot_product_cudnn_attention(*by_head, None, True)
     else:
         results = torch.ops.aten._scaled_dot_product_flash_attention(*by_head)
-    attended, log_totals, *_ = results
-    return attended.transpose(1, 2).contiguous(), log_totals.reshape(attended.shape[:3]).contiguous()
+    attended, logsumexp, *_ = results
+    return attended.transpose(1, 2).contiguous(), logsumexp.reshape(attended.shape[:3]).contiguous()
 
 
 def flatten_tensors(nested: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from hydit.backends.base import Backend
 from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
-from hydit.backends.loaded_dit import LoadedDiT, calibrated
+from hydit.backends.loaded_dit import LoadedDiT
 from hydit.components.memory import needs_low_vram
 from hydit.components.precision import DTYPES, resolve_precision, working_dtype
 from hydit.host.devices import device_guard, synchronize
@@ -21,7 +20,6 @@ from hydit.stages.layers import Weights
 from hydit.stages.stage import Conditioning, DiT
 from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.lora import Updates
-from hydit.weights.scales import Scales
 
 KEPT_DENOISERS = 2  # A long prompt and a short negative one may run apart, at every step.
 MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit.
@@ -30,7 +28,9 @@ MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit.
 def predict_in_parts(denoiser: Denoiser, latents: Tensor, timesteps: Tensor, conditioning: Conditioning) -> Tensor:
     """Return the prediction for a batch of any size."""
     parts = (slice(start, start + MAX_BATCH) for start in range(0, len(latents), MAX_BATCH))
-    return torch.cat([denoiser(latents[rows], timesteps[rows], conditioning.rows(rows)).output for rows in parts])
+    return torch.cat(
+        [denoiser(latents[part], timesteps[part], conditioning.select_samples(part)).output for part in parts]
+    )
 
 
 class HostedDiT:
@@ -102,10 +102,12 @@ class HostedDiT:
             del self._denoisers[next(iter(self._denoisers))]
         return denoiser
 
-    def current(self, device: torch.device, dtype: torch.dtype, measure: Callable[[str], Scales], ending: str) -> DiT:
+    def current(
+        self, device: torch.device, dtype: torch.dtype, calibrated: Callable[[str], Checkpoint] | None = None
+    ) -> DiT:
         """Return the DiT on the device, with every change. The framework's `dtype` holds unless the settings name one.
 
-        `measure` and `ending` are those of `calibrated`.
+        `calibrated` returns the checkpoint in a precision for which it needs a calibration.
         """
         with device_guard(device), torch.inference_mode(False), torch.no_grad():
             if self.loaded is None:
@@ -116,8 +118,11 @@ class HostedDiT:
                     dtype = working_dtype(precision, device, features)
                 own = next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
                 features.require("precision", own, features.precisions)
-                scales = calibrated(self.settings, self.checkpoint, precision, partial(measure, precision), ending)
-                self.loaded = LoadedDiT(self.checkpoint, device, dtype, scales)
+                checkpoint = self.checkpoint.quantized(precision, self.settings)
+                if checkpoint.needs_calibration and calibrated:
+                    checkpoint = calibrated(precision)
+                    torch.cuda.empty_cache()
+                self.loaded = LoadedDiT(checkpoint, device, dtype)
                 self._is_current = False
             if not self._is_current:
                 replacements, updates, self.loaded.context = self._changes

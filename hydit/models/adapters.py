@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from hydit.catalog import every_family, family_of_folder
+from hydit.catalog.layout import CHECKPOINTS, CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, LORAS, first_file, layout_of
 from hydit.errors import InputError, require_choice
-from hydit.families import every_family, family_of_folder
 from hydit.host.files import home, user_path
 from hydit.host.stamps import Stamp, Stamped, stamps
 from hydit.messages import Message
@@ -17,7 +18,6 @@ from hydit.request.kinds import Lora
 from hydit.request.table import RequestFields
 from hydit.weights import lora
 from hydit.weights.checkpoint import Checkpoint
-from hydit.weights.layout import CHECKPOINTS, CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, LORAS, first_file, layout_of
 from hydit.weights.lora import PEFT_WEIGHTS
 from hydit.weights.naming import LayerTable
 from hydit.weights.pretrained import encoder_shapes

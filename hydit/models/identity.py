@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hydit.catalog.layout import MODEL_INDEX, read_header, shards
 from hydit.errors import InputError
 from hydit.host.file_index import places_of, recall, remember, remember_places
 from hydit.host.files import home
@@ -19,7 +20,6 @@ from hydit.models.adapters import AdapterFiles, AdapterIndex, CheckpointIndex
 from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Difference, Identity, Recipe, format_of
-from hydit.weights.layout import MODEL_INDEX, read_header, shards
 from hydit.weights.lora import lora_files, recorded_path
 
 

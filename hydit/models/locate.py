@@ -10,17 +10,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hydit.errors import InputError, require_choice
-from hydit.families import every_family, family_named, family_of_folder, family_of_tensors
-from hydit.families.protocol import Family
-from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, user_path
-from hydit.host.records import digest_of
-from hydit.messages import Message
-from hydit.request.features import Defaults
-from hydit.request.settings import FlowSchedule, Schedule
-from hydit.weights.configs import Card, SchedulerConfig
-from hydit.weights.download import NotDownloadedError, download, folder_for
-from hydit.weights.layout import (
+from hydit.catalog import every_family, family_named, family_of_folder, family_of_tensors
+from hydit.catalog.configs import Card
+from hydit.catalog.family import Family
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import (
     CARD,
     DIFFUSERS_DIT,
     LOAD_KEYS,
@@ -38,6 +32,13 @@ from hydit.weights.layout import (
     require_whole,
     tensor_names,
 )
+from hydit.errors import InputError, require_choice
+from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, user_path
+from hydit.host.records import digest_of
+from hydit.messages import Message
+from hydit.request.features import Defaults
+from hydit.request.settings import FlowSchedule, Schedule
+from hydit.weights.download import NotDownloadedError, download, folder_for
 
 if TYPE_CHECKING:
     from hydit.weights.checkpoint import Checkpoint
@@ -147,17 +148,8 @@ class ModelParts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    """Its paths are absolute, so that they mean the same after the working folder has changed."""
-
+class ModelFiles(ModelFolder):
     family: Family
-    root: Path
-    layout: Layout
-    dit: Path
-    load_key: str | None
-    own_dit: bool
-    """False when the DiT comes from elsewhere, so that the folder's steps and schedule do not describe it."""
-    card: Card
     dit_only: bool = False
     """Whether any text encoders and VAE in the DiT's file are left unread."""
 
@@ -165,7 +157,7 @@ class ModelFiles:
         others = self.layout.files(self.root, self.load_key, with_dit=False)
         vae = [path for path in others if path.parent == self.vae]
         encoders = [path for path in others if path not in vae] + self.layout.tokenizer_settings(self.root)
-        folders = dict.fromkeys([self.root, self._folder_of_dit or self.root])
+        folders = dict.fromkeys([self.root, self.folder_of_dit or self.root])
         configs = [folder / name for folder in folders for name in (MODEL_INDEX, SCHEDULER, CARD)]
         return ModelParts(network_files(self.dit), encoders, vae, list(filter(Path.is_file, configs)))
 
@@ -173,13 +165,6 @@ class ModelFiles:
         """Return the model as its files are now. Its root already has links to any components that lie elsewhere."""
         dit = None if self.own_dit else self.dit
         return replace(locate(self.root, dit, self.load_key, fetch=False, dit_only=True), dit_only=self.dit_only)
-
-    @property
-    def _folder_of_dit(self) -> Path | None:
-        """The model that the DiT belongs to. A lone file has none."""
-        if self.own_dit:
-            return self.root
-        return self.dit.parent.parent if self.dit.parent.name == DIFFUSERS_DIT else None
 
     @property
     def vae(self) -> Path:
@@ -209,17 +194,9 @@ class ModelFiles:
         return kind(**{name: value for name, value in stated.items() if name in names})
 
     @property
-    def scheduler_config(self) -> SchedulerConfig:
-        """The config of the folder which the DiT belongs to. It is empty if there is none."""
-        folder = self._folder_of_dit
-        if not (folder and (folder / SCHEDULER).is_file()):
-            return SchedulerConfig()
-        return SchedulerConfig.read(folder / SCHEDULER, self.family.is_flow_matching)
-
-    @property
     def defaults(self) -> Defaults:
         usual = self.family.defaults_of(self)
-        sampler = self.scheduler_config.sampler or usual.sampler
+        sampler = self.scheduler_config(self.family.is_flow_matching).sampler or usual.sampler
         return replace(replace(usual, sampler=sampler), **self.card.own_defaults())
 
     @property
@@ -315,7 +292,7 @@ def locate(
     root = root.absolute()
     choices = layout.dit_choices(load_key)
     chosen = dit or first_file(root, choices) or root / choices[0]
-    files = ModelFiles(family_of_folder(root), root, layout, chosen, load_key, dit is None, Card.read(root), dit_only)
+    files = ModelFiles(root, layout, chosen, load_key, dit is None, Card.read(root), family_of_folder(root), dit_only)
     missing = components.spared(layout).missing(root, load_key, with_dit=not dit)
     for path in missing:
         require_not_dangling(path)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from hydit.catalog.layout import WEIGHT_SUFFIXES, shards
 from hydit.host.file_index import cached_digest
 from hydit.host.records import DIGEST_LENGTH, digest_of
 from hydit.models.locate import ModelFiles
 from hydit.request.recipe import Identity
 from hydit.weights.checkpoint import dit_digest, read_file, read_state
 from hydit.weights.digests import tensor_digest
-from hydit.weights.layout import WEIGHT_SUFFIXES, shards
 
 _UNREAD_BY_ENCODERS = ("decoder.", "lm_head.")  # They can be most of a T5's file.
 

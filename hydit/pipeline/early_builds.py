@@ -12,19 +12,19 @@ from pathlib import Path
 import torch
 
 from hydit.backends.choose import runnable_modes
-from hydit.backends.loaded_dit import meta_dit
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import buildable, candidates, choose_ranges, contenders
+from hydit.backends.tensorrt.choices import buildable, candidates, choose_profile, contenders
 from hydit.backends.tensorrt.engine import WITHOUT_ENGINE, decoder_sizes, wants_engine
 from hydit.backends.tensorrt.export import GraphSource, export
-from hydit.backends.tensorrt.profiles import ONE_SHAPE, EngineShapes, Profiles, Ranges
-from hydit.backends.tensorrt.signature import decoder_signature, decoder_source, signatures
+from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
+from hydit.backends.tensorrt.signature import decoder_signature, decoder_source, engine_calls, signatures
+from hydit.backends.tensorrt.step_profiles import DiTProfiles
 from hydit.backends.tensorrt.store import Manifest
+from hydit.catalog.family import Family
 from hydit.components.memory import card_bytes, needs_low_vram, require_room
-from hydit.components.precision import resolve_precision
+from hydit.components.precision import DTYPES, resolve_precision
 from hydit.components.vae import VaeDecoder, vae_dtype
 from hydit.errors import HyditError, InputError
-from hydit.families.protocol import Family
 from hydit.host.devices import resolve_device
 from hydit.host.records import read_json
 from hydit.models.locate import ModelFiles
@@ -51,7 +51,7 @@ def check_and_start_building(
     """
     precision = resolve_precision(settings, device, family.features)
     require_room(precision, card_bytes(device), family.features)
-    if settings.vae == "engine" and not family.vae.is_plain:
+    if settings.vae == "engine" and not family.vae.has_engine:
         raise InputError("{family}'s VAE has no engine; drop --trt-vae", family=family.name)
     if request:
         family.features.require_request(request)
@@ -60,7 +60,7 @@ def check_and_start_building(
     with suppress(HyditError):  # The backend meets the same fault later, and knows whether the run can go on.
         low_vram = needs_low_vram(settings, device, family.features)
         builder = Builder(Path(settings.engine_dir), device, low_vram)
-        dit = meta_dit(settings, checkpoint or _checkpoint(files or family), precision)
+        dit = _meta_dit(settings, checkpoint or _checkpoint(files or family), precision)
         defaults = files.defaults if files else family.defaults
         profiles = Profiles.read(builder.store.folder).settle(defaults.sizes[0], dit.dtype == torch.float32)
         job = request.resolve(defaults, find_preset(settings.preset, family.features.presets)) if request else None
@@ -68,7 +68,7 @@ def check_and_start_building(
         size = job.size if job else defaults.sizes[0]
         decoder = None
         is_new_decoder = False
-        if files and family.vae.is_plain and not low_vram and wants_engine(settings.vae, profiles, size):
+        if files and family.vae.has_engine and not low_vram and wants_engine(settings.vae, profiles, size):
             decoder = _decoder_graph(builder, files, size, dit.dtype)
             is_new_decoder = builder.store.read_graph(decoder.name) is None
             builder.start_export(decoder)
@@ -79,12 +79,12 @@ def check_and_start_building(
             for signature in signatures(dit, *candidates(settings.attention, dit, device)):
                 builder.start_export(builder.graph_source(signature))
             return
-        shapes = EngineShapes(profiles, dit.row_counts)
-        needed = [(job.batch, rows) for rows in dit.row_counts(token_count(job.size))]
-        for shape in filter(shapes.covers, needed):
-            ranges, _ = choose_ranges(builder, replace(settings, low_vram=low_vram), shapes, dit, shape)
-            wanted = signatures(dit, *contenders(builder, settings.attention, dit, ranges, shape))
-            builder.start((signature, ranges) for signature in wanted)
+        own = DiTProfiles(profiles, dit)
+        for shape in filter(
+            own.covers, dit.step_shapes(job.batch, token_count(job.size), family.reference_tokens(job))
+        ):
+            profile, _ = choose_profile(builder, replace(settings, low_vram=low_vram), own, dit, shape)
+            builder.start(profile.engines(engine_calls(dit, *contenders(builder, settings.attention, dit, profile))))
         if files and decoder and is_new_decoder:  # Last, since its signature needs diffusers, which is slow to import.
             with reading(files.vae):
                 signature = decoder.signature()
@@ -101,6 +101,12 @@ def _checkpoint(model: ModelFiles | Family) -> Checkpoint:
     return model.read_checkpoint() if isinstance(model, ModelFiles) else model.released_checkpoint()
 
 
+def _meta_dit(settings: Settings, checkpoint: Checkpoint, precision: str) -> DiT:
+    """Return a DiT of meta tensors, as these settings would load it. Engines are built from that alone."""
+    dtype = DTYPES.get(precision, DTYPES[checkpoint.family.features.precisions[0]])
+    return checkpoint.quantized(precision, settings if checkpoint.weights else None).meta_dit(dtype)
+
+
 def _meta_models(
     settings: Settings, model: ModelFiles | Family, gpu: torch.device | None
 ) -> tuple[DiT, VaeDecoder | None]:
@@ -108,8 +114,8 @@ def _meta_models(
     features = checkpoint.family.features
     features.require("precision", settings.precision, features.precisions)
     precision = resolve_precision(settings, gpu, features) if gpu else settings.precision or features.precisions[0]
-    dit = meta_dit(settings, checkpoint, precision)
-    if settings.vae == "torch" or not checkpoint.family.vae.is_plain:
+    dit = _meta_dit(settings, checkpoint, precision)
+    if settings.vae == "torch" or not checkpoint.family.vae.has_engine:
         return dit, None
     if isinstance(model, ModelFiles):
         return dit, VaeDecoder.load(model.vae, torch.device("cpu"), dit.dtype, model.family.vae)
@@ -128,17 +134,17 @@ def build_ahead(settings: Settings, profiles: Profiles, model: ModelFiles | Fami
     gpu = _gpu(settings)
     dit, vae = _meta_models(settings, model, gpu)
     settled = profiles.settle(model.defaults.sizes[0], dit.dtype == torch.float32)
-    shapes = EngineShapes(settled, dit.row_counts)
-    all_ranges = [shapes.dynamic, *map(Ranges.exactly, shapes.fixed)]
+    own = DiTProfiles(settled, dit)
+    every_profile = [own.dynamic, *own.fixed]
     attentions = candidates(settings.attention, dit, gpu)
-    stages = [(signature, ranges) for ranges in all_ranges for signature in signatures(dit, *attentions)]
+    stages = [engine for profile in every_profile for engine in profile.engines(engine_calls(dit, *attentions))]
     sizes = decoder_sizes(profiles.settle(model.defaults.sizes[0], float32=False))
     decoders = [(decoder_signature(vae, size), ONE_SHAPE) for size in sizes] if vae else []
 
     builder = Builder(Path(settings.engine_dir), gpu)
     builder.start(stages + decoders)
-    for ranges in all_ranges:
-        buildable(builder, dit, ranges, attentions)
+    for profile in every_profile:
+        buildable(builder, dit, profile, attentions)
     for decoder in decoders:
         if settings.vae == "engine":
             builder.ensure([decoder])
@@ -161,5 +167,5 @@ def export_graphs(
     seen: Counter[str] = Counter()
     for signature in wanted:
         name = signature.stage.name
-        seen[name] += 1  # In 8 bits, blocks differ in which of their layers are converted.
+        seen[name] += 1  # Matmuls differ in shape, and 8-bit blocks in which of their layers are quantised.
         yield (name if seen[name] == 1 else f"{name}-{seen[name]}"), export(signature)

@@ -137,7 +137,7 @@ def bound_stages(model: LoadedModel, job: Job) -> Iterator[tuple[DiT, Runner, tu
         dit = model.adapters.dit
         shape = _batch_shape(model, job, 2 if job.guided else 1)
         conditioning = guided_denoiser(model, job).conditioning
-        run = model.denoiser.last_backend.runner(dit, shape[0], dit.row_count(dit.token_count(shape), conditioning))
+        run = model.denoiser.last_backend.runner(dit, dit.step_shape(shape, conditioning))
         yield dit, run, shape, conditioning
 
 
@@ -179,14 +179,15 @@ def _prepare(model: LoadedModel, job: Job, shapes: list[tuple[int, ...]], tiled:
     """Every build starts before any is waited for."""
     model.use_adapters(job)
     backend = model.backend
+    reference = model.config.files.family.reference_tokens(job)
     with backend_failures(backend.name):
-        is_the_backends = model.vae.kind.is_plain and not tiled
+        is_the_backends = model.vae.kind.has_engine and not tiled
         if is_the_backends:
             backend.prefetch_decoder(model.vae, job.size)
         for shape in shapes:
-            model.denoiser.prefetch(shape)
+            model.denoiser.prefetch(shape, reference)
         for shape in shapes:
-            model.denoiser.admit(shape)
+            model.denoiser.admit(shape, reference)
         if is_the_backends:
             return backend.decoder(model.vae, job.size)
     return partial(decode_in_tiles, model.vae) if tiled else model.vae

@@ -1,23 +1,22 @@
 """What a pipeline will load, all that it then keeps on its device, and what of that passes to the next model."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from hydit.backends.base import Backend
 from hydit.backends.choose import choose_backend, require_runnable, runnable_modes
 from hydit.backends.denoiser import Denoiser
-from hydit.backends.loaded_dit import LoadedDiT, calibrated
+from hydit.backends.loaded_dit import LoadedDiT
 from hydit.components.memory import card_bytes, needs_low_vram, require_room
 from hydit.components.precision import resolve_precision, working_dtype
 from hydit.components.vae import FullVae, VaeDecoder
-from hydit.families.protocol import Conditioner
 from hydit.host.devices import synchronize
 from hydit.host.hashing import hashing
 from hydit.host.imports import beside_imports, import_classes, is_command_starting
@@ -30,10 +29,10 @@ from hydit.request.features import Defaults
 from hydit.request.recipe import IDENTITY_FORMAT, Identity, Setup
 from hydit.request.request import Job
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, FlowSchedule, Preset, Schedule, Settings, find_preset
+from hydit.stages.stage import Conditioning
 from hydit.weights.checkpoint import Checkpoint
-from hydit.weights.lora import by_weight
+from hydit.weights.lora import Updates, by_weight
 from hydit.weights.naming import DIT
-from hydit.weights.scales import Scales, stored_scales
 
 
 class ModelStamps(NamedTuple):
@@ -116,6 +115,13 @@ class ModelConfig:
     def dtype(self) -> torch.dtype:
         return working_dtype(self.precision, self.device, self.files.family.features)
 
+    def read_checkpoint(self) -> Checkpoint:
+        """Return the checkpoint with its tensors, as it loads in this precision."""
+        return self.files.read_checkpoint().quantized(self.precision, self.settings)
+
+    def needs_calibration(self) -> bool:
+        return self.precision in EIGHT_BIT_PRECISIONS and self.read_checkpoint().needs_calibration
+
     def setup(self, backend: str, version: int) -> Setup:
         """`version` is the format of the identity."""
         is_own_format = version == IDENTITY_FORMAT
@@ -137,6 +143,22 @@ class ModelConfig:
     def backend_key(self) -> Hashable:
         """Presets differ in precision and in the steps that run, and neither makes another backend."""
         return replace(self.settings, preset="exact", precision=self.precision), self.defaults.sizes[0]
+
+
+class Conditioner(Protocol):
+    """The part of a model that runs once for a prompt: its text encoders, and whatever prepares a DiT's inputs."""
+
+    def change(self, updates: Mapping[str, Updates]) -> None:
+        """Give each text encoder its own weights with these LoRAs' updates."""
+
+    def warm_up(self) -> None:
+        """Load the kernels that a first prompt will need."""
+
+    def condition(self, job: Job, dit: Any, adapters: AdapterFiles, vae: FullVae) -> Conditioning:
+        """Return a sample for each image of the negative branch, if there is one, and then for each of the prompt's."""
+
+    def calibrate(self, config: ModelConfig, precision: str, prompts: Sequence[str], path: Path | None = None) -> Path:
+        """Measure and store what this 8-bit precision needs, if the family's features say `calibrates`."""
 
 
 class ActiveAdapters:
@@ -208,7 +230,7 @@ class LoadedModel:
         is_starting = is_command_starting()
         with _early_upload(config) if is_starting else nullcontext() as upload:
             load_conditioner = _load_beside_imports if is_starting else files.family.load_conditioner
-            self.conditioner = kept.conditioner or load_conditioner(config)
+            self.conditioner: Conditioner = kept.conditioner or load_conditioner(config)
             self.vae = kept.vae or VaeDecoder.load(files.vae, config.device, config.dtype, files.family.vae)
         self.full_vae = kept.full_vae or FullVae(files.vae, self.vae, config.device, tiled=config.low_vram)
         self.adapters = kept.adapters or self._load_dit(upload.result() if upload else None)
@@ -237,15 +259,13 @@ class LoadedModel:
 
     def _load_dit(self, loaded: LoadedDiT | None) -> ActiveAdapters:
         config = self.config
-        files = config.files
         self.conditioner.change({})  # It may still hold the last model's LoRAs.
-        if loaded is None:
-
-            def measure() -> Scales:
-                return self.conditioner.calibrate(config, config.precision, config.defaults.prompts)
-
-            loaded = _upload(config, calibrated(config.settings, files.read_checkpoint(), config.precision, measure))
-        return ActiveAdapters(AdapterReader(files, config.checkpoint), loaded, self.conditioner)
+        if loaded is None and config.needs_calibration():
+            self.conditioner.calibrate(config, config.precision, config.defaults.prompts)
+            torch.cuda.empty_cache()
+        return ActiveAdapters(
+            AdapterReader(config.files, config.checkpoint), loaded or _upload(config), self.conditioner
+        )
 
     def _new_denoiser(self) -> Denoiser:
         """Its graphs serve one DiT on one backend."""
@@ -253,23 +273,19 @@ class LoadedModel:
         return self.adapters.loaded.denoiser(self.adapters.dit, self.backend, engine_dir, not self.config.low_vram)
 
 
-def _upload(config: ModelConfig, scales: Scales | None) -> LoadedDiT:
+def _upload(config: ModelConfig) -> LoadedDiT:
     """The thread that loads the model holds its `device_guard`, so another one here would wait for ever."""
-    on_host = config.checkpoint.kept_on_host(card_bytes(config.device), config.precision) if config.low_vram else ()
+    checkpoint = config.read_checkpoint()
+    on_host = checkpoint.kept_on_host(card_bytes(config.device), config.dtype) if config.low_vram else ()
     with torch.cuda.device(config.device if config.device.type == "cuda" else -1):
-        loaded = LoadedDiT(config.files.read_checkpoint(), config.device, config.dtype, scales, on_host)
+        loaded = LoadedDiT(checkpoint, config.device, config.dtype, on_host)
         torch.cuda.empty_cache()
     return loaded
 
 
 def _early_upload(config: ModelConfig) -> AbstractContextManager[Future[LoadedDiT] | None]:
     """Send the DiT to the device while the libraries import, unless it has yet to be calibrated."""
-    scales = None
-    if config.precision in EIGHT_BIT_PRECISIONS:
-        scales = stored_scales(config.settings, config.files.read_checkpoint(), config.precision)
-        if scales is None:
-            return nullcontext()
-    return beside_imports(partial(_upload, config, scales))
+    return nullcontext() if config.needs_calibration() else beside_imports(partial(_upload, config))
 
 
 def _load_beside_imports(config: ModelConfig) -> Conditioner:

@@ -99,7 +99,7 @@ class LatentPreviewer:
 
 
 class GuidedDenoiser:
-    """The guided prediction for one request. `conditioning` has the negative rows, if any, and then the prompt's."""
+    """The guided prediction for one request. `conditioning` has any negative samples, and then the prompt's."""
 
     def __init__(self, denoiser: Denoiser, conditioning: Conditioning, scale: float, shape: tuple[int, ...]) -> None:
         self.denoiser = denoiser
@@ -124,11 +124,11 @@ class GuidedDenoiser:
             self(noise, 500.0, kind)
 
     def __call__(self, latents: Tensor, timestep: float, kind: StepKind) -> Tensor:
-        rows = slice(-self.batch(kind), None)
+        samples = slice(-self.batch(kind), None)
         batch = torch.cat([latents, latents]) if kind.guided else latents
         timesteps = torch.full((len(batch),), timestep, dtype=torch.float32, device=self.device)
-        deep = self._deep[rows] if kind.cached and self._deep is not None else None
-        step = self.denoiser(batch, timesteps, self.conditioning.rows(rows), deep)
+        deep = self._deep[samples] if kind.cached and self._deep is not None else None
+        step = self.denoiser(batch, timesteps, self.conditioning.select_samples(samples), deep)
         self._deep = step.deep
         prediction = step.output[:, : latents.shape[1]].float()
         if not kind.guided:
@@ -137,7 +137,7 @@ class GuidedDenoiser:
         return negative + self.scale * (positive - negative)
 
     def _is_ready(self, kind: StepKind) -> bool:
-        return self.denoiser.is_ready((self.batch(kind), *self.shape[1:]), kind.cached)
+        return self.denoiser.is_ready((self.batch(kind), *self.shape[1:]), self.conditioning, kind.cached)
 
 
 class InitImage(NamedTuple):

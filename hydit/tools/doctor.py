@@ -26,7 +26,7 @@ from hydit.host.warm_process import describe_warm_process
 from hydit.messages import Message, as_message, joined
 from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
 from hydit.request.settings import Settings
-from hydit.stages.stage import DiT
+from hydit.stages.stage import DiT, StepShape
 from hydit.weights.download import NotDownloadedError
 
 OK = Message("ok")
@@ -110,7 +110,7 @@ def _tensorrt() -> LevelAndText:
     dit = _demo_dit()
     with tempfile.TemporaryDirectory() as folder:
         if device.type == "cpu":
-            Builder(Path(folder), None).ensure([(signatures(dit)[-1], Ranges.dynamic(Profiles()))])
+            Builder(Path(folder), None).ensure([(signatures(dit, "engine")[-1], Ranges.dynamic(Profiles()))])
             done = Message("built a tiny engine; running one needs a GPU")
         else:
             _run_tiny_engines(Settings(engine_dir=folder, attention="engine"), device, dit)
@@ -123,7 +123,7 @@ def _tensorrt() -> LevelAndText:
 def _run_tiny_engines(settings: Settings, device: torch.device, dit: DiT) -> None:
     try:
         with backend_failures("trt"), side_stream():
-            TensorRTBackend(settings, device, (256, 256)).runner(dit, 2, 256)
+            TensorRTBackend(settings, device, (256, 256)).runner(dit, StepShape(2, 256))
     except EngineError as error:
         pinned = load_library().is_rtx and torch.cuda.get_device_capability(device) == HOPPER
         if pinned:
@@ -164,7 +164,7 @@ def _triton() -> LevelAndText:
         from hydit.backends.fused.backend import FusedBackend
 
         backend = FusedBackend(Path(folder))
-        backend.runner(_demo_dit(), 2, 256)
+        backend.runner(_demo_dit(), StepShape(2, 256))
     missing = missing_toolchain()
     if missing:
         return NOTE, Message("the kernels that it has compiled before run. For others, {missing}", missing=missing)

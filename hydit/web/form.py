@@ -7,6 +7,7 @@ from typing import Any
 
 import gradio as gr
 
+from hydit.catalog.layout import LORAS
 from hydit.errors import InputError
 from hydit.host.files import home
 from hydit.request.features import Defaults, Features
@@ -19,7 +20,6 @@ from hydit.server.service import GenerationRequest, GenerationService
 from hydit.web.controls import QUIETLY, Fold, Part, Updates, Values, choice, hidden_text, on_values, slider
 from hydit.web.picture_inputs import PictureInputs
 from hydit.web.translator import Translator
-from hydit.weights.layout import LORAS
 
 LORA_ROWS = 4
 FREE_SIZE = "free_size"

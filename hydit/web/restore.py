@@ -8,8 +8,8 @@ from typing import Any
 
 import gradio as gr
 
+from hydit.catalog import family_named
 from hydit.errors import InputError
-from hydit.families import family_named
 from hydit.messages import joined
 from hydit.models.identity import changed_loras
 from hydit.models.locate import ModelFiles

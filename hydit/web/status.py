@@ -12,8 +12,8 @@ from typing import Any
 
 import gradio as gr
 
+from hydit.catalog import family_named
 from hydit.errors import HyditError, InputError, StoppedError
-from hydit.families import family_named
 from hydit.messages import Message, as_message
 from hydit.request.recipe import Recipe
 from hydit.request.settings import EIGHT_BIT_PRECISIONS, EXACT

@@ -9,26 +9,16 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hydit.errors import InputError
-from hydit.families import family_of_tensors
-from hydit.families.protocol import Family
-from hydit.host.file_index import keep_digest, known_digest
-from hydit.host.records import read_json
-from hydit.host.stamps import Stamped
-from hydit.messages import Message, joined
-from hydit.request.settings import SCHEDULE_OPTIONS
-from hydit.request.table import RequestFields
-from hydit.stages.layers import Weights
-from hydit.stages.stage import DiT, Shapes
-from hydit.weights.configs import require_settings
-from hydit.weights.digests import format_1_tensor_digest, tensor_digest
-from hydit.weights.layout import (
+from hydit.catalog import family_of_tensors
+from hydit.catalog.configs import require_settings
+from hydit.catalog.family import Family
+from hydit.catalog.layout import (
     config_of,
     is_gguf,
     is_index,
@@ -38,11 +28,18 @@ from hydit.weights.layout import (
     stamped_network,
     weight_map,
 )
+from hydit.errors import InputError
+from hydit.host.file_index import keep_digest, known_digest
+from hydit.host.records import read_json
+from hydit.host.stamps import Stamped
+from hydit.messages import Message, joined
+from hydit.request.settings import EIGHT_BIT_PRECISIONS, SCHEDULE_OPTIONS, Settings
+from hydit.request.table import RequestFields
+from hydit.stages.layers import Weights
+from hydit.stages.stage import DiT, Shapes
+from hydit.weights.digests import format_1_tensor_digest, tensor_digest
 from hydit.weights.naming import LayerTable
 from hydit.weights.quantized import COMFY_FORMAT, formats_in_header, read_gguf
-
-if TYPE_CHECKING:
-    from hydit.weights.scales import Scales
 
 _ONE_OF_SEVERAL = re.compile(r"-[0-9]{5}-of-(?!00001)[0-9]{5}(\.|$)")
 
@@ -61,6 +58,8 @@ class Checkpoint(ABC):
     """None for one that is held in memory."""
     load_key: str | None = None
     """The state that it is, in a training checkpoint."""
+    quantization: str | None = None
+    """The 8-bit precision that its blocks get on their way to the device."""
 
     family: ClassVar[Family]
     architecture: ClassVar[Any]
@@ -79,12 +78,25 @@ class Checkpoint(ABC):
         """Two checkpoints with the same value can share their text encoders."""
         return self.arch
 
+    @property
+    def quantization_key(self) -> object:
+        """All that decides the quantised tensors, beside the weights."""
+        return self.quantization
+
+    @property
+    def needs_calibration(self) -> bool:
+        return False
+
+    def quantized(self, precision: str, settings: Settings | None = None) -> Self:
+        """Return it as it loads in this precision. A family that calibrates finds its stored scales by `settings`."""
+        return replace(self, quantization=precision if precision in EIGHT_BIT_PRECISIONS else None)
+
     def read(self, name: str, device: torch.device) -> Tensor:
         """Return one of the weights on the device."""
         return self.weights[name].to(device)
 
     @abstractmethod
-    def kept_on_host(self, card_bytes: float, precision: str) -> tuple[str, ...]:
+    def kept_on_host(self, card_bytes: float, dtype: torch.dtype) -> tuple[str, ...]:
         """Return the endings of the weights' names that --low-vram keeps on the host, beside a GPU of this size."""
 
     @abstractmethod
@@ -92,12 +104,12 @@ class Checkpoint(ABC):
         """Return the DiT that runs on these tensors, which `device_tensors` made."""
 
     @abstractmethod
-    def meta_dit(self, dtype: torch.dtype, precision: str | None = None, sensitive: Collection[str] = ()) -> DiT:
-        """Return a DiT of meta tensors. In an 8-bit `precision`, all but its `sensitive` layers are converted."""
+    def meta_dit(self, dtype: torch.dtype) -> DiT:
+        """Return a DiT of meta tensors, with the shapes and types that it has on the device."""
 
     @abstractmethod
     def device_tensors(
-        self, names: Collection[str], tensor_of: Callable[[str], Tensor], scales: "Scales | None"
+        self, names: Collection[str], tensor_of: Callable[[str], Tensor]
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the DiT's tensors that follow from these of the checkpoint's, which `tensor_of` puts on the device."""
 
@@ -163,7 +175,7 @@ def read_checkpoint(path: Path, load_key: str | None = None, expected: Family | 
     content = read_shards(path)
     state_key = _state_key(content, path, load_key)
     state = _tensors(content, state_key)
-    checkpoint = family_of_tensors(state, path, expected).checkpoint(state, str(path))
+    checkpoint: Checkpoint = family_of_tensors(state, path, expected).checkpoint(state, str(path))
     if config := config_of(path):
         checkpoint.require_config(read_json(config), config)
         checkpoint.require_blocks(config, path)

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hydit.catalog import FAMILIES, every_family, family_of_folder
+from hydit.catalog.configs import Card
+from hydit.catalog.family import Family
+from hydit.catalog.layout import Layout
 from hydit.errors import HyditError, InputError, first_line
-from hydit.families import FAMILIES, every_family, family_of_folder
-from hydit.families.protocol import Family
-from hydit.weights.configs import Card
-from hydit.weights.layout import Layout
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydit.catalog.layout import read_header
 from hydit.errors import InputError
 from hydit.host.records import read_json
-from hydit.weights.layout import read_header
 
 Parts = Mapping[str, Tensor]
 Scale = Callable[[int], float]

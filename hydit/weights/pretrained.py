@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from hydit.catalog import family_of_folder
+from hydit.catalog.configs import require_settings
+from hydit.catalog.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, first_file, has_ldm_names, under, variant_of
 from hydit.errors import InputError, first_line
-from hydit.families import family_of_folder
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import name_a_few, read_shards
-from hydit.weights.configs import require_settings
-from hydit.weights.layout import DIFFUSERS_WEIGHTS, ENCODER_WEIGHTS, first_file, has_ldm_names, under, variant_of
 from hydit.weights.quantized import Dequantized
 
 _WAN_NAME = "decoder.middle.0.residual.0.gamma"

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydit.catalog.layout import read_header
 from hydit.errors import InputError
 from hydit.host.installation import pip_install
 from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
-from hydit.weights.layout import read_header
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv")
 """All three multiply the weight of their layer."""

@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 from PIL import Image
 
 from hydit.backends.choose import runnable_modes
+from hydit.catalog import every_family
 from hydit.components.precision import resolve_precision
 from hydit.errors import HyditError, InputError, StoppedError, first_line
-from hydit.families import every_family
 from hydit.host.activity import activity, watching
 from hydit.host.devices import describe
 from hydit.messages import Message

@@ -24,8 +24,8 @@ class CountingBackend(Backend):
         self.loads = []
         self.captures = []
 
-    def variants(self, dit, batch, tokens):
-        yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+    def variants(self, dit, shape):
+        yield Variant(self, self.name, "", lambda: self.load(shape.batch, shape.seq_len))
 
     def load(self, batch, tokens):
         self.loads.append((batch, tokens))
@@ -68,15 +68,15 @@ def step(denoiser, batch=1, side=8, residuals=(), **options):
 
 def test_each_kind_of_step_is_captured_once(denoiser):
     shape = (1, 4, 8, 8)
-    assert not denoiser.is_ready(shape, cached=False)
+    assert not denoiser.is_ready(shape, None, cached=False)
     deep = step(denoiser).deep
-    assert denoiser.is_ready(shape, cached=False)
-    assert not denoiser.is_ready(shape, cached=True)
+    assert denoiser.is_ready(shape, None, cached=False)
+    assert not denoiser.is_ready(shape, None, cached=True)
     for _ in range(2):
         step(denoiser)
         step(denoiser, deep=torch.randn_like(deep))
         step(denoiser, residuals=[torch.randn_like(deep)])  # As many tensors as a cached step has.
-    assert denoiser.is_ready(shape, cached=True)
+    assert denoiser.is_ready(shape, None, cached=True)
     assert len(denoiser.backend.captures) == 3
     assert denoiser.backend.loads == [(1, 16)]
 

@@ -30,8 +30,8 @@ class Narrow(Backend):
         self.name = name
         self.limit = limit
 
-    def variants(self, dit, batch, tokens):
-        yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+    def variants(self, dit, shape):
+        yield Variant(self, self.name, "", lambda: self.load(shape.batch, shape.seq_len))
 
     def load(self, batch, tokens):
         if self.limit is None:

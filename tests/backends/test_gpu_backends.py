@@ -21,7 +21,7 @@ from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages import BLOCK, FINAL
 from hydit.pipeline.generation import guided_denoiser, sample_latents
 from hydit.request.settings import Settings
-from hydit.stages.stage import run_eagerly
+from hydit.stages.stage import StepShape, run_eagerly
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -54,9 +54,9 @@ def backend(variant, engine_dir, profiles="dynamic"):
 def block_error(variant, engine_dir, change, shape=(2, 4096)):
     meta = HunyuanDiT.meta(FULL, torch.float16)
     with side_stream():
-        weights, inputs = random_arguments(BLOCK, meta.sizes, meta.blocks[0], *shape, GPU)
+        weights, inputs = random_arguments(BLOCK, meta.sizes, meta.blocks[0], StepShape(*shape), GPU)
         change(weights, inputs)
-        outputs = backend(variant, engine_dir).runner(meta, *shape)(BLOCK, weights, *inputs)
+        outputs = backend(variant, engine_dir).runner(meta, StepShape(*shape))(BLOCK, weights, *inputs)
         return error_from_float32(BLOCK, weights, inputs, outputs)
 
 
@@ -118,7 +118,7 @@ def test_scratch_memory_follows_the_shape(engine_dir):
     trt = backend("trt-engine", engine_dir)
     meta = HunyuanDiT.meta(FULL, torch.float16)
     with side_stream():
-        sizes = [trt.runner(meta, *shape).scratch.numel() / 1e9 for shape in ((2, 4096), (2, 3840))]
+        sizes = [trt.runner(meta, StepShape(*shape)).scratch.numel() / 1e9 for shape in ((2, 4096), (2, 3840))]
     print(f"scratch: {sizes} GB")
     assert max(sizes) < 0.5
 
@@ -135,7 +135,7 @@ def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
 
     meta = HunyuanDiT.meta(TINY.arch, torch.float16)
     builder = Builder(tmp_path, GPU)
-    signature = signatures(meta)[-1]
+    signature = signatures(meta, "engine", "split")[-1]
     ranges = Ranges.exactly((2, 256))
     graph = export(replace(signature, stage=replace(FINAL, function=final)), builder.float32_products)
     other = Builder(tmp_path / "other", GPU)
@@ -143,7 +143,7 @@ def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
     plan = built_plan(other, signature, ranges)
     Store(tmp_path).ensure(builder.spec(signature, ranges), lambda: plan)
     with pytest.raises(EngineError, match=r"final-fp16-\w+ is refused"), side_stream():
-        backend("trt-split", tmp_path, "fixed").runner(meta, 2, 256)
+        backend("trt-split", tmp_path, "fixed").runner(meta, StepShape(2, 256))
 
 
 @both_modes

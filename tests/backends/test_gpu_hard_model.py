@@ -14,11 +14,11 @@ from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import IP_ADAPTER_TOKENS, Architecture
-from hydit.families.hunyuandit.calibration import _Peaks, convert_block
+from hydit.families.hunyuandit.calibration import _AmaxObserver, quantize_block
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.request.settings import Settings
-from hydit.stages.eight_bit import FP8, INT8
-from hydit.stages.stage import run_eagerly
+from hydit.stages.quantization import FP8, INT8
+from hydit.stages.stage import StepShape, run_eagerly
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -89,11 +89,11 @@ def test_a_step_is_within_three_times_eager_fp16s_error(settings, case, dit, eng
 @pytest.mark.parametrize("settings", VARIANTS[2:])
 def test_in_eight_bits_the_hopper_kernel_adds_little_error(settings, form, exact, dit, engine_dir):
     arguments = step_arguments(dit, 1024, 2)
-    with _Peaks(dit) as seen:
+    with _AmaxObserver(dit) as seen:
         dit.step(run_eagerly, *arguments)
     weights = dict(dit.weights)
     for index, block in enumerate(dit.blocks):
-        converted = convert_block(block, index, seen.peaks, [], form)
+        converted = quantize_block(block, index, seen.amax, [], form)
         weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted.items()}
     narrow = HunyuanDiT(dit.arch, weights)
 
@@ -102,7 +102,7 @@ def test_in_eight_bits_the_hopper_kernel_adds_little_error(settings, form, exact
     ours = denoiser(narrow, engine_dir, f"the hard model in {form.name}", profiles="fixed", **settings)
     error = relative_error(ours(*arguments).output, expected)
     print(f"{settings}, {form.name}: {error:.1e}, or {error / eager_error:.2f} times eager's {eager_error:.1e}")
-    assert "hydit's attention kernel" in ours.backend.notes[2, 4096]
+    assert "hydit's attention kernel" in ours.backend.notes[StepShape(2, 4096)]
     assert error <= 1.2 * eager_error
 
 

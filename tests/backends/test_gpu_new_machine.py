@@ -18,6 +18,7 @@ from hydit.backends.tensorrt.engine import Engine
 from hydit.components.graphs import side_stream
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
+from hydit.stages.stage import StepShape
 
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
@@ -99,7 +100,7 @@ def test_new_sizes_get_fixed_profiles_and_old_ones_leave_the_gpu(engine_dir, cap
     counts = []
     for width in (272, 288, 304):
         pipeline(PROMPT, steps=2, size=(256, width))
-        assert pipeline.backend.notes[2, width].startswith("fixed profile")
+        assert pipeline.backend.notes[StepShape(2, width)].startswith("fixed profile")
         counts.append(loaded_engines())
     assert counts[2] - counts[0] <= 5
 
@@ -107,7 +108,7 @@ def test_new_sizes_get_fixed_profiles_and_old_ones_leave_the_gpu(engine_dir, cap
     with caplog.at_level("INFO", "hydit"):
         pipeline(PROMPT, steps=2, size=(256, 304))
     assert "runs on the slower, dynamic profile: --trt-profiles is dynamic" in caplog.text
-    assert pipeline.backend.notes[2, 304].startswith("dynamic profile")
+    assert pipeline.backend.notes[StepShape(2, 304)].startswith("dynamic profile")
 
 
 @both_modes

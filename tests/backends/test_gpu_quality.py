@@ -18,11 +18,12 @@ from hydit.backends.findings import stored_timings
 from hydit.backends.tensorrt.engine import EngineDecoder
 from hydit.components.graphs import side_stream
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.calibration import convert_meta_dit
+from hydit.families.hunyuandit.calibration import quantize_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.families.hunyuandit.stages import BLOCK
 from hydit.pictures.metrics import psnr
-from hydit.stages.eight_bit import BY_NAME
+from hydit.stages.quantization import BY_NAME
+from hydit.stages.stage import StepShape
 
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])
@@ -101,15 +102,15 @@ def test_eight_bit_kernels_really_run(mode, precision, engine_dir):
 
     def products(dit):
         with side_stream():
-            runner = backend.runner(dit, 2, 4096)
-            weights, inputs = random_arguments(BLOCK, dit.sizes, dit.blocks[0], 2, 4096, gpu)
+            runner = backend.runner(dit, StepShape(2, 4096))
+            weights, inputs = random_arguments(BLOCK, dit.sizes, dit.blocks[0], StepShape(2, 4096), gpu)
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 runner(BLOCK, weights, *inputs)
                 torch.cuda.synchronize()
         return [event.name for event in profiler.events() if re.search("matmul|nvjet|gemm(?!_mha)", event.name, re.I)]
 
     wide = products(plain)
-    narrow = products(convert_meta_dit(plain, [], BY_NAME[precision]))
+    narrow = products(quantize_meta_dit(plain, [], BY_NAME[precision]))
     print(mode, precision, sorted(set(narrow) - set(wide)))
     assert sum(name not in wide for name in narrow) == 6
 
@@ -131,7 +132,7 @@ def test_auto_measures_once_and_every_choice_follows_a_stored_timing(tmp_path, c
     assert chosen == {winner(lambda _, times: "fa" in times)}
     engine_won = winner(lambda name, _: name.startswith("decode-")) == "engine"
     assert isinstance(pipeline.backend.decoder(pipeline.model.vae, (256, 256)), EngineDecoder) == engine_won
-    assert winner(lambda name, _: name.startswith("block-")) in pipeline.backend.notes[2, 256].split(";")[0]
+    assert winner(lambda name, _: name.startswith("block-")) in pipeline.backend.notes[StepShape(2, 256)].split(";")[0]
     assert json.loads((engine_dir / "usage.json").read_text())["2x256x256"] >= 1
 
 

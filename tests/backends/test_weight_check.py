@@ -15,10 +15,10 @@ from hydit.backends.findings import PASSED
 from hydit.errors import EngineError
 from hydit.families.hunyuandit import stages
 from hydit.families.hunyuandit.stages import BLOCK
-from hydit.host.private_torch import attend_with_log_totals
+from hydit.host.private_torch import attend_with_logsumexp
 from hydit.stages.stage import run_eagerly
 
-ARCH = replace(TINY.arch, width=96)
+ARCH = replace(TINY.arch, dim=96)
 SHAPE = (2, 4, 16, 16)
 
 
@@ -143,9 +143,9 @@ def test_an_entrant_that_fails_once_is_named_and_gets_another_chance(caplog):
 @pytest.mark.gpu
 def test_no_kernel_is_called_past_pytorchs_guard():
     heads = torch.randn(1, 64, 2, 128, device="cuda", dtype=torch.bfloat16)
-    assert attend_with_log_totals("flash", heads, heads, heads)[1].shape == (1, 2, 64)
+    assert attend_with_logsumexp("flash", heads, heads, heads)[1].shape == (1, 2, 64)
     with pytest.raises(RuntimeError, match="does not allow cuDNN"):
-        attend_with_log_totals("cuDNN", *[heads.float()] * 3)
+        attend_with_logsumexp("cuDNN", *[heads.float()] * 3)
 
 
 def test_any_failure_of_triton_names_the_packages_that_it_lacks(monkeypatch):

@@ -41,7 +41,7 @@ def test_tiles_change_a_large_picture_little(demo):
 def test_loading_holds_one_copy_of_the_weights(tmp_path, monkeypatch):
     """Files are mapped, which the system can drop at will. What counts is the process's own memory."""
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)  # The Makefile has glibc keep what is freed.
-    arch = replace(TINY.arch, depth=12, width=768, head_size=64, mlp_width=3072, t5_width=1024)
+    arch = replace(TINY.arch, depth=12, dim=768, head_dim=64, mlp_dim=3072, t5_dim=1024)
     save_random_model(tmp_path / "model", replace(TINY, arch=arch, encoder_layers=8, t5_vocabulary=50_000), CPU)
     weights = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
     script = """import hydit.pipeline

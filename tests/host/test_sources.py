@@ -23,7 +23,7 @@ def test_an_engines_name_follows_the_code_that_makes_its_graph_and_no_wording():
         assert reply.returncode == 0, reply.stderr
         return reply.stdout
 
-    deciding = ("stages/layers.py", "families/hunyuandit/stages.py", "backends/tensorrt/translations.py")
+    deciding = ("stages/layers.py", "families/hunyuandit/stages/layers.py", "backends/tensorrt/translations.py")
     original = digest_after("")
     assert digest_after("EDITED = 1\n", "errors.py", "web/page.py", "sampling/loop.py") == original
     assert digest_after('# A comment.\n"""A docstring."""\n', *deciding) == original

@@ -15,7 +15,7 @@ from hydit.backends.loaded_dit import LoadedDiT
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import from_state
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
-from hydit.families.hunyuandit.dit import rotary_tables
+from hydit.families.hunyuandit.dit import rope_tables
 from hydit.request.settings import Schedule
 from hydit.sampling.loop import GuidedDenoiser, denoise
 from hydit.sampling.schedule import Sampler
@@ -56,7 +56,7 @@ def test_rotary_tables_of_the_standard_sizes():
     assert len(sizes) == 10
     for size in sizes:
         height, width = map(int, size.split("x"))
-        for name, table in zip(("cos", "sin"), rotary_tables(height // 16, width // 16, 88), strict=True):
+        for name, table in zip(("cos", "sin"), rope_tables(height // 16, width // 16, 88), strict=True):
             rows = table[golden[f"{size}.rows"]].repeat_interleave(2, dim=1)
             assert relative_error(rows, golden[f"{size}.{name}"]) < 1e-5
 

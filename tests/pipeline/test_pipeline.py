@@ -103,7 +103,7 @@ def test_encoders_of_another_model_are_refused(tiny_root):
         from hydit.families.hunyuandit.text_encoders import TextEncoders
         from hydit.models.locate import locate
 
-        TextEncoders(locate(tiny_root), replace(TINY.arch, t5_width=64), torch.device("cpu"), torch.float32)
+        TextEncoders(locate(tiny_root), replace(TINY.arch, t5_dim=64), torch.device("cpu"), torch.float32)
 
 
 def dot(seed):

@@ -12,12 +12,12 @@ from hydit import InputError, Pipeline, Request
 from hydit.backends.checks import relative_error
 from hydit.components.precision import require_precision
 from hydit.families.hunyuandit import FEATURES
+from hydit.families.hunyuandit.scales import Scales
 from hydit.models.locate import DEMO_ROOT, locate_dit
 from hydit.pipeline.generation import guided_denoiser
 from hydit.sampling.step_kinds import StepKind
-from hydit.stages.eight_bit import BY_NAME
+from hydit.stages.quantization import BY_NAME
 from hydit.weights.checkpoint import dit_digest, read_checkpoint
-from hydit.weights.scales import Scales
 
 PROMPTS = "a red circle on a blue background\n黑色背景上的黄色星形\n"
 DEMO = ("--demo", "--device", "cpu")
@@ -57,8 +57,8 @@ def test_outlier_channels_cost_little(precision):
 
 
 def test_scales_are_made_once_and_sensitive_parts_are_left(tiny_copy, caplog):
+    from hydit.catalog.configs import Card
     from hydit.weights.checkpoint import read_checkpoint
-    from hydit.weights.configs import Card
 
     Card(defaults={"sizes": [[256, 256]], "prompts": ["a cat"]}).write(tiny_copy)
     weights = dict(read_checkpoint(locate_dit(tiny_copy)).weights)
@@ -86,7 +86,7 @@ def test_scales_of_other_weights_precision_or_format_are_refused(tiny_root):
     for weights, precision, message in ((other, "fp8", "other weights"), (own, "int8", "made for fp8")):
         with pytest.raises(InputError, match=message):
             Scales.read(path, weights, precision)
-    save_file(scales.peaks, path, {"hydit": json.dumps({"format": 3})})
+    save_file(scales.amax, path, {"hydit": json.dumps({"format": 3})})
     with pytest.raises(InputError, match="has format 3"):
         Scales.read(path, own, "fp8")
 

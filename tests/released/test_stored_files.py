@@ -16,9 +16,9 @@ from hydit import Pipeline, Request
 from hydit.backends.contest import contest
 from hydit.backends.tensorrt.profiles import Profiles, Use, use_counts
 from hydit.backends.tensorrt.store import Store
+from hydit.catalog.configs import Card
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
-from hydit.weights.configs import Card
 
 (PICTURE,) = FILES.glob("batch/*.png")
 

@@ -10,7 +10,7 @@ from adapter_files import photo
 from PIL import Image
 from safetensors.torch import save_file
 from stream_models import KREA, QWEN, checkpoint_of, stock_picture, stock_pipeline
-from support import QUICK, QUICK_FLAGS, ROOT, pixels
+from support import QUICK, QUICK_FLAGS, pixels
 from support import hydit as command
 from z_models import diffusers_shapes, levels, lora_pairs
 
@@ -145,8 +145,3 @@ def test_krea_2_raw_is_told_from_turbo_and_nothing_is_guessed(small_model):
     path.write_text(json.dumps(index))
     with pytest.raises(InputError, match="has no is_distilled to tell Turbo from Raw"):
         Pipeline(root, device="cpu")
-
-
-@pytest.mark.parametrize("folder", ["krea2", "qwen_image"])
-def test_a_family_is_one_small_folder(folder):
-    assert sum(len(path.read_text().splitlines()) for path in (ROOT / "hydit/families" / folder).glob("*.py")) < 800

@@ -11,10 +11,9 @@ from hydit.backends.checks import relative_error
 from hydit.backends.choose import choose_backend
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.tensorrt.pool import WorkerPool
-from hydit.families import family_named
+from hydit.catalog import family_named
 from hydit.request.settings import Settings
 from hydit.stages.stage import run_eagerly
-from hydit.weights.scales import stored_scales
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("mode", [pytest.param("trt", marks=pytest.mark.tensorrt), "fa"])]
 GPU = torch.device("cuda", 0)
@@ -42,8 +41,7 @@ def test_the_hard_model_stays_within_three_times_eager_bf16s_error(name, mode, p
     exact = eager(torch.float32)
     limit = 3 * relative_error(eager(torch.bfloat16), exact)
     settings = Settings(mode=mode, engine_dir=engine_dir)
-    scales = stored_scales(settings, checkpoint, precision) if precision == "int8" else None
-    loaded = LoadedDiT(checkpoint, GPU, torch.bfloat16, scales)
+    loaded = LoadedDiT(checkpoint.quantized(precision), GPU, torch.bfloat16)
     denoiser = loaded.denoiser(loaded.dit, choose_backend(settings, loaded.dit, (1024, 1024)), engine_dir)
     assert relative_error(denoiser(*step_arguments(name, loaded.dit, 1024, [40, 9])).output, exact) < limit
 

@@ -12,9 +12,9 @@ from support import QUICK, QUICK_FLAGS, hydit, post
 
 from hydit import InputError
 from hydit.components.chat import PLACEHOLDER, tokenize_in_template
+from hydit.families.common.encoder import QwenConditioner
+from hydit.families.common.random_parts import byte_tokenizer
 from hydit.families.qwen_image.conditioner import Conditioner
-from hydit.families.single_stream.encoder import QwenConditioner
-from hydit.families.single_stream.random_parts import byte_tokenizer
 from hydit.pipeline.image_input import settled_alpha
 
 

@@ -10,12 +10,12 @@ import polib
 from support import ROOT
 
 from hydit import InputError
+from hydit.catalog.configs import Card
 from hydit.messages import Message
 from hydit.models.locate import DEMO_ROOT
 from hydit.request.fields import FIELDS
 from hydit.request.recipe import WORDS
 from hydit.web.translator import Translator
-from hydit.weights.configs import Card
 
 CATALOGUE = {entry.msgid: entry.msgstr for entry in polib.pofile(ROOT / "hydit/web/zh.po")}
 OUT_OF_REACH = re.compile(

@@ -16,7 +16,7 @@ from stream_models import KREA, QWEN
 from support import QUICK_FLAGS, ROOT, hydit, packed_file, run, serving
 
 from hydit import Control, InputError, Reference, Request
-from hydit.families import family_named
+from hydit.catalog import family_named
 from hydit.families.hunyuandit import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, MODELS
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint

@@ -138,7 +138,7 @@ def test_swapping_leaves_no_trace_and_moves_no_tensor(precision, tiny_root, with
 
 
 def calibrated(root, precision):
-    from hydit.stages.eight_bit import BY_NAME
+    from hydit.stages.quantization import BY_NAME
 
     if precision not in BY_NAME:
         return None
@@ -214,5 +214,5 @@ def test_checkpoints_change_in_a_running_pipeline(tiny_root):
 def wider_dit():
     from dataclasses import replace
 
-    save_file(dict(random_dit(replace(TINY.arch, t5_width=64), CPU, torch.float32).weights), "wider.safetensors")
+    save_file(dict(random_dit(replace(TINY.arch, t5_dim=64), CPU, torch.float32).weights), "wider.safetensors")
     return "wider.safetensors"

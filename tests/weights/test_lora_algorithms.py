@@ -166,7 +166,7 @@ def test_dylora_and_the_older_glora(pipeline):
     from lycoris.modules.dylora import DyLoraModule
 
     torch.manual_seed(0)
-    weight = torch.randn(TINY.arch.mlp_width, TINY.arch.width)
+    weight = torch.randn(TINY.arch.mlp_dim, TINY.arch.dim)
     layer = "lora_unet_blocks_0_mlp_fc1"
 
     def change(tensors):

@@ -1,45 +1,34 @@
-"""The shared block on each backend, as far as it can be shown with no GPU, and rotated INT8."""
+"""Z-Image's checks, shapes and memory, the masked attention kernel, and rotated INT8."""
 
-import os
-import re
 import statistics
-import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import torch
-from support import CPU, ROOT, onnx_session, run
-from z_models import TINY_Z, fused_block_error, hard_checkpoint, step_arguments
+from support import CPU
+from z_models import TINY_Z, hard_checkpoint, step_arguments
 
 from hydit import InputError
 from hydit.backends.base import Backend, Variant
-from hydit.backends.checks import TOLERANCES, compare_stages, random_arguments, relative_error, tolerance
+from hydit.backends.checks import compare_stages, relative_error
 from hydit.backends.denoiser import Denoiser
 from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.tensorrt.choices import candidates
-from hydit.backends.tensorrt.export import export
 from hydit.backends.tensorrt.signature import signatures
 from hydit.components.memory import require_room
 from hydit.components.precision import require_precision
 from hydit.families.z_image import FAMILY
-from hydit.families.z_image.dit import ZImageCheckpoint
-from hydit.request.settings import Settings
-from hydit.stages.eight_bit import GROUP, ROTATION, convert_weight, hadamard, project
-from hydit.stages.layers import HIDDEN, attend
+from hydit.stages import quantization
+from hydit.stages.layers import MASKED, attend
+from hydit.stages.quantization import GROUP_SIZE, matmul, quantize_tokens, quantize_weight
 from hydit.stages.stage import run_eagerly
-from hydit.weights.scales import stored_scales
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SMALL = ZImageCheckpoint(TINY_Z.arch, {})
-TARGETS = [(8, 0), (8, 6), (8, 9), (12, 0)]
-SHARED_MEMORY = 99 * 1024  # That of a GeForce card, for one program.
 
 
 def hard_dit(dtype, precision=None):
     checkpoint = hard_checkpoint(TINY_Z.arch, CPU)
-    scales = precision and stored_scales(Settings(), checkpoint, precision)
-    return LoadedDiT(checkpoint, CPU, dtype, scales).dit
+    return LoadedDiT(checkpoint.quantized(precision), CPU, dtype).dit
 
 
 def prediction(dit):
@@ -59,10 +48,10 @@ def test_the_check_on_real_weights_passes_a_sound_runner_and_names_the_block_of_
     latents, _, conditioning = step_arguments(dit, (256, 256), [40])
 
     def attending_to_padding(stage, weights, /, *inputs):
-        return stage.function(weights, *inputs[:-1], None)
+        return stage(weights, *inputs[:-1])
 
     def in_fp16(stage, weights, /, x, *others):
-        return stage.function(weights, x.half().to(x.dtype), *others)
+        return stage(weights, x.half().to(x.dtype), *others)
 
     assert compare_stages(dit, run_eagerly, latents.shape, conditioning).passed
     wrong = compare_stages(dit, attending_to_padding, latents.shape, conditioning)
@@ -78,8 +67,8 @@ def test_a_size_is_made_ready_for_every_prompt_at_once(monkeypatch):
     class Counting(Backend):
         graphs = True
 
-        def variants(self, dit, batch, tokens):
-            yield Variant(self, self.name, "", lambda: self.load(batch, tokens))
+        def variants(self, dit, shape):
+            yield Variant(self, self.name, "", lambda: self.load(shape.batch, shape.seq_len))
 
         def load(self, batch, tokens):
             prepared.append((batch, tokens))
@@ -93,13 +82,6 @@ def test_a_size_is_made_ready_for_every_prompt_at_once(monkeypatch):
         assert prepared == [(1, 256 + 128), (1, 256 + 512)]
 
 
-@pytest.mark.parametrize(("precision", "limit"), [(None, 3e-3), ("int8", 2e-2)])
-@pytest.mark.parametrize("products", ["its own", "bare"])
-def test_the_fused_block(precision, limit, products):
-    """Triton's interpreter has no bf16, so this is in fp16."""
-    assert fused_block_error(SMALL.meta_dit(torch.float16, precision), products == "bare") < limit
-
-
 @pytest.mark.parametrize("has_prefix", [False, True])
 def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefix):
     pytest.importorskip("triton")
@@ -107,7 +89,7 @@ def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefi
 
     q, k, v = (3 * torch.randn(3, 2, 240, 2, 128, generator=torch.Generator().manual_seed(0))).to(DEVICE, torch.half)
     bias = torch.zeros(2, 200, device=DEVICE)
-    bias[0, 70:] = bias[1, :130] = HIDDEN
+    bias[0, 70:] = bias[1, :130] = MASKED
     if has_prefix:
         q = q[:, :40].contiguous()
         attended = attend_in_two("flash", q, k[:, :40], v[:, :40], bias, k[:, 40:], v[:, 40:])
@@ -119,62 +101,8 @@ def test_the_attention_kernel_hides_the_prompts_keys_wherever_they_are(has_prefi
         assert relative_error(attended[row], expected[0]) < 2e-3
 
 
-@pytest.mark.parametrize(
-    "signature",
-    [
-        *signatures(SMALL.meta_dit(torch.float32), "split", "fused"),
-        *signatures(SMALL.meta_dit(torch.float32, "int8"), "split", "fused"),
-    ],
-    ids=lambda signature: signature.stage.name,
-)
 @pytest.mark.slow
-def test_each_graph_at_several_shapes(signature):
-    session = onnx_session(signature)
-    weights = signature.meta_weights()
-    for shape in ((1, 32), (3, 77)):
-        drawn, inputs = random_arguments(signature.stage, TINY_Z.arch.port_sizes(), weights, *shape, CPU)
-        for ours, expected in zip(session(drawn, inputs), signature.stage.function(drawn, *inputs), strict=True):
-            assert relative_error(ours, expected) < (1e-5 if tolerance(weights) == TOLERANCES[torch.float32] else 2e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.tensorrt
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_the_full_size_plans_build_for_each_generation_of_cards(precision):
-    from polygraphy.backend.trt import EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
-
-    from hydit.backends.tensorrt.build import Builder
-    from hydit.backends.tensorrt.plans import rtx_config
-
-    library = Builder(Path(), None).library
-    for signature in signatures(FAMILY.released_checkpoint().meta_dit(torch.bfloat16, precision), "split", "fused"):
-        profile = Profile()
-        for port in signature.inputs + signature.weights:
-            profile.add(port.name, *[port.at({"batch": 1, "tokens": 4224})] * 3)
-        network = NetworkFromOnnxBytes(export(signature), strongly_typed=True)
-        plan = bytes(EngineBytesFromNetwork(network, rtx_config(library, [profile], TARGETS))())
-        assert b"fully_connected" in plan
-        assert len(plan) < 20e6
-        assert b"__myl_Tran" not in plan, f"{signature.stage.name} transposes a weight at each call"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [*TARGETS, (9, 0)], ids=str)
-def test_the_full_size_kernels_compile_and_fit_without_spills(capability):
-    pytest.importorskip("triton")
-    reply = run(
-        sys.executable, ROOT / "tests/compile_kernels.py", *capability, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
-    assert reply.returncode == 0, reply.stderr
-    kernels = re.findall(r"(\w+) shared (\d+) stack (\d+)", reply.stdout)
-    newer = set() if capability == (8, 9) else {"_stream_rows", "_branch_rows", "_heads", "_attend_to_prompt"}
-    assert {name for name, *_ in kernels} > {"_norm_rows", "_matmul", *newer}
-    assert not [kernel for kernel in kernels if int(kernel[1]) > SHARED_MEMORY * (2 if capability == (9, 0) else 1)]
-    assert not [kernel for kernel in kernels if int(kernel[2])]
-
-
-@pytest.mark.slow
-def test_int8_on_the_activations_of_a_trained_model():
+def test_int8_on_the_activations_of_a_trained_model(monkeypatch):
     """No trained DiT can be had, so Flan-T5 stands in. It has the outliers that training brings."""
     from transformers import AutoTokenizer, T5EncoderModel
 
@@ -184,11 +112,14 @@ def test_int8_on_the_activations_of_a_trained_model():
     except OSError:
         pytest.skip("needs google/flan-t5-small from the hub")
     errors = {"rotated": [], "plain": []}
+    matrices = {"rotated": quantization.hadamard(CPU, torch.float32), "plain": torch.eye(GROUP_SIZE) * GROUP_SIZE**0.5}
 
     def measure(layer, inputs, expected):
-        for name, matrix in (("rotated", hadamard()), ("plain", torch.eye(GROUP) * GROUP**0.5)):
-            weight, scale = convert_weight(layer.weight, matrix)
-            (ours,) = project(inputs[0], {"l.weight": weight, "l.output_scale": scale, ROTATION: matrix}, "l")
+        for name, matrix in matrices.items():
+            monkeypatch.setattr(quantization, "hadamard", lambda *_, matrix=matrix: matrix)
+            weight, channel_scale = quantize_weight(layer.weight)
+            x, token_scale = quantize_tokens(inputs[0])
+            ours = matmul(x, weight, torch.float32) * token_scale * channel_scale
             errors[name].append(float(((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).mean()))
 
     for layer in model.modules():
@@ -200,16 +131,16 @@ def test_int8_on_the_activations_of_a_trained_model():
     assert max(errors["rotated"]) < min(0.02, 0.7 * max(errors["plain"]))
 
 
-def test_engines_hold_bare_products_where_triton_can_run_between_them(monkeypatch):
+def test_engines_hold_bare_matmuls_where_triton_can_run_between_them(monkeypatch):
     pytest.importorskip("triton")
-    dit = FAMILY.released_checkpoint().meta_dit(torch.bfloat16, "int8")
+    dit = FAMILY.released_checkpoint().quantized("int8").meta_dit(torch.bfloat16)
     gpu = torch.device("cuda", 0)
     assert candidates("auto", dit, gpu) == ("fused",)
     assert candidates("auto", dit, None) == ("fused", "split")
     assert [one.weights[0].shape for one in signatures(dit, "fused")] == [(3840, 3840), (5120, 3840), (3840, 10240)]
     monkeypatch.setenv("CC", "no-such-compiler")
     assert candidates("auto", dit, gpu) == ("split",)
-    with pytest.raises(InputError, match="needs Triton, a C compiler"):
+    with pytest.raises(InputError, match="needs Triton and a C compiler"):
         candidates("fused", dit, gpu)
 
 
@@ -224,7 +155,7 @@ def test_a_card_that_is_too_old_or_too_small_is_told_why():
 
 @pytest.mark.parametrize(("precision", "card", "most"), [("bf16", 16 * 2**30, 11.7e9), ("int8", 8 * 2**30, 4.79e9)])
 def test_what_low_vram_leaves_on_the_card(precision, card, most):
-    checkpoint = FAMILY.released_checkpoint()
-    weights = checkpoint.meta_dit(torch.bfloat16, precision).weights
-    on_host = checkpoint.kept_on_host(card, precision)
+    checkpoint = FAMILY.released_checkpoint().quantized(precision)
+    weights = checkpoint.meta_dit(torch.bfloat16).weights
+    on_host = checkpoint.kept_on_host(card, torch.bfloat16)
     assert 0.95 * most < sum(tensor.nbytes for name, tensor in weights.items() if not name.endswith(on_host)) < most

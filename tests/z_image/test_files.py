@@ -15,9 +15,9 @@ from z_models import comfyui_dit, stock_pipeline
 
 from hydit import InputError, Pipeline
 from hydit.backends.checks import relative_error
+from hydit.catalog.configs import Card
 from hydit.models.locate import locate
 from hydit.weights.checkpoint import dit_digest, read_checkpoint
-from hydit.weights.configs import Card
 
 
 @pytest.fixture(scope="module")

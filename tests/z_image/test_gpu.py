@@ -21,8 +21,7 @@ from hydit.families.z_image import FAMILY
 from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 from hydit.pictures import read_settings
 from hydit.request.settings import Settings
-from hydit.stages.stage import run_eagerly
-from hydit.weights.scales import stored_scales
+from hydit.stages.stage import StepShape, run_eagerly
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -49,8 +48,7 @@ def test_the_hard_model_stays_within_three_times_eager_bf16s_error(mode, precisi
     exact = eager(torch.float32)
     limit = 3 * relative_error(eager(torch.bfloat16), exact)
     settings = Settings(mode=mode, engine_dir=engine_dir)
-    scales = stored_scales(settings, checkpoint, precision) if precision == "int8" else None
-    loaded = LoadedDiT(checkpoint, GPU, torch.bfloat16, scales)
+    loaded = LoadedDiT(checkpoint.quantized(precision), GPU, torch.bfloat16)
     denoiser = loaded.denoiser(loaded.dit, choose_backend(settings, loaded.dit, (1024, 1024)), engine_dir)
     assert relative_error(denoiser(*step_arguments(loaded.dit, **arguments)).output, exact) < limit
 
@@ -103,7 +101,7 @@ def test_streamed_blocks_change_no_latents(root, engine_dir, monkeypatch):
         return pipeline("a fox", steps=2).latents
 
     kept_on_host = ZImageCheckpoint.kept_on_host
-    monkeypatch.setattr(ZImageCheckpoint, "kept_on_host", lambda self, _, precision: kept_on_host(self, 8e9, precision))
+    monkeypatch.setattr(ZImageCheckpoint, "kept_on_host", lambda self, _, dtype: kept_on_host(self, 8e9, dtype))
     assert torch.equal(latents(low_vram=True), latents(low_vram=False))
 
 
@@ -123,11 +121,12 @@ def test_the_kernels_of_other_gpus_give_the_same_block(precision, engine_dir, mo
     from hydit.backends.fused import matmul
     from hydit.backends.fused.backend import run_fused
 
-    dit = FAMILY.released_checkpoint().meta_dit(torch.bfloat16, precision)
+    dit = FAMILY.released_checkpoint().quantized(precision).meta_dit(torch.bfloat16)
     dit.device = GPU
-    stage, like = dit.typical_call()
-    weights, inputs = random_arguments(stage, dit.sizes, like, 1, 4224, GPU)
-    attentions = ranked_attentions(engine_dir, dit, 4224)
+    ((stage, like),) = dit.block_calls()
+    shape = StepShape(1, 4096, 128)
+    weights, inputs = random_arguments(stage, dit.sizes, like, shape, GPU)
+    attentions = ranked_attentions(engine_dir, dit, shape)
     assert "flash and Triton" in attentions
     for is_hopper in dict.fromkeys([IS_HOPPER and bool(precision), False]):
         monkeypatch.setattr(matmul, "is_hopper", lambda device, is_hopper=is_hopper: is_hopper)

@@ -11,11 +11,11 @@ from support import QUICK, QUICK_FLAGS, hydit, packed_file
 from z_models import TINY_Z, diffusers_shapes, lora_pairs
 
 from hydit import InputError, Pipeline
+from hydit.catalog.layout import shards
 from hydit.families.z_image.dit import ZImageCheckpoint
 from hydit.models.locate import locate, locate_dit
 from hydit.pictures import read_settings
 from hydit.weights.checkpoint import read_checkpoint, read_state
-from hydit.weights.layout import shards
 from hydit.weights.lora import read_lora
 
 MATRIX = "layers.0.feed_forward.w2"

@@ -11,7 +11,7 @@ from z_models import levels, prompt_of, stock_picture, stock_pipeline
 
 from hydit import InputError, Pipeline, Request, read_recipe
 from hydit.backends.checks import relative_error
-from hydit.families.single_stream import dit
+from hydit.families.common import dit
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_the_comparison_sees_a_wrong_prompt_no_rotation_and_padding_that_is_atte
     expected = stock_picture(stock, "a red fox")
     assert levels(picture(z_pipeline, "a red box"), expected) > 4
     tables = dit.Rotary.tables
-    for fault in ((dit.Rotary, "tables", lambda self, positions: tables(self, 0 * positions)), (dit, "HIDDEN", 0.0)):
+    for fault in ((dit.Rotary, "tables", lambda self, positions: tables(self, 0 * positions)), (dit, "MASKED", 0.0)):
         with monkeypatch.context() as patch:
             patch.setattr(*fault)
             assert levels(picture(z_pipeline, "a red fox"), expected) > 4

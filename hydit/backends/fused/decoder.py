@@ -18,17 +18,22 @@ TILES_PER_SUM = tl.constexpr(16)
 
 @triton.jit(do_not_specialize=["pixels"])
 def _moments(
-    x: tl.tensor, out: tl.tensor, pixels: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE_PIXELS: tl.constexpr,
 ) -> None:
     """Store each channel's sum and sum of squares, over this program's pixels."""
     part = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, BLOCK)
-    sums = tl.zeros([ROWS, BLOCK], tl.float32)
-    squares = tl.zeros([ROWS, BLOCK], tl.float32)
+    sums = tl.zeros([TILE_PIXELS, BLOCK], tl.float32)
+    squares = tl.zeros([TILE_PIXELS, BLOCK], tl.float32)
     for tile in range(TILES_PER_SUM):
-        rows = (part * TILES_PER_SUM + tile) * ROWS + tl.arange(0, ROWS)[:, None]
-        valid = (rows < pixels) & (channels[None, :] < CHANNELS)
-        values = tl.load(x + rows * CHANNELS + channels[None, :], valid, 0.0).to(tl.float32)
+        pixel = (part * TILES_PER_SUM + tile) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
+        valid = (pixel < pixels) & (channels[None, :] < CHANNELS)
+        values = tl.load(x + pixel * CHANNELS + channels[None, :], valid, 0.0).to(tl.float32)
         sums = sums + values
         squares = squares + values * values
     tl.store(out + 2 * part * CHANNELS + channels, tl.sum(sums, 0), channels < CHANNELS)
@@ -44,14 +49,14 @@ def _affine(
     pixels: tl.tensor,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE_PIXELS: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    pixel = tl.program_id(0).to(tl.int64) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
-    at = rows * CHANNELS + channels
+    at = pixel * CHANNELS + channels
     inside = channels < CHANNELS
-    values = tl.load(x + at, (rows < pixels) & inside) * tl.load(scale + channels, inside)
-    tl.store(out + at, values + tl.load(shift + channels, inside), (rows < pixels) & inside)
+    values = tl.load(x + at, (pixel < pixels) & inside) * tl.load(scale + channels, inside)
+    tl.store(out + at, values + tl.load(shift + channels, inside), (pixel < pixels) & inside)
 
 
 class GroupNorm(torch.nn.Module):
@@ -69,17 +74,18 @@ class GroupNorm(torch.nn.Module):
         pixels = x[..., 0].numel()
         channels = x.shape[-1]
         block = triton.next_power_of_2(x.shape[-1])
-        rows = TILE // block
+        tile_pixels = TILE // block
+        sizes = {"CHANNELS": channels, "BLOCK": block, "TILE_PIXELS": tile_pixels, "num_warps": 8}
         out = torch.empty_like(x)
-        parts = torch.empty(triton.cdiv(pixels, rows * TILES_PER_SUM.value), 2, channels, device=x.device)
-        _moments[len(parts),](x, parts, pixels, channels, block, rows, num_warps=8)
+        parts = torch.empty(triton.cdiv(pixels, tile_pixels * TILES_PER_SUM.value), 2, channels, device=x.device)
+        _moments[len(parts),](x=x, out=parts, pixels=pixels, **sizes)
         totals = parts.sum(0, dtype=torch.float64).view(2, self.groups, -1)
         mean, square = totals.mean(2, keepdim=True) / pixels
         variance = (square - mean * mean).clamp(min=0)
         scale = self.weight * (variance + self.epsilon).rsqrt()
         shift = self.bias - mean * scale
-        _affine[triton.cdiv(pixels, rows),](
-            x, scale.float(), shift.float(), out, pixels, channels, block, rows, num_warps=8
+        _affine[triton.cdiv(pixels, tile_pixels),](
+            x=x, scale=scale.float(), shift=shift.float(), out=out, pixels=pixels, **sizes
         )
         return out.movedim(-1, 1)
 

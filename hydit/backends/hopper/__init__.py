@@ -1,12 +1,5 @@
-"""hydit's own attention kernels for Hopper GPUs, which `fa` and `trt` share."""
+"""hydit's own attention kernel for Hopper GPUs, and the headers and loader that a family's own kernel may use too."""
 
-from hydit.host.installation import source_digest
-
-HEAD_SIZE = 88
-MASKED_HEAD_SIZE = 128
+HEAD_DIM = 128
 CUBINS = "cubins"
-"""Their folder within the engine folder."""
-
-
-def kernel_digest() -> str:
-    return source_digest(__package__)
+"""The folder of compiled kernels within the engine folder."""

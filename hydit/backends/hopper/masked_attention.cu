@@ -16,10 +16,10 @@ struct Problem {
   float bias_factor;  // From a bias to a product.
   int query_stride;
   int batch;
-  int key_heads;
-  int sharers;  // Heads of queries for each of keys.
+  int kv_heads;
+  int group_size;  // Heads of queries for each of keys.
   int tokens;
-  int picture_tiles;
+  int image_tiles;
   int tiles;
   int biased_tiles;
 };
@@ -32,7 +32,7 @@ struct Maps {
 // One strip of one head's queries. One that only fills up a cluster begins past the last token.
 struct Job {
   int sample;
-  int key_head;
+  int kv_head;
   int head;
   int first_token;
 
@@ -40,20 +40,20 @@ struct Job {
     return (problem.tokens + STRIP_QUERIES - 1) / STRIP_QUERIES;
   }
 
-  static INLINE int for_key_head(const Problem& problem) {
-    return (strips(problem) * problem.sharers + CLUSTER_BLOCKS - 1) / CLUSTER_BLOCKS * CLUSTER_BLOCKS;
+  static INLINE int for_kv_head(const Problem& problem) {
+    return (strips(problem) * problem.group_size + CLUSTER_BLOCKS - 1) / CLUSTER_BLOCKS * CLUSTER_BLOCKS;
   }
 
   static INLINE int count(const Problem& problem) {
-    return for_key_head(problem) * problem.key_heads * problem.batch;
+    return for_kv_head(problem) * problem.kv_heads * problem.batch;
   }
 
   INLINE Job(const Problem& problem, int index) {
-    const int within = index % for_key_head(problem);
-    sample = index / for_key_head(problem) / problem.key_heads;
-    key_head = index / for_key_head(problem) % problem.key_heads;
-    head = key_head * problem.sharers + within % problem.sharers;
-    first_token = within / problem.sharers * STRIP_QUERIES;
+    const int within = index % for_kv_head(problem);
+    sample = index / for_kv_head(problem) / problem.kv_heads;
+    kv_head = index / for_kv_head(problem) % problem.kv_heads;
+    head = kv_head * problem.group_size + within % problem.group_size;
+    first_token = within / problem.group_size * STRIP_QUERIES;
   }
 
   // That of a consumer lane's first or second row.
@@ -151,7 +151,7 @@ INLINE void store(const Problem& problem, const Job& job, const float (&output)[
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     const float factor = reciprocal_approximate(sum_over_lanes<4>(softmax.total[row]));
-    const uint64 head = (uint64)(job.sample * problem.tokens + job.token(row)) * problem.key_heads * problem.sharers;
+    const uint64 head = (uint64)(job.sample * problem.tokens + job.token(row)) * problem.kv_heads * problem.group_size;
     uint2* fours = (uint2*)(problem.out + (head + job.head) * HEAD) + 2 * is_odd + threadIdx.x % 4 / 2;
 #pragma unroll
     for (int i = 2 * row; i < HEAD / 2; i += 8) {
@@ -217,11 +217,11 @@ INLINE void load_tiles(const Problem& problem, const Maps& picture, const Maps& 
     const Job job(problem, index);
 #pragma unroll 1
     for (int tile = 0; tile < problem.tiles; tile++) {
-      const bool is_prompts = tile >= problem.picture_tiles;
+      const bool is_prompts = tile >= problem.image_tiles;
       const Maps& maps = is_prompts ? prompt : picture;
-      const int key = (is_prompts ? tile - problem.picture_tiles : tile) * TILE_KEYS;
-      keys.fill(n, &maps.keys, job.sample, job.key_head, key);
-      values.fill(n, &maps.values, job.sample, job.key_head, key);
+      const int key = (is_prompts ? tile - problem.image_tiles : tile) * TILE_KEYS;
+      keys.fill(n, &maps.keys, job.sample, job.kv_head, key);
+      values.fill(n, &maps.values, job.sample, job.kv_head, key);
       n++;
     }
   }

@@ -1,6 +1,6 @@
 """Compiling, loading and launching the kernels with the NVRTC and the bindings that PyTorch's wheels bring.
 
-Both kernels have the same tiles, which are described to the copy engine here.
+All kernels have the same tiles, which are described to the copy engine here.
 """
 
 import ctypes
@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,11 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-from hydit.backends.hopper import CUBINS, kernel_digest
+from hydit.backends.hopper import CUBINS
 from hydit.errors import EngineError
 from hydit.host.files import read_sealed, write_sealed
+from hydit.host.installation import source_digest
 from hydit.host.records import digest_of
-
-SOURCES = Path(__file__).parent
 
 Grid = tuple[int, int, int]
 
@@ -33,11 +33,13 @@ def checked(reply: Sequence[Any]) -> Any:
     return results[0] if results else None
 
 
-def compile_cubin(file_name: str, macros: Mapping[str, object]) -> tuple[bytes, str]:
-    """Machine code for Hopper, and the compiler's report. It needs no GPU."""
-    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"--include-path={SOURCES}"]
+def compile_cubin(package: str, file_name: str, macros: Mapping[str, object]) -> tuple[bytes, str]:
+    """Return machine code for Hopper from a file of this package, and the compiler's report. It needs no GPU."""
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v"]
+    options += [f"--include-path={files(folder)}" for folder in (package, __package__)]
     options += [f"-D{name}={value}" for name, value in macros.items()]
-    program = checked(nvrtc.nvrtcCreateProgram((SOURCES / file_name).read_bytes(), file_name.encode(), 0, [], []))
+    source = files(package).joinpath(file_name).read_bytes()
+    program = checked(nvrtc.nvrtcCreateProgram(source, file_name.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         report = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -52,19 +54,20 @@ def compile_cubin(file_name: str, macros: Mapping[str, object]) -> tuple[bytes, 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(path: Path, file_name: str, macros: Mapping[str, object]) -> bytes:
+def cached_cubin(engine_dir: Path, package: str, file_name: str, macros: Mapping[str, object]) -> bytes:
+    digest = digest_of(source_digest(package, __package__), torch.version.cuda, file_name, macros)
+    path = engine_dir / CUBINS / f"attention-{digest[:12]}"
     cubin = read_sealed(path)
     if cubin is None:
-        cubin, _ = compile_cubin(file_name, macros)
+        cubin, _ = compile_cubin(package, file_name, macros)
         with suppress(OSError):  # The folder may be read-only.
             write_sealed(path, cubin)
     return cubin
 
 
-def load_module(engine_dir: Path, file_name: str, macros: Mapping[str, object]) -> Any:
-    """Call this within `driver_context`. The engine folder keeps what it compiles."""
-    path = engine_dir / CUBINS / f"attention-{digest_of(kernel_digest(), torch.version.cuda, file_name, macros)[:12]}"
-    return checked(driver.cuModuleLoadData(cached_cubin(path, file_name, macros)))
+def load_module(cubin: bytes) -> Any:
+    """Call this within `driver_context`."""
+    return checked(driver.cuModuleLoadData(cubin))
 
 
 @cache

@@ -22,7 +22,7 @@ from hydit.host.activity import announce, report_progress
 from hydit.host.files import require_writable
 from hydit.host.installation import tensorrt_command
 from hydit.messages import warn
-from hydit.stages.eight_bit import FORMATS
+from hydit.stages.quantization import FORMATS
 
 log = logging.getLogger(__name__)
 

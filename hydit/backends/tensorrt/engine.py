@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from hydit.backends.attention import attend_with
 from hydit.backends.checks import random_latents, require_correct, require_decodes
 from hydit.backends.contest import Work, contest
 from hydit.backends.findings import Verdicts
@@ -20,8 +19,9 @@ from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import timing_key
 from hydit.backends.tensorrt.library import Library, Refused, checked, reporting
 from hydit.backends.tensorrt.plans import LoadedPlan
-from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, named_sizes
-from hydit.backends.tensorrt.signature import Signature, decoder_signature
+from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, named_sizes
+from hydit.backends.tensorrt.signature import EngineCall, Signature, decoder_signature
+from hydit.backends.tensorrt.step_profiles import StepProfile
 from hydit.backends.tensorrt.store import Store, mark_used
 from hydit.components.graphs import side_stream, time_once_ms
 from hydit.components.tiled_decoder import decode_leanly
@@ -29,8 +29,9 @@ from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError
 from hydit.messages import Message, warn
 from hydit.request.sizes import Size
-from hydit.stages.layers import NormedAttention, Weights
-from hydit.stages.stage import DiT, Outputs, Sizes, Stage
+from hydit.stages.block import Block
+from hydit.stages.layers import Weights
+from hydit.stages.stage import Attention, DiT, Outputs, Sizes, Stage, StepShape
 from hydit.weights.digests import tensor_digest
 
 ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
@@ -44,7 +45,7 @@ class Engine(LoadedPlan):
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """A view of some rows may begin at any address."""
+    """A view of some samples may begin at any address."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
@@ -85,15 +86,14 @@ IN_ENGINE = "engine"
 
 
 class EngineRunner:
-    def __init__(self, sizes: Sizes, contexts: Mapping[Signature, Context]) -> None:
+    def __init__(self, sizes: Sizes, contexts: Mapping[tuple[Signature, int], Context]) -> None:
+        """Each context is for a signature and a `seq_len`."""
         self.sizes = sizes
         self.contexts = contexts
-        self.attention = IN_ENGINE
-        """Or the name of the PyTorch kernel that runs between the block's two halves."""
-        self.normed_attention: NormedAttention | None = None
-        """If set, it does all of a block's attention, between three engines."""
-        self.fused_attention: Callable[..., Tensor] | None = None
-        """If set, engines do only the block's bare products, and its fused form does the rest with this attention."""
+        self.variant = IN_ENGINE
+        """A value of --trt-attention."""
+        self.attention: Attention | None = None
+        """It does the attention of every variant but IN_ENGINE."""
         size = max((context.scratch_size for context in contexts.values()), default=0)
         self.scratch = torch.empty(size + 1, dtype=torch.uint8, device="cuda")
 
@@ -102,15 +102,16 @@ class EngineRunner:
         return [context.engine for context in self.contexts.values()]
 
     def __call__(self, stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
-        if stage.projections and self.normed_attention:
-            return stage.projections.function(self, self.normed_attention, weights, *map(Tensor.contiguous, inputs))
-        if stage.products and self.fused_attention:
+        if isinstance(stage, Block) and self.variant == "fused":
             from hydit.backends.fused.backend import run_fused  # It needs Triton.
 
-            return run_fused(stage, weights, *inputs, attention=self.fused_attention, run_product=self)
-        if stage.split and self.attention != IN_ENGINE:
-            return stage.run_split(self, partial(attend_with, self.attention), weights, inputs)
-        context = self.contexts[Signature.of(stage, self.sizes, weights)]
+            return run_fused(stage, weights, *inputs, attention=self.attention, run=self)
+        if isinstance(stage, Block):
+            return stage(weights, *inputs, attention=self.attention, run=self)
+        if form := stage.forms.get(self.variant):
+            return form.function(self, self.attention, weights, *map(Tensor.contiguous, inputs))
+        seq_len = inputs[0].shape[stage.inputs[0].shape.index("seq_len")]
+        context = self.contexts[Signature.of(stage, self.sizes, weights), seq_len]
         return context(weights, inputs, self.scratch)
 
 
@@ -134,13 +135,13 @@ class EngineLoader:
             self._engines[name] = engine
         return engine
 
-    def bind(self, sizes: Sizes, wanted: Sequence[Signature], ranges: Ranges, shape: Shape) -> EngineRunner:
+    def bind(self, sizes: Sizes, calls: Sequence[EngineCall], profile: StepProfile) -> EngineRunner:
         contexts = {}
-        for signature in wanted:
-            contexts[signature] = Context(self.load(signature, ranges), named_sizes(shape))
+        for (signature, ranges), shape in profile.bindings(calls):
+            contexts[signature, shape[1]] = Context(self.load(signature, ranges), named_sizes(shape))
         runner = EngineRunner(sizes, contexts)
-        for context in contexts.values():
-            self._check_stage(runner, context.engine, shape)
+        for (_, seq_len), context in contexts.items():
+            self._check_stage(runner, context.engine, StepShape(profile.shape.batch, seq_len))
         return runner
 
     def check_once(self, engine: Engine, case: Sequence[object], check: Callable[[], None]) -> None:
@@ -149,15 +150,15 @@ class EngineLoader:
         self._verdicts.pass_once([engine.name, checksum, self._gpu, *case], check)
         engine.save_kernels()
 
-    def check_fused(self, runner: EngineRunner, dit: DiT, shape: Shape, code: str) -> None:
-        """Check the kernels between the engines, whose source has the digest `code`."""
-        stage, like = dit.typical_call()
+    def check_fused(self, runner: EngineRunner, dit: DiT, shape: StepShape, *kernels: str) -> None:
+        """Check the kernels between the engines. A pass stands for the names and digests in `kernels`."""
+        key = [*(engine.name for engine in runner.engines), *kernels, version("triton"), self._gpu, shape]
         remedy = "Use --trt-attention split"
-        check = partial(require_correct, runner, stage, dit.sizes, like, shape, f"the fused {stage.name}", remedy)
-        names = [engine.name for engine in runner.engines]
-        self._verdicts.pass_once([*names, code, runner.attention, version("triton"), self._gpu, shape], check)
+        for stage, like in dit.block_calls():
+            check = partial(require_correct, runner, stage, dit.sizes, like, shape, f"the fused {stage.name}", remedy)
+            self._verdicts.pass_once([*key, stage.name], check)
 
-    def _check_stage(self, runner: EngineRunner, engine: Engine, shape: Shape) -> None:
+    def _check_stage(self, runner: EngineRunner, engine: Engine, shape: StepShape) -> None:
         def check() -> None:
             remedy = (
                 f"Run `hydit engines remove {engine.name}` to have it rebuilt. If that does not help, use another "
@@ -222,7 +223,7 @@ def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Si
     decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}
 
     entrants = {name: partial(_on_random_latents, decoder, vae, size) for name, decoder in decoders.items()}
-    times = contest(loader.builder.store.folder, timing_key(loader.builder, signature, size), entrants, time_once_ms)
+    times = contest(loader.builder.store.folder, timing_key(loader.builder, [signature], size), entrants, time_once_ms)
     return decoders[next(iter(times), "torch")]
 
 

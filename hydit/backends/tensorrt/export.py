@@ -30,7 +30,7 @@ class _Module(torch.nn.Module):
     def forward(self, *tensors: Tensor) -> Outputs:
         count = len(self.signature.inputs)
         weights = {port.name: tensor for port, tensor in zip(self.signature.weights, tensors[count:], strict=True)}
-        return self.signature.stage.function(weights, *tensors[:count])
+        return self.signature.stage(weights, *tensors[:count])
 
 
 def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
@@ -129,7 +129,7 @@ class GraphSource:
     def signature(self) -> Signature:
         inputs = _ports(self.inputs)
         if self.stage != DECODE:
-            stage = Stage(self.stage, resolve_name(self.function), inputs, (), (), is_light=self.is_light)
+            stage = Stage(self.stage, resolve_name(self.function), inputs, (), is_light=self.is_light)
             return Signature(stage, inputs, _ports(self.weights), _ports(self.outputs))
         (latents,) = inputs
         assert latents.dtype

@@ -1,7 +1,6 @@
 """The shapes that engines are built for, and the shapes that have been asked for. Both are kept beside them."""
 
 import re
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -18,7 +17,7 @@ USAGE = "usage.json"
 MAX_TUNED = 8  # Each takes about 10 MB of plans.
 
 Shape = tuple[int, int]
-"""Batch and tokens. Guidance doubles the batch, and a picture's token covers 16 x 16 pixels."""
+"""Batch and tokens. Guidance doubles the batch, and an image token covers 16 x 16 pixels."""
 
 COMMONEST: Shape = (2, token_count((1024, 1024)))
 FIXED = "fixed "
@@ -115,6 +114,9 @@ class Ranges:
     def is_static(self) -> bool:
         return self.least == self.greatest
 
+    def covers(self, shape: Shape) -> bool:
+        return all(low <= size <= high for low, size, high in zip(self.least, shape, self.greatest, strict=True))
+
     def __str__(self) -> str:
         if not self.least:
             return "one shape"
@@ -126,25 +128,8 @@ class Ranges:
 ONE_SHAPE = Ranges((), (), ())
 
 
-class EngineShapes:
-    """The profiles of one DiT, whose engines may have rows for a prompt beside the picture's tokens."""
-
-    def __init__(self, settled: Profiles, row_counts: Callable[[int], tuple[int, ...]]) -> None:
-        pictures = Ranges.dynamic(settled)
-        self.dynamic = Ranges(
-            least=(pictures.least[0], row_counts(pictures.least[1])[0]),
-            best=(pictures.best[0], row_counts(pictures.best[1])[0]),
-            greatest=(pictures.greatest[0], row_counts(pictures.greatest[1])[-1]),
-        )
-        shapes = ((use.batch, rows) for use in settled.fixed for rows in row_counts(use.shape[1]))
-        self.fixed: list[Shape] = list(dict.fromkeys(shapes))
-
-    def covers(self, shape: Shape) -> bool:
-        return shape[0] <= self.dynamic.greatest[0] and self.dynamic.least[1] <= shape[1] <= self.dynamic.greatest[1]
-
-
 def named_sizes(shape: tuple[int, ...]) -> dict[str, int]:
-    return dict(zip(("batch", "tokens"), shape, strict=False))
+    return dict(zip(("batch", "seq_len"), shape, strict=False))
 
 
 def record_use(folder: Path, use: Use) -> None:

@@ -1,20 +1,18 @@
 """The inputs and outputs of one engine."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hydit.components.vae import PLAIN, VaeDecoder
 from hydit.request.sizes import Size
+from hydit.stages.block import Block
 from hydit.stages.layers import Weights
-from hydit.stages.stage import PRODUCT, WEIGHT, DiT, Port, Sizes, Stage, weight_ports
-
-PORTABLE_ATTENTIONS = ("engine", "split")
-"""The values of --trt-attention that run on every GPU."""
+from hydit.stages.stage import MATMUL, WEIGHT, DiT, Port, Sizes, Stage, weight_ports
 
 
 @dataclass(frozen=True)
@@ -43,34 +41,41 @@ class Signature:
         return {port.name: torch.empty(port.at({}), dtype=port.dtype, device="meta") for port in self.weights}
 
 
-def _stages_for(stage: Stage, attention: str) -> Sequence[Stage]:
-    if attention == "split" and stage.split:
-        return stage.split
-    if attention == "hopper" and stage.projections:
-        return stage.projections.stages
-    return [stage]
+class EngineCall(NamedTuple):
+    signature: Signature
+    stream: str = "seq_len"
+    """The size of a `StepShape` that is the engine's `seq_len` in this call."""
 
 
-def stage_signatures(stage: Stage, sizes: Sizes, weights: Weights, attention: str) -> list[Signature]:
-    """`attention` is a value of --trt-attention other than "auto"."""
-    if attention == "fused" and stage.products:
-        return [Signature.of(PRODUCT, sizes, {WEIGHT: matrix}) for matrix in stage.products(weights)]
-    return [Signature.of(one, sizes, weights) for one in _stages_for(stage, attention)]
+def _engine_calls(stage: Stage, sizes: Sizes, weights: Weights, attention: str) -> list[EngineCall]:
+    if isinstance(stage, Block):
+        return [
+            EngineCall(Signature.of(MATMUL, sizes, {WEIGHT: matrix}), stream)
+            for layer in stage.linears
+            for stream in layer.streams
+            for matrix in layer.slices(weights[f"{layer.name}.{WEIGHT}"])
+        ]
+    parts = stage.forms[attention].stages if attention in stage.forms else [stage]
+    return [EngineCall(Signature.of(part, sizes, weights)) for part in parts]
 
 
-def signatures(dit: DiT, *attentions: str) -> list[Signature]:
-    """Return one for each engine that a step of `dit` may call with these attentions, or the portable ones."""
+def engine_calls(dit: DiT, *attentions: str, calls: Iterable[tuple[Stage, Weights]] = ()) -> list[EngineCall]:
+    """Return those of a step, or of some of its `calls`, with these values of --trt-attention other than "auto"."""
     found = []
-    for stage, weights in dit.calls():
-        for attention in attentions or PORTABLE_ATTENTIONS:
-            found += stage_signatures(stage, dit.sizes, weights, attention)
+    for stage, weights in calls or dit.calls():
+        for attention in attentions:
+            found += _engine_calls(stage, dit.sizes, weights, attention)
     return list(dict.fromkeys(found))
 
 
-def shared_signatures(dit: DiT) -> list[Signature]:
-    """Return the engines that every attention variant calls."""
-    split = signatures(dit, "split")
-    return [signature for signature in signatures(dit, "engine") if signature in split]
+def signatures(dit: DiT, *attentions: str) -> list[Signature]:
+    return list(dict.fromkeys(call.signature for call in engine_calls(dit, *attentions)))
+
+
+def shared_calls(dit: DiT) -> list[EngineCall]:
+    """Return those that every attention variant makes."""
+    split = engine_calls(dit, "split")
+    return [call for call in engine_calls(dit, "engine") if call in split]
 
 
 _CONFIG_KEYS = (

@@ -5,19 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hydit.families.protocol import Adapter, Family, VaeKind
+from hydit.catalog.family import Adapter, Family, VaeKind
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import CONTROLNETS, IP_ADAPTER, LORAS, TRAINING_NAMES, Layout
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults, Features, Memory
+from hydit.request.request import Job
 from hydit.request.settings import PRECISIONS, Preset, Skipping
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import CONTROL_TYPES, SAMPLERS, RequestFields
-from hydit.weights.layout import CONTROLNETS, IP_ADAPTER, LORAS, TRAINING_NAMES, Layout
-
-if TYPE_CHECKING:
-    from hydit.models.locate import ModelFiles
-    from hydit.request.request import Job
 
 OWNER = "Tencent-Hunyuan"
 
@@ -148,21 +146,23 @@ class HunyuanFamily(Family):
     stock_pipeline = "HunyuanDiTPipeline"
     is_flow_matching = False
     checkpoint_class = f"{__name__}.checkpoint:HunyuanCheckpoint"
-    vae = VaeKind("AutoencoderKL", channels=4, lookalikes=("stable-diffusion-v1", "stable-diffusion-v2"))
+    vae = VaeKind(
+        "AutoencoderKL", channels=4, has_engine=True, lookalikes=("stable-diffusion-v1", "stable-diffusion-v2")
+    )
     packed = PACKED
 
     def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
         return self.part("single_file").folder_for_single_file(path, fetch)
 
-    def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
+    def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         return {"guidance_scale": job.guidance, "use_resolution_binning": False}
 
-    def defaults_of(self, files: "ModelFiles") -> Defaults:
+    def defaults_of(self, files: ModelFolder) -> Defaults:
         origin = files.card.repository or str(files.root.resolve())
         is_distilled = files.own_dit and "diffusers-distilled" in origin.lower()
         return replace(DEFAULTS, steps=DISTILLED_STEPS) if is_distilled else DEFAULTS
 
-    def how_to_fetch(self, files: "ModelFiles", missing: Sequence[Path]) -> str:
+    def how_to_fetch(self, files: ModelFolder, missing: Sequence[Path]) -> str:
         layout = files.layout
         known = files.card.repository
         if layout.is_diffusers and not known and any(path.parent.name == layout.dit for path in missing):

@@ -5,31 +5,33 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from hydit.catalog.layout import CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, first_file, stamped_network, under
 from hydit.errors import InputError
 from hydit.families.hunyuandit import ADAPTERS, FAMILY, UPSTREAM, controlnet_entry
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.calibration import convert_block, convert_meta_dit
+from hydit.families.hunyuandit.calibration import quantize_block, quantize_meta_dit
 from hydit.families.hunyuandit.conditioning import PROMPT_MATRICES
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT, Network, group_by_block, reorder_heads
 from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, FIXED_CONFIG, layer_table
+from hydit.families.hunyuandit.scales import Scales, stored_scales
 from hydit.host.files import home, user_path
 from hydit.host.stamps import Stamped
 from hydit.messages import Message
 from hydit.models.adapters import AdapterIndex
+from hydit.request.settings import Settings
 from hydit.request.table import Control, Reference, RequestFields
-from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
+from hydit.stages.quantization import BY_NAME
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import Checkpoint, is_fused_copy, read_state, require_shapes
-from hydit.weights.layout import CONTROLNETS, DIFFUSERS_WEIGHTS, IP_ADAPTER, first_file, stamped_network, under
+from hydit.weights.digests import tensor_digest
 from hydit.weights.naming import LayerTable, OwnNames
 from hydit.weights.quantized import Dequantized
-from hydit.weights.scales import Scales
 
 PREFIXES = ("model.diffusion_model.", "model.", "diffusion_model.")  # In ComfyUI's files.
 WRAPPERS = ("module.", "_orig_mod.")  # Left by distributed training and by torch.compile.
@@ -156,6 +158,7 @@ def on_device(weights: Weights, arch: Architecture, device: torch.device, dtype:
 @dataclass(frozen=True)
 class HunyuanCheckpoint(Checkpoint):
     arch: Architecture
+    scales: Scales | None = None
 
     family = FAMILY
     architecture = Architecture
@@ -167,20 +170,36 @@ class HunyuanCheckpoint(Checkpoint):
     def text_sizes(self) -> Architecture:
         return replace(self.arch, style=False)
 
-    def kept_on_host(self, card_bytes: float, precision: str) -> tuple[str, ...]:
+    @property
+    def quantization_key(self) -> object:
+        return self.scales and (self.quantization, self.scales.sensitive, tensor_digest(self.scales.amax))
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.quantization is not None and self.scales is None
+
+    def quantized(self, precision: str, settings: Settings | None = None) -> Self:
+        scales = stored_scales(settings, self, precision) if settings and precision in BY_NAME else None
+        return replace(super().quantized(precision), scales=scales)
+
+    def kept_on_host(self, card_bytes: float, dtype: torch.dtype) -> tuple[str, ...]:
         return PROMPT_MATRICES
 
     def dit(self, weights: Weights) -> HunyuanDiT:
         return HunyuanDiT(self.arch, weights)
 
-    def meta_dit(self, dtype: torch.dtype, precision: str | None = None, sensitive: Collection[str] = ()) -> HunyuanDiT:
+    def meta_dit(self, dtype: torch.dtype) -> HunyuanDiT:
+        """Before calibration no layer is known to stay in 16 bits, and the first run builds any engines for those."""
         dit = HunyuanDiT.meta(self.arch, dtype)
-        return convert_meta_dit(dit, sensitive, BY_NAME[precision]) if precision in BY_NAME else dit
+        sensitive = self.scales.sensitive if self.scales else ()
+        return quantize_meta_dit(dit, sensitive, BY_NAME[self.quantization]) if self.quantization else dit
 
     def device_tensors(
-        self, names: Collection[str], tensor_of: Callable[[str], Tensor], scales: Scales | None
+        self, names: Collection[str], tensor_of: Callable[[str], Tensor]
     ) -> Iterator[tuple[str, Tensor]]:
-        """In 8 bits a block is converted whole, one at a time, so the 16-bit DiT is never all there."""
+        """In 8 bits a block is quantised whole, one at a time, so the 16-bit DiT is never all there."""
+        assert not self.needs_calibration
+        scales = self.scales
 
         def place(name: str) -> Tensor:
             return reorder_heads(name, tensor_of(name), self.arch).contiguous()
@@ -193,7 +212,7 @@ class HunyuanCheckpoint(Checkpoint):
         for index, members in enumerate(group_by_block({name: name for name in self.weights})):
             if any(name in names for name in members.values()):
                 block = {short: place(name) for short, name in members.items()}
-                block = convert_block(block, index, scales.peaks, scales.sensitive, BY_NAME[scales.precision])
+                block = quantize_block(block, index, scales.amax, scales.sensitive, BY_NAME[scales.precision])
                 for short, tensor in block.items():
                     yield f"blocks.{index}.{short}", tensor
 

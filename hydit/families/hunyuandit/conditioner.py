@@ -16,19 +16,21 @@ from PIL import Image
 from torch import Tensor
 
 from hydit.backends.loaded_dit import LoadedDiT
+from hydit.catalog.configs import require_size_of
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
-from hydit.families.hunyuandit.calibration import CONVERTED_LAYERS, calibration_jobs, measure_scales
+from hydit.families.hunyuandit.calibration import QUANTIZED_LAYERS, calibration_jobs, measure_scales
 from hydit.families.hunyuandit.conditioning import (
     PROMPT_MATRICES,
     TextEmbeddings,
     embed_hint,
-    image_rows,
+    image_index,
     ip_adapter_context,
     latent_shape,
     prompt_conditioning,
 )
 from hydit.families.hunyuandit.dit import ControlNet, ControlNetInputs, HunyuanConditioning, HunyuanDiT, Network
+from hydit.families.hunyuandit.scales import announce_calibration
 from hydit.families.hunyuandit.text_encoders import TextEncoders
 from hydit.host.devices import device_guard
 from hydit.host.stamps import Stamped
@@ -42,13 +44,11 @@ from hydit.request.settings import Schedule
 from hydit.request.sizes import Size
 from hydit.request.table import Control
 from hydit.sampling.schedule import RunNoise
-from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
+from hydit.stages.quantization import BY_NAME
 from hydit.weights.checkpoint import dit_digest, read_state
-from hydit.weights.configs import require_size_of
 from hydit.weights.lora import Updates
 from hydit.weights.quantized import Dequantized
-from hydit.weights.scales import Scales
 
 log = logging.getLogger(__name__)
 
@@ -81,23 +81,26 @@ class Conditioner:
             conditioning = conditioning._replace(controlnet=_controlnet_inputs(job, dit.controlnet, text, vae))
         return conditioning
 
-    def calibrate(self, config: ModelConfig, precision: str, prompts: Sequence[str]) -> Scales:
+    def calibrate(self, config: ModelConfig, precision: str, prompts: Sequence[str], path: Path | None = None) -> Path:
         """With --low-vram the DiT's large matrices stay on the host, so that it fits where 8 bits do."""
         assert isinstance(config.schedule, Schedule)
         checkpoint = config.files.read_checkpoint()
-        large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layer in CONVERTED_LAYERS))
+        path = path or announce_calibration(config.settings, checkpoint, precision)
+        large = (*PROMPT_MATRICES, *(f"{layer}.weight" for layer in QUANTIZED_LAYERS))
         with device_guard(config.device):
             dit = LoadedDiT(checkpoint, config.device, config.dtype, on_host=large if config.low_vram else ()).dit
             runs = [(job, self.encoders(*job.prompts)) for job in calibration_jobs(prompts, config.defaults)]
-        return measure_scales(cast(HunyuanDiT, dit), dit_digest(checkpoint), BY_NAME[precision], config.schedule, runs)
+        digest = dit_digest(checkpoint)
+        measure_scales(cast(HunyuanDiT, dit), digest, BY_NAME[precision], config.schedule, runs).write(path)
+        return path
 
     def _ip_kv(self, job: Job, ip_adapter: Network, encoder: Stamped) -> tuple[Tensor, ...]:
         assert job.reference and isinstance(job.reference.image, Image.Image)
         embedding = self._embedded(job.reference.image, ip_adapter, encoder)
         embeddings = [torch.zeros_like(embedding), embedding] if job.guided else [embedding]
         keys, values = ip_adapter_context(ip_adapter, torch.stack(embeddings), job.reference.scale)
-        rows = image_rows(job, ip_adapter.device)
-        return keys[:, rows], values[:, rows]
+        index = image_index(job, ip_adapter.device)
+        return keys[:, index], values[:, index]
 
     def _embedded(self, image: Image.Image, ip_adapter: Network, encoder: Stamped) -> Tensor:
         """Return the embedding of a reference picture. The last one is kept."""
@@ -134,7 +137,7 @@ def hint(control: Control, size: Size, fit: str) -> Image.Image:
     return canny_edges(image, size, fit)
 
 
-HEAD_SIZE = 80  # ViT-H's. The tensors' shapes do not tell it.
+HEAD_DIM = 80  # ViT-H's. The tensors' shapes do not tell it.
 
 # From the names of the original CLIP to those of transformers.
 _RENAMED = {
@@ -175,7 +178,7 @@ def _vision_model(state: Weights) -> Any:
         hidden_size=width,
         intermediate_size=len(state["transformer.resblocks.0.mlp.c_fc.weight"]),
         num_hidden_layers=sum(name.endswith(".ln_1.weight") for name in state),
-        num_attention_heads=width // HEAD_SIZE,
+        num_attention_heads=width // HEAD_DIM,
         patch_size=patch,
         image_size=patch * patches_a_side,
         projection_dim=state["proj"].shape[1],

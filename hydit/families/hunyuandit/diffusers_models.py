@@ -94,9 +94,9 @@ class AcceleratedControlNet(PlacedModule, HunyuanDiT2DControlNetModel):
         text = TextEmbeddings(
             encoder_hidden_states, text_embedding_mask, encoder_hidden_states_t5, text_embedding_mask_t5
         )
-        rotary = rotary_from_diffusers(image_rotary_emb, hidden_states, self._arch)
+        rope = rope_from_diffusers(image_rotary_emb, hidden_states, self._arch)
         samples = DeferredSamples(
-            self, hidden_states, timestep, controlnet_cond, conditioning_scale, text, image_meta_size, rotary
+            self, hidden_states, timestep, controlnet_cond, conditioning_scale, text, image_meta_size, rope
         )
         return HunyuanControlNetOutput(controlnet_block_samples=samples) if return_dict else (samples,)
 
@@ -112,7 +112,7 @@ class DeferredSamples(Sequence[Tensor]):
     scale: float
     text: TextEmbeddings
     sizes: Tensor | None
-    rotary: tuple[Tensor, Tensor]
+    rope: tuple[Tensor, Tensor]
 
     def inputs(self, network: ControlNet, conditioning: HunyuanConditioning) -> ControlNetInputs:
         hint = embed_hint(network, self.hint).expand(len(self.latents), -1, -1)
@@ -128,7 +128,7 @@ class DeferredSamples(Sequence[Tensor]):
         network = self.model.network(self.latents.device, self.latents.dtype)
         inputs = self.inputs(network, condition(network, self.text, self.sizes))
         timesteps = self.timestep.float().expand(len(self.latents))
-        return list(network.residuals(run_eagerly, patchify(self.latents), timesteps, inputs, self.rotary))
+        return list(network.residuals(run_eagerly, patchify(self.latents), timesteps, inputs, self.rope))
 
     def pop(self) -> Tensor:
         """The stock transformer takes them so."""
@@ -141,11 +141,11 @@ class DeferredSamples(Sequence[Tensor]):
         return len(self._samples)
 
 
-def rotary_from_diffusers(
+def rope_from_diffusers(
     tables: tuple[Tensor, Tensor] | None, latents: Tensor, arch: Architecture
 ) -> tuple[Tensor, Tensor]:
     if tables is None:
-        sin = torch.zeros(latents[0, 0].numel() // PATCH**2, arch.head_size // 2, device=latents.device)
+        sin = torch.zeros(latents[0, 0].numel() // PATCH**2, arch.head_dim // 2, device=latents.device)
         return sin + 1, sin
     # Diffusers repeats each entry for both channels of its pair.
     cos, sin = (table[:, ::2].to(latents.device, torch.float32).contiguous() for table in tables)
@@ -199,7 +199,7 @@ class Transformer(HostedTransformer, AttentionMixin):
     def __init__(self, state: Weights, source: str, settings: Settings, encode: Encode | None = None) -> None:
         super().__init__(state, HostedHunyuanDiT(from_state(state, source), settings, encode))
         self.arch = self.hosted.arch
-        self.inner_dim = self.arch.width
+        self.inner_dim = self.arch.dim
         self.num_heads = self.arch.heads
         self.out_channels = self.arch.out_channels
         self.blocks = torch.nn.ModuleList(_BlockSlots() for _ in range(self.arch.depth))
@@ -282,12 +282,12 @@ class Transformer(HostedTransformer, AttentionMixin):
         batch = len(hidden_states)
         timesteps = timestep.to(dit.device, torch.float32).expand(batch).contiguous()
         kind = self._run.next_step(hidden_states, timesteps, prompt, is_perturbed=extras.perturbation is not None)
-        rows = slice(None) if kind.guided else slice(-batch // 2, None)
-        rotary = rotary_from_diffusers(image_rotary_emb, hidden_states, dit.arch)
-        conditioning = conditioning._replace(rotary=rotary, residuals=tuple(residuals))
-        deep = self._run.deep[rows] if kind.cached and self._run.deep is not None else None
+        index = slice(None) if kind.guided else slice(-batch // 2, None)
+        rope = rope_from_diffusers(image_rotary_emb, hidden_states, dit.arch)
+        conditioning = conditioning._replace(rope=rope, residuals=tuple(residuals))
+        deep = self._run.deep[index] if kind.cached and self._run.deep is not None else None
         denoiser = self.hosted.denoiser(prompt.text_k.shape[2], extras)
-        step = denoiser(hidden_states[rows], timesteps[rows], conditioning.rows(rows), deep)
+        step = denoiser(hidden_states[index], timesteps[index], conditioning.select_samples(index), deep)
         self._run.deep = step.deep
         sample = (step.output if kind.guided else step.output.repeat(2, 1, 1, 1)).to(self.dtype)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)

@@ -1,9 +1,10 @@
-"""The DiT: its weights, its rotary tables, and the order in which a step calls the stages."""
+"""The DiT: its weights, its RoPE tables, and the order in which a step calls the stages."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,29 +12,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH, Architecture
+from hydit.families.hunyuandit.hopper import HEAD_DIM
+from hydit.families.hunyuandit.hopper.choice import ranked_attentions
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
 from hydit.stages.layers import Weights, linear
-from hydit.stages.stage import DiT, Outputs, Runner, Sizes, Stage, Step
+from hydit.stages.stage import Attention, DiT, Outputs, Runner, Sizes, Stage, Step, StepShape
 
 GRID = 32
 REHEARSED = (999, 500, 50)  # Timesteps.
-# The layers that make queries or keys, and how many widths of their leading rows do.
-_ROTATED = {"attn1.Wqkv": 2, "attn2.q_proj": 1, "attn2.kv_proj": 1, "q_norm": 1, "k_norm": 1}
+# The layers that make queries or keys, and how many times `dim` of their leading outputs do.
+_WITH_ROPE = {"attn1.Wqkv": 2, "attn2.q_proj": 1, "attn2.kv_proj": 1, "q_norm": 1, "k_norm": 1}
 
 
-def rotary_tables(rows: int, columns: int, head_size: int) -> tuple[Tensor, Tensor]:
-    """Return cosines and sines, [rows * columns, head size / 2], for a grid of tokens centred in a 32 x 32 square."""
-    pairs = head_size // 4
-    rates = 1.0 / 10000 ** (torch.arange(pairs, dtype=torch.float32) / pairs)
+def rope_tables(height: int, width: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    """Return cosines and sines, [height * width, head_dim / 2], for a grid of tokens centred in a 32 x 32 square."""
+    pairs = head_dim // 4
+    freqs = 1.0 / 10000 ** (torch.arange(pairs, dtype=torch.float32) / pairs)
 
     def axis(count: int) -> Tensor:
-        extent = round(GRID * count / max(rows, columns))
+        extent = round(GRID * count / max(height, width))
         start = round((GRID - extent) / 2)
         positions = start + torch.arange(count, dtype=torch.float64) * extent / count
-        return positions.float()[:, None] * rates
+        return positions.float()[:, None] * freqs
 
-    horizontal = axis(columns).repeat(rows, 1)
-    vertical = axis(rows).repeat_interleave(columns, dim=0)
+    horizontal = axis(width).repeat(height, 1)
+    vertical = axis(height).repeat_interleave(width, dim=0)
     angles = torch.cat([horizontal, vertical], dim=1)
     return angles.cos(), angles.sin()
 
@@ -41,17 +44,17 @@ def rotary_tables(rows: int, columns: int, head_size: int) -> tuple[Tensor, Tens
 def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = False) -> Tensor:
     """Return a checkpoint's tensor in the order that the stages expect, or with `undo` the reverse.
 
-    Checkpoints rotate adjacent channels, and the stages rotate a head's first half against its second, which TensorRT
+    Checkpoints apply RoPE to adjacent channels, and the stages to a head's first half and its second, which TensorRT
     does several times as fast. Queries and keys are reordered alike, so their products do not change.
     """
     layer = name.rpartition(".")[0].removesuffix("_ip_adapter")
-    widths = next((count for suffix, count in _ROTATED.items() if layer.endswith(suffix)), 0)
-    if not widths:
+    parts = next((count for suffix, count in _WITH_ROPE.items() if layer.endswith(suffix)), 0)
+    if not parts:
         return tensor
-    rotated = tensor[: widths * arch.width]
-    rest = tensor[widths * arch.width :]
-    pairs = (2, arch.head_size // 2) if undo else (arch.head_size // 2, 2)
-    reordered = rotated.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
+    with_rope = tensor[: parts * arch.dim]
+    rest = tensor[parts * arch.dim :]
+    pairs = (2, arch.head_dim // 2) if undo else (arch.head_dim // 2, 2)
+    reordered = with_rope.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
     return torch.cat([reordered, rest])
 
 
@@ -79,33 +82,33 @@ Value = TypeVar("Value")
 
 class HunyuanConditioning(NamedTuple):
     extra: Tensor
-    """[batch, width], added to the timestep's embedding."""
+    """[batch, dim], added to the timestep's embedding."""
     text_k: Tensor
-    """[depth, batch, text length, heads, head size], like `text_v`."""
+    """[depth, batch, text_len, heads, head_dim], like `text_v`."""
     text_v: Tensor
-    rotary: tuple[Tensor, ...] = ()
-    """The cosines and the sines of `rotary_tables`."""
+    rope: tuple[Tensor, ...] = ()
+    """The cosines and the sines of `rope_tables`."""
     ip_kv: tuple[Tensor, ...] = ()
     """An IP-Adapter's keys and values, laid out like the text's."""
     controlnet: "ControlNetInputs | None" = None
     residuals: tuple[Tensor, ...] = ()
     """Another framework's ControlNet gives these. They are added to the long skips."""
 
-    def rows(self, index: Tensor | slice) -> "HunyuanConditioning":
+    def select_samples(self, index: Tensor | slice) -> "HunyuanConditioning":
         return HunyuanConditioning(
             self.extra[index],
             self.text_k[:, index],
             self.text_v[:, index],
-            self.rotary,
+            self.rope,
             tuple(tensor[:, index] for tensor in self.ip_kv),
-            self.controlnet and self.controlnet.rows(index),
+            self.controlnet and self.controlnet.select_samples(index),
             tuple(tensor[index] for tensor in self.residuals),
         )
 
     def for_latents(self, shape: Sequence[int]) -> "HunyuanConditioning":
-        """Return the conditioning with the rotary tables for latents of this shape."""
-        tables = rotary_tables(shape[-2] // PATCH, shape[-1] // PATCH, head_size=self.text_k.shape[-1])
-        return self._replace(rotary=tuple(table.to(self.extra.device) for table in tables))
+        """Return the conditioning with the RoPE tables for latents of this shape."""
+        tables = rope_tables(shape[-2] // PATCH, shape[-1] // PATCH, head_dim=self.text_k.shape[-1])
+        return self._replace(rope=tuple(table.to(self.extra.device) for table in tables))
 
     def context(self, block: int) -> list[Tensor]:
         """Return the keys and values that one block attends to."""
@@ -117,12 +120,12 @@ class ControlNetInputs(NamedTuple):
 
     conditioning: HunyuanConditioning
     hint: Tensor
-    """[batch, tokens, width], added to the embedded latents."""
+    """[batch, seq_len, dim], added to the embedded latents."""
     weights: Tensor
     """One for each block."""
 
-    def rows(self, index: Tensor | slice) -> "ControlNetInputs":
-        return ControlNetInputs(self.conditioning.rows(index), self.hint[index], self.weights)
+    def select_samples(self, index: Tensor | slice) -> "ControlNetInputs":
+        return ControlNetInputs(self.conditioning.select_samples(index), self.hint[index], self.weights)
 
 
 def group_by_block(named: Mapping[str, Value]) -> list[dict[str, Value]]:
@@ -159,19 +162,20 @@ class Network:
 
 class ControlNet(Network):
     def residuals(
-        self, run: Runner, patches: Tensor, timestep: Tensor, inputs: ControlNetInputs, rotary: Sequence[Tensor]
+        self, run: Runner, patches: Tensor, timestep: Tensor, inputs: ControlNetInputs, rope: Sequence[Tensor]
     ) -> Iterator[Tensor]:
         """Each block runs when its residual is asked for, so a cached step runs only the first."""
         x, c = run(EMBED, self.weights, patches, timestep, inputs.conditioning.extra)
         x = x + inputs.hint
         for index, block in enumerate(self.blocks):
-            (x,) = run(BLOCK, block, x, c, *rotary, *inputs.conditioning.context(index))
+            (x,) = run(BLOCK, block, x, c, *rope, *inputs.conditioning.context(index))
             yield linear(x, self.weights, f"after_proj_list.{index}") * inputs.weights[index]
 
 
 class HunyuanDiT(Network, DiT):
     is_captured = True
     typical_batch = 2
+    kernel_modules = tuple(f"{__package__}.{name}" for name in ("stages", "fused", "hopper"))
 
     def __init__(
         self,
@@ -183,6 +187,7 @@ class HunyuanDiT(Network, DiT):
         super().__init__(arch, weights)
         self.controlnet = controlnet
         self.ip_adapter = ip_adapter
+        self.trt_attentions = ("engine", "hopper", "split") if arch.head_dim == HEAD_DIM else ("engine", "split")
         self.sizes: Sizes = arch.port_sizes()
         self.attached: Sequence[Weights] = [network.weights for network in (controlnet, ip_adapter) if network]
 
@@ -205,8 +210,11 @@ class HunyuanDiT(Network, DiT):
         if self.ip_adapter:
             yield from ((BLOCK_IP_ADAPTER, block) for block in self.blocks)
 
-    def typical_call(self) -> tuple[Stage, Weights]:
-        return BLOCK, self.blocks[self.arch.depth // 2]
+    def block_calls(self) -> Sequence[tuple[Stage, Weights]]:
+        return [(BLOCK, self.blocks[self.arch.depth // 2])]
+
+    def fused_attentions(self, folder: Path, shape: StepShape) -> Mapping[str, Attention | None]:
+        return ranked_attentions(folder, self, shape)
 
     def place_of(self, stage: Stage, weights: Weights) -> str:
         places = {id(block): f"block {index}" for index, block in enumerate(self.blocks)}
@@ -215,8 +223,8 @@ class HunyuanDiT(Network, DiT):
         place = places.get(id(weights), f"the {stage.name} stage")
         return f"{place}'s skip merge" if stage is MERGE else place
 
-    def token_count(self, shape: Sequence[int]) -> int:
-        return shape[2] * shape[3] // PATCH**2
+    def token_count(self, latent_shape: Sequence[int]) -> int:
+        return latent_shape[2] * latent_shape[3] // PATCH**2
 
     def rehearse(
         self, run: Runner, noise: Tensor, conditioning: HunyuanConditioning, on_step: Callable[[int, int, int], None]
@@ -226,7 +234,7 @@ class HunyuanDiT(Network, DiT):
         def run_and_park(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
             """The long skips would take 0.2 GB beside the check's work. An attached network needs them there."""
             outputs = run(stage, weights, *(tensor.to(self.device) for tensor in inputs))
-            return tuple(output.cpu() for output in outputs) if stage.split and not self.attached else outputs
+            return tuple(output.cpu() for output in outputs) if stage.forms and not self.attached else outputs
 
         def predict(latents: Tensor, timestep: int) -> Tensor:
             on_step(REHEARSED.index(timestep), len(REHEARSED), timestep)
@@ -244,11 +252,11 @@ class HunyuanDiT(Network, DiT):
         deep: Tensor | None = None,
     ) -> Step:
         """Given an earlier step's `deep`, which is the input of the last block, only the outer two blocks run."""
-        rotary = conditioning.rotary
+        rope = conditioning.rope
         residuals: Iterator[Tensor] = iter(conditioning.residuals)
         patches = patchify(latents.to(self.dtype))
         if self.controlnet and conditioning.controlnet:
-            residuals = self.controlnet.residuals(run, patches, timestep, conditioning.controlnet, rotary)
+            residuals = self.controlnet.residuals(run, patches, timestep, conditioning.controlnet, rope)
         block_stage = BLOCK_IP_ADAPTER if conditioning.ip_kv else BLOCK
         last = self.arch.depth - 1
         indexes = range(self.arch.depth) if deep is None else (0, last)
@@ -263,7 +271,7 @@ class HunyuanDiT(Network, DiT):
                 x = deep
             if index > last - self.arch.skips:
                 (x,) = run(MERGE, block, x, skips.pop())
-            (x,) = run(block_stage, block, x, c, *rotary, *conditioning.context(index))
+            (x,) = run(block_stage, block, x, c, *rope, *conditioning.context(index))
             if index < self.arch.skips:
                 residual = next(residuals, None)
                 skips.append(x if residual is None else x + residual)

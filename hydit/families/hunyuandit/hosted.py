@@ -17,15 +17,16 @@ from hydit.errors import InputError
 from hydit.families.hunyuandit import DEFAULTS, FEATURES
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.calibration import calibration_jobs, measure_scales
+from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanConditioning, HunyuanDiT, Network
+from hydit.families.hunyuandit.scales import Scales, announce_calibration, stored_scales
 from hydit.integrations.hosted import HostedDiT
 from hydit.request.settings import Schedule, Settings
-from hydit.stages.eight_bit import BY_NAME
 from hydit.stages.layers import Weights
+from hydit.stages.quantization import BY_NAME
 from hydit.stages.stage import Outputs, Runner, Stage, Step, run_eagerly
 from hydit.weights.checkpoint import Checkpoint, dit_digest
-from hydit.weights.scales import Scales
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def _own_values(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class PerturbedDiT(HunyuanDiT):
-    """Runners are bound to the whole batch, so PyTorch does the perturbed rows of those few blocks again."""
+    """Runners are bound to the whole batch, so PyTorch does the perturbed samples of those few blocks again."""
 
     def __init__(self, plain: HunyuanDiT, perturbation: Perturbation) -> None:
         super().__init__(plain.arch, plain.weights, plain.controlnet)
@@ -49,27 +50,27 @@ class PerturbedDiT(HunyuanDiT):
         self._branches = perturbation.branches
 
     def step(self, run: Runner, latents: Tensor, *arguments: Any, **options: Any) -> Step:
-        rows = len(latents) // self._branches
+        count = len(latents) // self._branches
 
         def run_perturbed(stage: Stage, weights: Weights, /, *inputs: Tensor) -> Outputs:
             outputs = run(stage, weights, *inputs)
-            if not (rows and stage.split and id(weights) in self._perturbed):
+            if not (count and stage.forms and id(weights) in self._perturbed):
                 return outputs
-            last_rows = stage.map_batched(lambda tensor: tensor[-rows:], inputs)
-            (perturbed,) = stage.run_split(run_eagerly, _own_values, weights, last_rows)
-            return (torch.cat([outputs[0][:-rows], perturbed]),)
+            last_samples = stage.map_batched(lambda tensor: tensor[-count:], inputs)
+            (perturbed,) = stage.forms["split"].function(run_eagerly, _own_values, weights, *last_samples)
+            return (torch.cat([outputs[0][:-count], perturbed]),)
 
         return super().step(run_perturbed, latents, *arguments, **options)
 
 
 Encode = Callable[[str, str], TextEmbeddings]
-"""From a negative prompt and a prompt, a row for each."""
+"""From a negative prompt and a prompt, a sample for each."""
 
 SEEDS_FOR_ONE_PROMPT = 4
 
 
-def _outer_rows(text: TextEmbeddings, arch: Architecture) -> TextEmbeddings:
-    """Return the first and last rows, which are the two branches if the call has both, at the usual lengths."""
+def _outer_samples(text: TextEmbeddings, arch: Architecture) -> TextEmbeddings:
+    """Return the first and last samples, which are the two branches if the call has both, at the usual lengths."""
     lengths = (arch.bert_length, arch.bert_length, arch.t5_length, arch.t5_length)
     return TextEmbeddings(*(tensor[[0, -1], :length] for tensor, length in zip(text, lengths, strict=True)))
 
@@ -82,7 +83,7 @@ class Extras(NamedTuple):
 
 
 class HostedHunyuanDiT(HostedDiT):
-    kept_prompts = 4  # Each takes 75 MB for each row.
+    kept_prompts = 4  # Each takes 75 MB for each sample.
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, encode: Encode | None = None) -> None:
         """`encode` lets an 8-bit precision calibrate on the built-in prompts, and not on the first call's alone."""
@@ -94,9 +95,7 @@ class HostedHunyuanDiT(HostedDiT):
         """Return the DiT on the device. `text` is the call's own."""
         if text:
             _require_lengths(self.arch, text)
-        # One prompt shows less of the ranges than eight, so its scales are kept where only another such run looks.
-        ending = "" if self._encode else "-one-prompt"
-        return cast(HunyuanDiT, self.current(device, dtype, partial(self._measure, device, text), ending))
+        return cast(HunyuanDiT, self.current(device, dtype, partial(self._calibrated, device, text)))
 
     def condition(self, network: Network, text: TextEmbeddings, sizes: Tensor | None) -> HunyuanConditioning:
         if self.arch.style and sizes is None:
@@ -120,12 +119,22 @@ class HostedHunyuanDiT(HostedDiT):
         dit = HunyuanDiT(arch, plain.weights, extras.controlnet)
         return (PerturbedDiT(dit, extras.perturbation) if extras.perturbation else dit), mode
 
+    def _calibrated(self, device: torch.device, text: TextEmbeddings | None, precision: str) -> Checkpoint:
+        # One prompt shows less of the ranges than eight, so its scales are kept where only another such run looks.
+        ending = "" if self._encode else "-one-prompt"
+        scales = stored_scales(self.settings, self.checkpoint, precision, ending)
+        if scales is None:
+            path = announce_calibration(self.settings, self.checkpoint, precision, ending)
+            scales = self._measure(device, text, precision)
+            scales.write(path)
+        return replace(cast(HunyuanCheckpoint, self.checkpoint), quantization=precision, scales=scales)
+
     def _measure(self, device: torch.device, first_text: TextEmbeddings | None, precision: str) -> Scales:
         if self._encode:
             jobs = calibration_jobs(DEFAULTS.prompts, DEFAULTS)
             runs = [(job, self._encode(job.negative, job.prompt)) for job in jobs]
         elif first_text:
-            text = _outer_rows(first_text, self.arch)
+            text = _outer_samples(first_text, self.arch)
             runs = [(job, text) for job in calibration_jobs([""] * SEEDS_FOR_ONE_PROMPT, DEFAULTS)]
         else:
             raise InputError(f"{precision} needs a prompt to calibrate on; call the transformer first, or give scales")

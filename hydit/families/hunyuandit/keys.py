@@ -44,18 +44,18 @@ def diffusers_config(arch: Architecture) -> dict[str, Any]:
     """Return the arguments of `HunyuanDiT2DModel` for this architecture."""
     return {
         **FIXED_CONFIG,
-        "attention_head_dim": arch.head_size,
-        "cross_attention_dim": arch.bert_width,
-        "cross_attention_dim_t5": arch.t5_width,
-        "hidden_size": arch.width,
+        "attention_head_dim": arch.head_dim,
+        "cross_attention_dim": arch.bert_dim,
+        "cross_attention_dim_t5": arch.t5_dim,
+        "hidden_size": arch.dim,
         "in_channels": LATENT_CHANNELS,
         "learn_sigma": arch.out_channels > LATENT_CHANNELS,
-        "mlp_ratio": (arch.mlp_width + 0.5) / arch.width,  # Diffusers rounds the product down.
+        "mlp_ratio": (arch.mlp_dim + 0.5) / arch.dim,  # Diffusers rounds the product down.
         "norm_type": "layer_norm",
         "num_attention_heads": arch.heads,
         "num_layers": arch.depth,
         "patch_size": PATCH,
-        "pooled_projection_dim": arch.pooled_width,
+        "pooled_projection_dim": arch.pooled_dim,
         "sample_size": 128,
         "text_len": arch.bert_length,
         "text_len_t5": arch.t5_length,

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from hydit.backends.checks import random_like
+from hydit.catalog.configs import Card, words
+from hydit.catalog.layout import SCHEDULER
 from hydit.families.hunyuandit import (
     BERT_FOLDER,
     BERT_TOKENIZER_FOLDER,
@@ -26,8 +28,6 @@ from hydit.families.hunyuandit.dit import HunyuanDiT, reorder_heads
 from hydit.families.hunyuandit.keys import DIFFUSERS_NAMING, diffusers_config
 from hydit.families.hunyuandit.text_encoders import PAD, T5_END
 from hydit.host.files import write_atomically
-from hydit.weights.configs import Card, words
-from hydit.weights.layout import SCHEDULER
 from hydit.weights.pretrained import reading
 
 
@@ -37,7 +37,7 @@ class ModelSizes:
 
     arch: Architecture = Architecture()  # noqa: RUF009
     encoder_layers: int = 24
-    encoder_head_size: int = 64
+    encoder_head_dim: int = 64
     bert_vocabulary: int = 47020
     t5_vocabulary: int = 250112
     vae_channels: tuple[int, ...] = (128, 256, 512, 512)
@@ -47,13 +47,13 @@ class ModelSizes:
     def bert(self) -> Any:
         from transformers import BertConfig, BertModel
 
-        width = self.arch.bert_width
+        dim = self.arch.bert_dim
         config = BertConfig(
             vocab_size=self.bert_vocabulary,
-            hidden_size=width,
-            intermediate_size=4 * width,
+            hidden_size=dim,
+            intermediate_size=4 * dim,
             num_hidden_layers=self.encoder_layers,
-            num_attention_heads=width // self.encoder_head_size,
+            num_attention_heads=dim // self.encoder_head_dim,
             max_position_embeddings=self.arch.bert_length,
         )
         return BertModel(config).eval()
@@ -61,14 +61,14 @@ class ModelSizes:
     def t5(self) -> Any:
         from transformers import T5Config, T5EncoderModel
 
-        width = self.arch.t5_width
+        dim = self.arch.t5_dim
         config = T5Config(
             vocab_size=self.t5_vocabulary,
-            d_model=width,
-            d_ff=width * 5 // 2,
-            d_kv=self.encoder_head_size,
+            d_model=dim,
+            d_ff=dim * 5 // 2,
+            d_kv=self.encoder_head_dim,
             num_layers=self.encoder_layers,
-            num_heads=width // self.encoder_head_size,
+            num_heads=dim // self.encoder_head_dim,
             feed_forward_proj="gated-gelu",
         )
         return T5EncoderModel(config).eval()

@@ -11,6 +11,15 @@ from typing import Any
 
 from safetensors import safe_open
 
+from hydit.catalog.layout import (
+    DIFFUSERS_WEIGHTS,
+    ENCODER_WEIGHTS,
+    Layout,
+    has_ldm_names,
+    is_safetensors,
+    require_whole,
+    under,
+)
 from hydit.errors import InputError
 from hydit.families.hunyuandit import (
     BERT_FOLDER,
@@ -27,15 +36,6 @@ from hydit.host.stamps import stamp
 from hydit.models.locate import LINKED_MODELS, link
 from hydit.stages.stage import Shapes
 from hydit.weights.download import NotDownloadedError, download_component, folder_for
-from hydit.weights.layout import (
-    DIFFUSERS_WEIGHTS,
-    ENCODER_WEIGHTS,
-    Layout,
-    has_ldm_names,
-    is_safetensors,
-    require_whole,
-    under,
-)
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def t5_config(shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def bert_config(shapes: Shapes, head_size: int) -> dict[str, Any]:
+def bert_config(shapes: Shapes, head_dim: int) -> dict[str, Any]:
     """No shape tells its head size."""
     vocabulary, width = shapes["embeddings.word_embeddings.weight"]
     return {
@@ -72,7 +72,7 @@ def bert_config(shapes: Shapes, head_size: int) -> dict[str, Any]:
         "hidden_size": width,
         "intermediate_size": shapes["encoder.layer.0.intermediate.dense.weight"][0],
         "num_hidden_layers": _count(shapes, r"encoder\.layer\.\d+\.intermediate\.dense\.weight"),
-        "num_attention_heads": width // head_size,
+        "num_attention_heads": width // head_dim,
         "max_position_embeddings": shapes["embeddings.position_embeddings.weight"][0],
         "type_vocab_size": shapes["embeddings.token_type_embeddings.weight"][0],
     }
@@ -95,7 +95,7 @@ def vae_config(shapes: Shapes) -> dict[str, Any]:
     }
 
 
-RELEASED_HEAD_SIZE = 64  # Of both encoders.
+RELEASED_HEAD_DIM = 64  # Of both encoders.
 
 
 def folder_for_single_file(path: Path, fetch: bool) -> Path:
@@ -131,13 +131,13 @@ def _describe(path: Path, root: Path) -> None:
         write_atomically(root / folder / "config.json", json.dumps(config, indent=1).encode())
         link(root / folder / weights, path)
 
-    head_size = RELEASED_HEAD_SIZE
+    head_dim = RELEASED_HEAD_DIM
     if t5:
         config = t5_config(t5)
-        head_size = config["d_kv"]
+        head_dim = config["d_kv"]
         add(T5_FOLDER, config, ENCODER_WEIGHTS[0])
     if bert:
-        add(BERT_FOLDER, bert_config(bert, head_size), ENCODER_WEIGHTS[0])
+        add(BERT_FOLDER, bert_config(bert, head_dim), ENCODER_WEIGHTS[0])
     if vae:
         add(DIFFUSERS.vae, vae_config(vae), DIFFUSERS_WEIGHTS[0])
     link(root / DIFFUSERS.dit / DIFFUSERS_WEIGHTS[0], path)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hydit.catalog.configs import require_size_of
 from hydit.components.precision import wider_precision
 from hydit.components.text_encoder import TextEncoder, load_mapped
 from hydit.errors import InputError, NonFiniteError
@@ -19,7 +20,6 @@ from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.models.locate import ModelFiles
 from hydit.prompts import bare, has_weights, token_weights, warn_if_cut
-from hydit.weights.configs import require_size_of
 from hydit.weights.lora import MergedLoras, Updates
 from hydit.weights.pretrained import reading
 
@@ -93,7 +93,7 @@ def _widen_residuals(t5: Any) -> None:
     for block in t5.encoder.block:
         layer = block.layer[-1].DenseReluDense.wo
         layer.forward = partial(_linear_in_float32, layer)
-    t5.encoder.dropout.register_forward_hook(lambda _module, _inputs, rows: rows.float())
+    t5.encoder.dropout.register_forward_hook(lambda _module, _inputs, states: states.float())
 
 
 class TextEncoders:
@@ -112,8 +112,8 @@ class TextEncoders:
         bert = load_mapped(BertModel, root / bert_folder, add_pooling_layer=False)
         t5 = load_mapped(T5EncoderModel, root / t5_folder)
         what = Message("the width of the encoder")
-        require_size_of(what, root / bert_folder, bert.config.hidden_size, arch.bert_width)
-        require_size_of(what, root / t5_folder, t5.config.d_model, arch.t5_width)
+        require_size_of(what, root / bert_folder, bert.config.hidden_size, arch.bert_dim)
+        require_size_of(what, root / t5_folder, t5.config.d_model, arch.t5_dim)
         if dtype == torch.float16:
             _widen_residuals(t5)
         self.bert = TextEncoder(bert, device, dtype, streamed)
@@ -135,8 +135,8 @@ class TextEncoders:
         """Return one row for each prompt. Each is encoded alone, so that its states do not depend on the others."""
         for prompt in prompts:
             self._warn_if_cut(bare(prompt))
-        rows = [self._weighted(prompt) for prompt in prompts]
-        return TextEmbeddings(*(torch.cat(column) for column in zip(*rows, strict=True)))
+        samples = [self._weighted(prompt) for prompt in prompts]
+        return TextEmbeddings(*(torch.cat(column) for column in zip(*samples, strict=True)))
 
     def _weighted(self, prompt: str) -> TextEmbeddings:
         """As in ComfyUI, a weight scales how far a token's state lies from that of an empty prompt."""

@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hydit.catalog.family import VaeKind
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import Layout
 from hydit.errors import InputError
-from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, QWEN3_VL, SIZES, StreamFamily, stream_features
+from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
-from hydit.weights.layout import Layout
-
-if TYPE_CHECKING:
-    from hydit.models.locate import ModelFiles
 
 INDEX = "model_index.json"
 MODELS = {"krea-2-turbo": "krea/Krea-2-Turbo", "krea-2-raw": "krea/Krea-2-Raw"}
@@ -23,33 +21,33 @@ _TURBO_SHIFT = 1.15  # Its exponent, whatever the picture's size.
 _MEMORY = {"bf16": Memory(40e9, least=24e9), "int8": Memory(28e9, least=11.5e9), "fp32": Memory(78e9, least=48e9)}
 
 
-class Krea2Family(StreamFamily):
+class Krea2Family(FlowFamily):
     name = "Krea 2"
     licence = (
         "Krea 2's weights are under Krea's community licence, which is gated. It is said to hold only below a million "
         "dollars of revenue, and to require a content filter of a service. hydit has none. Read it before you use "
         f"them: https://huggingface.co/{MODELS['krea-2-turbo']}"
     )
-    features = stream_features(name, _MEMORY, without_fp16=Message("it was trained in bf16, which has more range"))
+    features = flow_features(name, _MEMORY, without_fp16=Message("it was trained in bf16, which has more range"))
     defaults = TURBO
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}, required=(INDEX,)),)
     models = MODELS
     stock_pipeline = "Krea2Pipeline"
     checkpoint_class = f"{__name__}.dit:Krea2Checkpoint"
-    vae = VaeKind("AutoencoderKLQwenImage", channels=16)
+    vae = VaeKind("AutoencoderKLQwenImage", channels=16, has_engine=False, decoder_class=FRAME_DECODER)
     encoder_type = QWEN3_VL
 
-    def release_of(self, files: "ModelFiles") -> str:
+    def release_of(self, files: ModelFolder) -> str:
         return "krea-2-turbo" if self._is_distilled(files) else "krea-2-raw"
 
-    def defaults_of(self, files: "ModelFiles") -> Defaults:
+    def defaults_of(self, files: ModelFolder) -> Defaults:
         return TURBO if self._is_distilled(files) else RAW
 
-    def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
+    def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
         fixed = {"base_shift": _TURBO_SHIFT, "max_shift": _TURBO_SHIFT} if self._is_distilled(files) else {}
         return {**super().schedule_of(files), **fixed}
 
-    def _is_distilled(self, files: "ModelFiles") -> bool:
+    def _is_distilled(self, files: ModelFolder) -> bool:
         model = self.described_by(files)
         index = read_json(model.root / INDEX)
         if "is_distilled" not in index and model.card.repository not in MODELS.values():

@@ -5,17 +5,17 @@ from typing import Any
 from torch import Tensor
 
 from hydit.errors import InputError
+from hydit.families.common.hosted import BlockStandIn
 from hydit.families.krea2.dit import Krea2Checkpoint
-from hydit.families.single_stream.hosted import StreamStandIn
 
 
-class DiffusionModel(StreamStandIn):
+class DiffusionModel(BlockStandIn):
     checkpoint_class = Krea2Checkpoint
 
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, **others: Any) -> Tensor:
         """`x` may have an axis of frames, with one frame."""
         arch = self.hosted.checkpoint.arch
-        if context.shape[-1] != arch.text_layers * arch.text_width:
+        if context.shape[-1] != arch.text_layers * arch.text_dim:
             raise InputError("the conditioning is not Krea 2's; load the text encoder with the type krea2")
         if x.ndim == 5 and x.shape[2] > 1:
             raise InputError(f"the latents have {x.shape[2]} frames, and hydit draws pictures; give one")

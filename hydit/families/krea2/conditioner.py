@@ -5,16 +5,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from hydit.catalog.configs import require_settings
 from hydit.components.chat import PLACEHOLDER
 from hydit.errors import InputError
+from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
 from hydit.families.krea2 import INDEX
 from hydit.families.krea2.dit import PATCH
-from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
-from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
+from hydit.families.single_stream import MAX_TEXT_TOKENS
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.pipeline.loaded_model import ModelConfig
-from hydit.weights.configs import require_settings
 
 USUAL_LAYERS = tuple(range(2, 36, 3))
 # The model was trained with exactly these words.

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from diffusers import Krea2Transformer2DModel
 from torch import Tensor
 
+from hydit.families.common.dit import HEAD_DIM
+from hydit.families.common.drop_in import BlockTransformer, reply
 from hydit.families.krea2.dit import PATCH, PATCH_VALUES, Architecture, Krea2Checkpoint
-from hydit.families.single_stream.dit import HEAD_SIZE
-from hydit.families.single_stream.drop_in import StreamTransformer, reply
 
 
-class Transformer(StreamTransformer):
+class Transformer(BlockTransformer):
     checkpoint_class = Krea2Checkpoint
     stock_class = Krea2Transformer2DModel
     pipelines = ("Krea2Pipeline",)
@@ -24,13 +24,13 @@ class Transformer(StreamTransformer):
             "in_channels": PATCH_VALUES,
             "num_layers": arch.depth,
             "num_attention_heads": arch.heads,
-            "num_key_value_heads": arch.key_heads,
-            "intermediate_size": arch.hidden_width,
-            "text_hidden_dim": arch.text_width,
+            "num_key_value_heads": arch.kv_heads,
+            "intermediate_size": arch.mlp_dim,
+            "text_hidden_dim": arch.text_dim,
             "num_text_layers": arch.text_layers,
-            "text_num_attention_heads": arch.text_width // HEAD_SIZE,
-            "text_num_key_value_heads": arch.text_key_heads,
-            "text_intermediate_size": arch.text_hidden_width,
+            "text_num_attention_heads": arch.text_dim // HEAD_DIM,
+            "text_num_key_value_heads": arch.text_kv_heads,
+            "text_intermediate_size": arch.text_mlp_dim,
             "num_layerwise_text_blocks": arch.layerwise_depth,
             "num_refiner_text_blocks": arch.refiner_depth,
         }

@@ -1,4 +1,4 @@
-"""Krea 2's sizes and tensors, under diffusers' names and ComfyUI's, and what its DiT does round the blocks."""
+"""Krea 2's block, its sizes and tensors under diffusers' names and ComfyUI's, and the rest of its DiT."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +8,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.families.krea2 import FAMILY
-from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, StreamCheckpoint
-from hydit.families.single_stream.dit import (
+from hydit.families.common.checkpoint import BlockCheckpoint
+from hydit.families.common.dit import (
     BLOCKS,
-    JoinedText,
-    Rotary,
-    StreamArchitecture,
-    StreamDiT,
+    Rope,
     block_names,
-    block_shapes,
     count_blocks,
     grid_positions,
     in_each,
     require_text_length,
     with_biases,
 )
-from hydit.families.single_stream.stages import RMS_EPSILON, SIGMOID, block_stage
+from hydit.families.krea2 import FAMILY
+from hydit.families.single_stream import (
+    DIFFUSERS_BLOCK,
+    DOWN,
+    GATE,
+    MAX_TEXT_TOKENS,
+    OUT,
+    UP,
+    JoinedText,
+    JoinedTextDiT,
+    SingleStreamArchitecture,
+    block_shapes,
+    block_sizes,
+    qkv_linear,
+    single_block,
+)
+from hydit.stages.block import Block, mask_port
 from hydit.stages.layers import FREQUENCIES, Weights, linear, rms_norm, timestep_embedding
-from hydit.stages.stage import Runner, Shapes
+from hydit.stages.ops import Linear, Modulation, Norm, Ops
+from hydit.stages.stage import Outputs, Runner, Shapes
 from hydit.weights.naming import Naming
 
 PATCH = 2
@@ -35,21 +47,40 @@ ACROSS_LAYERS = "text_fusion.layerwise_blocks"
 """These attend across the encoder's layers, for each token alone."""
 ACROSS_TOKENS = "text_fusion.refiner_blocks"
 
+EPSILON = 1e-5
+QKV = qkv_linear(EPSILON)
+ATTENTION_GATE = Linear("attention.gate")
+ATTENTION_NORM = Norm(EPSILON, "attention_norm1.weight")
+MLP_NORM = Norm(EPSILON, "ffn_norm1.weight")
 
-def _gated_block(width: int, hidden_width: int, key_heads: int) -> Shapes:
+
+def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *attn_mask: Tensor) -> Outputs:
+    """A sigmoid of the attention's input gates its output."""
+    attention, feed_forward = Modulation.unpack(modulation)
+    h = ops.norm_modulate(x, ATTENTION_NORM, attention)
+    h = ops.sigmoid_gate(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *attn_mask), ops.linear(h, ATTENTION_GATE))
+    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, OUT), attention.gate, MLP_NORM, feed_forward)
+    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
+    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate),)
+
+
+BLOCK = single_block(block, (QKV, ATTENTION_GATE, OUT, GATE, UP, DOWN), mask_port("text"))
+
+
+def _gated_block(dim: int, mlp_dim: int, kv_heads: int) -> Shapes:
     norms = ("attention_norm1", "ffn_norm1")
-    return block_shapes(width, hidden_width, key_heads, norms) | {f"{SIGMOID}.weight": (width, width)}
+    return block_shapes(dim, mlp_dim, kv_heads, norms) | {"attention.gate.weight": (dim, dim)}
 
 
 @dataclass(frozen=True)
-class Architecture(StreamArchitecture):
+class Architecture(SingleStreamArchitecture):
     depth: int = 28
-    width: int = 6144
-    hidden_width: int = 16384
-    key_heads: int = 12
-    text_width: int = 2560
-    text_hidden_width: int = 6912
-    text_key_heads: int = 20
+    dim: int = 6144
+    mlp_dim: int = 16384
+    kv_heads: int = 12
+    text_dim: int = 2560
+    text_mlp_dim: int = 6912
+    text_kv_heads: int = 20
     text_layers: int = 12
     """How many of the encoder's layers it reads."""
     layerwise_depth: int = 2
@@ -61,37 +92,42 @@ class Architecture(StreamArchitecture):
     def from_shapes(cls, shapes: Shapes) -> "Architecture":
         return cls(
             count_blocks(shapes, BLOCKS),
-            *cls.block_sizes(shapes),
-            *cls.block_sizes(shapes, f"{ACROSS_LAYERS}.0"),
+            *block_sizes(shapes),
+            *block_sizes(shapes, f"{ACROSS_LAYERS}.0"),
             text_layers=shapes["text_fusion.projector.weight"][-1],
             layerwise_depth=count_blocks(shapes, ACROSS_LAYERS),
             refiner_depth=count_blocks(shapes, ACROSS_TOKENS),
         )
 
     @property
-    def prompt_blocks(self) -> list[str]:
-        return block_names(ACROSS_LAYERS, self.layerwise_depth) + block_names(ACROSS_TOKENS, self.refiner_depth)
+    def stepped_blocks(self) -> dict[str, Block]:
+        return dict.fromkeys(block_names(BLOCKS, self.depth), BLOCK)
+
+    @property
+    def prompt_blocks(self) -> dict[str, Block]:
+        names = block_names(ACROSS_LAYERS, self.layerwise_depth) + block_names(ACROSS_TOKENS, self.refiner_depth)
+        return dict.fromkeys(names, BLOCK)
 
     def shapes(self) -> Shapes:
-        width = self.width
+        dim = self.dim
         linears: Shapes = {
-            "img_in": (width, PATCH_VALUES),
-            "time_embed.linear_1": (width, FREQUENCIES),
-            "time_embed.linear_2": (width, width),
-            "time_mod_proj": (6 * width, width),
-            "txt_in.linear_1": (width, self.text_width),
-            "txt_in.linear_2": (width, width),
-            "final_layer.linear": (PATCH_VALUES, width),
+            "img_in": (dim, PATCH_VALUES),
+            "time_embed.linear_1": (dim, FREQUENCIES),
+            "time_embed.linear_2": (dim, dim),
+            "time_mod_proj": (6 * dim, dim),
+            "txt_in.linear_1": (dim, self.text_dim),
+            "txt_in.linear_2": (dim, dim),
+            "final_layer.linear": (PATCH_VALUES, dim),
         }
-        block = _gated_block(width, self.hidden_width, self.key_heads) | {"scale_shift_table": (6, width)}
+        in_block = _gated_block(dim, self.mlp_dim, self.kv_heads) | {"scale_shift_table": (6, dim)}
         return {
             **with_biases(linears),
-            **in_each(self.stepped_blocks, block),
-            **in_each(self.prompt_blocks, _gated_block(self.text_width, self.text_hidden_width, self.text_key_heads)),
+            **in_each(self.stepped_blocks, in_block),
+            **in_each(self.prompt_blocks, _gated_block(self.text_dim, self.text_mlp_dim, self.text_kv_heads)),
             "text_fusion.projector.weight": (1, self.text_layers),
-            "txt_in.norm.weight": (self.text_width,),
-            "final_layer.norm.weight": (width,),
-            "final_layer.scale_shift_table": (2, width),
+            "txt_in.norm.weight": (self.text_dim,),
+            "final_layer.norm.weight": (dim,),
+            "final_layer.scale_shift_table": (2, dim),
         }
 
 
@@ -103,20 +139,19 @@ def _at_origin(count: int) -> Tensor:
     return torch.zeros(count, 3, dtype=torch.long)
 
 
-class Krea2DiT(StreamDiT):
-    block = block_stage(has_sigmoid=True)
-    rotary = Rotary((32, 48, 48), 1000.0)
+class Krea2DiT(JoinedTextDiT):
+    rope = Rope((32, 48, 48), 1000.0)
 
-    def condition(self, states: Sequence[Tensor], shape: Sequence[int]) -> JoinedText:
-        """Each of `states` is [tokens, text layers, text width]. All of the text lies at the origin."""
-        require_text_length(states)
-        picture = grid_positions(0, shape[-2] // PATCH, shape[-1] // PATCH)
-        positions = [torch.cat([picture, _at_origin(len(state))]) for state in states]
-        return JoinedText.of(list(map(self._fused, states)), positions, self.rotary)
+    def condition(self, states: Sequence[Tensor], latent_shape: Sequence[int]) -> JoinedText:
+        """Each of `states` is [tokens, text_layers, text_dim]. All of the text lies at the origin."""
+        require_text_length(states, MAX_TEXT_TOKENS)
+        image = grid_positions(0, latent_shape[-2] // PATCH, latent_shape[-1] // PATCH)
+        positions = [torch.cat([image, _at_origin(len(state))]) for state in states]
+        return JoinedText.of(list(map(self._fused, states)), positions, self.rope)
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: JoinedText) -> Tensor:
         w = self.weights
-        text, *tables = conditioning
+        text, cos, sin, attn_mask = conditioning
         batch, _, height, width = latents.shape
         time = _mlp(timestep_embedding(timestep).to(self.dtype), w, "time_embed")
         shared = linear(F.gelu(time, approximate="tanh"), w, "time_mod_proj").float().view(batch, 6, -1)
@@ -124,11 +159,11 @@ class Krea2DiT(StreamDiT):
 
         patches = F.pixel_unshuffle(latents, PATCH).flatten(2).transpose(1, 2)
         x = torch.cat([linear(patches, w, "img_in"), text], dim=1)
-        for block in map(self.on_device, self.arch.stepped_blocks):
-            (x,) = run(self.block, block, x, shared + block["scale_shift_table"], *tables)
+        for name in self.arch.stepped_blocks:
+            (x,) = self.run_block(run, name, x, shared + w[f"{name}.scale_shift_table"], cos, sin, attn_mask)
 
         scale, shift = (time.float()[:, None] + w["final_layer.scale_shift_table"]).chunk(2, dim=1)
-        normed = rms_norm(x[:, : patches.shape[1]], w["final_layer.norm.weight"], RMS_EPSILON) * (1 + scale) + shift
+        normed = rms_norm(x[:, : patches.shape[1]], w["final_layer.norm.weight"], EPSILON) * (1 + scale) + shift
         patches = linear(normed.to(self.dtype), w, "final_layer.linear")
         return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (height // PATCH, width // PATCH)), PATCH)
 
@@ -139,7 +174,7 @@ class Krea2DiT(StreamDiT):
         x = self.run_unmodulated(block_names(ACROSS_LAYERS, arch.layerwise_depth), x, _at_origin(arch.text_layers))
         x = (w["text_fusion.projector.weight"] @ x).transpose(0, 1)
         (x,) = self.run_unmodulated(block_names(ACROSS_TOKENS, arch.refiner_depth), x, _at_origin(len(state)))
-        return _mlp(rms_norm(x, w["txt_in.norm.weight"], RMS_EPSILON).to(self.dtype), w, "txt_in")
+        return _mlp(rms_norm(x, w["txt_in.norm.weight"], EPSILON).to(self.dtype), w, "txt_in")
 
 
 _DIFFUSERS = {
@@ -177,14 +212,14 @@ _COMFYUI = {
     ".feed_forward.w2.": ".mlp.down.",
 }
 _FIXED_CONFIG = {
-    "axes_dims_rope": list(Krea2DiT.rotary.channels),
-    "rope_theta": Krea2DiT.rotary.base,
-    "norm_eps": RMS_EPSILON,
+    "axes_dims_rope": list(Krea2DiT.rope.axes_dims),
+    "rope_theta": Krea2DiT.rope.theta,
+    "norm_eps": EPSILON,
 }
 
 
 @dataclass(frozen=True)
-class Krea2Checkpoint(StreamCheckpoint):
+class Krea2Checkpoint(BlockCheckpoint):
     family = FAMILY
     architecture = Architecture
     dit_class = Krea2DiT

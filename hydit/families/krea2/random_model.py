@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 from hydit.families.krea2 import FAMILY
 from hydit.families.krea2.conditioner import BEFORE, DROPPED
 from hydit.families.krea2.diffusers_models import Transformer
 from hydit.families.krea2.dit import Architecture
-from hydit.families.single_stream.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ModelSizes:
 
     arch: Architecture = Architecture()  # noqa: RUF009
     encoder: EncoderSizes = EncoderSizes()  # noqa: RUF009
-    vae_width: int = 96
+    vae_dim: int = 96
 
 
 def _tokenizer() -> Any:
@@ -38,8 +38,8 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
 
     large: Makers = {
         "transformer": partial(Transformer.stock_class, **Transformer.config_of(sizes.arch)),
-        "text_encoder": partial(Qwen3VLModel, sizes.encoder.vision_language_config(sizes.arch.text_width)),
-        "vae": partial(AutoencoderKLQwenImage, base_dim=sizes.vae_width),
+        "text_encoder": partial(Qwen3VLModel, sizes.encoder.vision_language_config(sizes.arch.text_dim)),
+        "vae": partial(AutoencoderKLQwenImage, base_dim=sizes.vae_dim),
     }
     small: Makers = {
         "tokenizer": _tokenizer,

@@ -2,30 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, QWEN3_VL, SIZES, StreamFamily, stream_features
+from hydit.catalog.configs import require_settings
+from hydit.catalog.family import VaeKind
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import Layout
+from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
+from hydit.request.request import Job
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE
-from hydit.weights.configs import require_settings
-from hydit.weights.layout import Layout
-
-if TYPE_CHECKING:
-    from hydit.models.locate import ModelFiles
-    from hydit.request.request import Job
 
 MODELS = {"qwen-image-2.1": "Qwen/Qwen-Image-2.1"}
 SIDE_STEP = 32
 _MEMORY = {"bf16": Memory(40e9, least=16e9), "int8": Memory(33e9, least=11.5e9), "fp32": Memory(75e9, least=32e9)}
-_SHARED = stream_features(
-    "Qwen-Image 2.1", _MEMORY, without_fp16=Message("it was trained in bf16, which has more range")
-)
+_SHARED = flow_features("Qwen-Image 2.1", _MEMORY, without_fp16=Message("it was trained in bf16, which has more range"))
 
 
-class QwenImageFamily(StreamFamily):
+class QwenImageFamily(FlowFamily):
     name = _SHARED.title
     licence = (
         "Qwen-Image 2.1's weights are licensed for research only. Read the licence before you use them: "
@@ -39,13 +35,13 @@ class QwenImageFamily(StreamFamily):
     models = MODELS
     stock_pipeline = "QwenImage21Pipeline"
     checkpoint_class = f"{__name__}.dit:QwenImageCheckpoint"
-    vae = VaeKind("AutoencoderKLQwenImage21", channels=64, scale=16)
+    vae = VaeKind("AutoencoderKLQwenImage21", channels=64, has_engine=False, decoder_class=FRAME_DECODER, scale=16)
     encoder_type = QWEN3_VL
 
-    def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
+    def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         return {"true_cfg_scale": job.guidance}
 
-    def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
+    def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
         index = self.described_by(files).root / "model_index.json"
         if index.is_file():
             require_settings(index, read_json(index), {"sample_sigmas": False}, Message("use hydit.accelerate"))

@@ -11,9 +11,9 @@ from hydit.components.chat import PLACEHOLDER
 from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
+from hydit.families.common.dit import require_text_length
+from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner
 from hydit.families.qwen_image.dit import TOKENS_PER_SLOT, EncodedPrompt
-from hydit.families.single_stream.dit import require_text_length
-from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner
 from hydit.pictures.colour import flattened
 from hydit.pipeline.loaded_model import ModelConfig
 from hydit.request.request import Job

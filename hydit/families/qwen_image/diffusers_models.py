@@ -8,11 +8,11 @@ import torch
 from diffusers import QwenImage21Transformer2DModel
 from torch import Tensor
 
+from hydit.families.common.drop_in import BlockTransformer, reply
 from hydit.families.qwen_image.dit import CHANNELS, Architecture, EncodedPrompt, QwenImageCheckpoint
-from hydit.families.single_stream.drop_in import StreamTransformer, reply
 
 
-class Transformer(StreamTransformer):
+class Transformer(BlockTransformer):
     checkpoint_class = QwenImageCheckpoint
     stock_class = QwenImage21Transformer2DModel
     pipelines = ("QwenImage21Pipeline",)
@@ -24,8 +24,8 @@ class Transformer(StreamTransformer):
             "in_channels": CHANNELS,
             "num_layers": arch.depth,
             "num_attention_heads": arch.heads,
-            "context_in_dim": arch.text_width,
-            "mlp_ratio": arch.hidden_width // arch.width,
+            "context_in_dim": arch.text_dim,
+            "mlp_ratio": arch.mlp_dim // arch.dim,
         }
 
     @property
@@ -61,12 +61,14 @@ class Transformer(StreamTransformer):
 
         def states() -> list[EncodedPrompt]:
             prompts: list[EncodedPrompt] = []
-            for row, seen in enumerate(mask.bool()):
-                if row and all(torch.equal(tensor[row], tensor[row - 1]) for tensor in given):
+            for sample, seen in enumerate(mask.bool()):
+                if sample and all(torch.equal(tensor[sample], tensor[sample - 1]) for tensor in given):
                     prompts.append(prompts[-1])
                 else:
                     is_slot = img_mask[0, : len(seen)][seen].bool()
-                    prompts.append(EncodedPrompt(text[row, seen], is_slot, [picture[row] for picture in pictures]))
+                    prompts.append(
+                        EncodedPrompt(text[sample, seen], is_slot, [picture[sample] for picture in pictures])
+                    )
             return prompts
 
         return reply(self.velocity(latents, timestep, given, states).flatten(2).transpose(1, 2), return_dict)

@@ -1,11 +1,12 @@
-"""Qwen-Image 2.1's sizes and tensors, and what its DiT does round the blocks. ComfyUI names them as diffusers does.
+"""Qwen-Image 2.1's block, sizes and tensors, which ComfyUI names as diffusers does, and the rest of its DiT.
 
 The text and the pictures to edit are a prefix, which sees neither the new picture nor the timestep. So its keys and
-values are worked out once, and a step has rows for the new picture alone.
+values are worked out once, and a step has one stream, the new image.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -14,64 +15,102 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.backends.attention import without_plans
-from hydit.families.qwen_image import FAMILY
-from hydit.families.single_stream.checkpoint import DIFFUSERS_BLOCK, StreamCheckpoint
-from hydit.families.single_stream.dit import (
+from hydit.families.common.checkpoint import BlockCheckpoint
+from hydit.families.common.dit import (
     BLOCKS,
-    HEAD_SIZE,
-    Rotary,
-    StreamArchitecture,
-    StreamDiT,
-    block_shapes,
+    HEAD_DIM,
+    BlockDiT,
+    Rope,
+    block_names,
     count_blocks,
     grid_positions,
     in_each,
+)
+from hydit.families.qwen_image import FAMILY
+from hydit.families.single_stream import (
+    DIFFUSERS_BLOCK,
+    DOWN,
+    GATE,
+    OUT,
+    UP,
+    SingleStreamArchitecture,
+    block_shapes,
+    block_sizes,
+    qkv_linear,
+    single_block,
     without_shifts,
 )
-from hydit.families.single_stream.stages import LAYER_NORM_EPSILON, after_attention, before_attention, block_stage
-from hydit.stages.layers import FREQUENCIES, HIDDEN, attend, rms_norm, timestep_embedding
-from hydit.stages.stage import Runner, Shapes
+from hydit.stages.block import Block, mask_port
+from hydit.stages.layers import FREQUENCIES, MASKED, attend, rms_norm, timestep_embedding
+from hydit.stages.ops import Modulation, Norm, Ops
+from hydit.stages.stage import Outputs, Port, Runner, Shapes
 from hydit.weights.naming import Naming
 
 CHANNELS = 64
 TOKENS_PER_SLOT = 4
 """The encoder has one token for so many of a picture's latents."""
 
+EPSILON = 1e-6
+QKV = qkv_linear(EPSILON)
+LAYER_NORM = Norm(EPSILON)
+
+
+def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *prefix: Tensor) -> Outputs:
+    """`prefix` is the mask, the keys and the values of the prefix."""
+    attention, feed_forward = Modulation.unpack(modulation)
+    h = ops.norm_modulate(x, LAYER_NORM, attention)
+    h = ops.linear_input(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *prefix))
+    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, OUT), attention.gate, LAYER_NORM, feed_forward)
+    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
+    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate),)
+
+
+_PREFIX_PORTS = (Port(name, ("batch", "prefix", "kv_heads", "head_dim")) for name in ("prefix_k", "prefix_v"))
+BLOCK = single_block(block, (QKV, OUT, GATE, UP, DOWN), mask_port("prefix"), *_PREFIX_PORTS)
+
 
 @dataclass(frozen=True)
-class Architecture(StreamArchitecture):
+class Architecture(SingleStreamArchitecture):
     depth: int = 32
-    width: int = 4096
-    hidden_width: int = 12288
-    key_heads: int = 32
-    text_width: int = 4096
+    dim: int = 4096
+    mlp_dim: int = 12288
+    kv_heads: int = 32
+    text_dim: int = 4096
 
     version = "7B"
 
     @classmethod
     def from_shapes(cls, shapes: Shapes) -> "Architecture":
-        return cls(count_blocks(shapes, BLOCKS), *cls.block_sizes(shapes), shapes["txt_in.in_layer.weight"][1])
+        return cls(count_blocks(shapes, BLOCKS), *block_sizes(shapes), shapes["txt_in.in_layer.weight"][1])
+
+    @property
+    def stepped_blocks(self) -> dict[str, Block]:
+        return dict.fromkeys(block_names(BLOCKS, self.depth), BLOCK)
+
+    def port_sizes(self) -> dict[str, int]:
+        """The prefix is of any length in a step, and of this one in a check on random data."""
+        return super().port_sizes() | {"prefix": 128}
 
     def shapes(self) -> Shapes:
-        width = self.width
+        dim = self.dim
         layers = {
-            "img_in": (width, CHANNELS),
-            "time_text_embed.timestep_embedder.linear_1": (width, FREQUENCIES),
-            "time_text_embed.timestep_embedder.linear_2": (width, width),
-            "txt_in.text_norm": (self.text_width,),
-            "txt_in.in_layer": (width, self.text_width),
-            "txt_in.out_layer": (width, width),
-            "modulation.1": (4 * width, width),
-            "norm_out.linear": (width, width),
-            "proj_out": (CHANNELS, width),
+            "img_in": (dim, CHANNELS),
+            "time_text_embed.timestep_embedder.linear_1": (dim, FREQUENCIES),
+            "time_text_embed.timestep_embedder.linear_2": (dim, dim),
+            "txt_in.text_norm": (self.text_dim,),
+            "txt_in.in_layer": (dim, self.text_dim),
+            "txt_in.out_layer": (dim, dim),
+            "modulation.1": (4 * dim, dim),
+            "norm_out.linear": (dim, dim),
+            "proj_out": (CHANNELS, dim),
         }
-        blocks = in_each(self.stepped_blocks, block_shapes(width, self.hidden_width, self.key_heads, norms=()))
+        blocks = in_each(self.stepped_blocks, block_shapes(dim, self.mlp_dim, self.kv_heads, norms=()))
         return {f"{layer}.weight": shape for layer, shape in layers.items()} | blocks
 
 
 class EncodedPrompt(NamedTuple):
     states: Tensor
-    """The encoder's, [tokens, text width]."""
+    """The encoder's, [tokens, text_dim]."""
     is_slot: Tensor
     """For each of those, whether it stands for a part of a picture."""
     pictures: Sequence[Tensor]
@@ -82,15 +121,17 @@ class Prefixes(NamedTuple):
     """The conditioning. Samples with the same prompt share its keys and values, which are large."""
 
     keys: Tensor
-    """[depth, prompts, length, heads, head size], like `values`."""
+    """[depth, prompts, prefix_len, heads, head_dim], like `values`."""
     values: Tensor
     prompt: Tensor
-    """For each sample, which of those it has. The next three have a row for each sample too."""
-    key_bias: Tensor
+    """For each sample, which of those it has, [batch]."""
+    attn_mask: Tensor
+    """Additive attention mask, [batch, prefix_len]."""
     cos: Tensor
+    """[batch, seq_len, head_dim / 2], like `sin`."""
     sin: Tensor
 
-    def rows(self, index: Tensor | slice) -> "Prefixes":
+    def select_samples(self, index: Tensor | slice) -> "Prefixes":
         return Prefixes(self.keys, self.values, *(tensor[index] for tensor in self[2:]))
 
 
@@ -102,8 +143,8 @@ class _Segment(NamedTuple):
     is_text: bool
 
 
-def _centred_grid(place: int, height: int, width: int) -> Tensor:
-    return grid_positions(place, height, width) - torch.tensor([0, height - height // 2, width - width // 2])
+def _centred_grid(frame: int, height: int, width: int) -> Tensor:
+    return grid_positions(frame, height, width) - torch.tensor([0, height - height // 2, width - width // 2])
 
 
 def _attend_in_order(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[_Segment]) -> Tensor:
@@ -115,49 +156,47 @@ def _attend_in_order(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[_Segmen
         if segment.is_text:
             is_seen = torch.ones(end - start, end, dtype=torch.bool, device=q.device).tril(start)
             queries, keys, values = (heads.transpose(1, 2) for heads in own)
-            mixed = F.scaled_dot_product_attention(queries, keys, values, is_seen)
-            attended.append(mixed.transpose(1, 2).flatten(2))
+            output = F.scaled_dot_product_attention(queries, keys, values, is_seen)
+            attended.append(output.transpose(1, 2).flatten(2))
         else:
             attended.append(attend(*own))
         start = end
     return torch.cat(attended, dim=1)
 
 
-class QwenImageDiT(StreamDiT):
-    block = block_stage(has_prefix=True)
-    rotary = Rotary((16, 56, 56), 10000.0)
+class QwenImageDiT(BlockDiT):
+    masks_text = True
+    has_prefix = True
+    rope = Rope((16, 56, 56), 10000.0)
 
-    def token_count(self, shape: Sequence[int]) -> int:
-        return shape[-2] * shape[-1]
+    def token_count(self, latent_shape: Sequence[int]) -> int:
+        return latent_shape[-2] * latent_shape[-1]
 
-    def row_counts(self, tokens: int) -> tuple[int, ...]:
-        return (tokens,)
-
-    def condition(self, states: Sequence[EncodedPrompt], shape: Sequence[int]) -> Prefixes:
+    def condition(self, states: Sequence[EncodedPrompt], latent_shape: Sequence[int]) -> Prefixes:
         """A prompt that is the same object as an earlier one is not worked out again."""
         distinct = list({id(state): state for state in states}.values())
         layouts = list(map(self._segments, distinct))
         lengths = torch.tensor([sum(len(segment.x) for segment in segments) for segments, _ in layouts])
-        size = (self.arch.depth, len(distinct), int(lengths.max()), self.arch.key_heads, HEAD_SIZE)
+        size = (self.arch.depth, len(distinct), int(lengths.max()), self.arch.kv_heads, HEAD_DIM)
         keys, values = torch.zeros((2, *size), dtype=self.dtype, device=self.device)
         for index, (segments, _) in enumerate(layouts):
             self._fill(keys[:, index], values[:, index], segments)
 
-        key_bias = HIDDEN * (torch.arange(size[2]) >= lengths[:, None])
-        positions = torch.stack([_centred_grid(place, *shape[-2:]) for _, place in layouts])
+        attn_mask = MASKED * (torch.arange(size[2]) >= lengths[:, None])
+        positions = torch.stack([_centred_grid(frame, *latent_shape[-2:]) for _, frame in layouts])
         own = torch.arange(len(distinct), device=self.device)
-        shared = Prefixes(keys, values, own, key_bias.to(self.device), *self.rotary.tables(positions.to(self.device)))
-        return shared.rows(own[[list(map(id, distinct)).index(id(state)) for state in states]])
+        shared = Prefixes(keys, values, own, attn_mask.to(self.device), *self.rope.tables(positions.to(self.device)))
+        return shared.select_samples(own[[list(map(id, distinct)).index(id(state)) for state in states]])
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Prefixes) -> Tensor:
-        keys, values, prompt, key_bias, cos, sin = conditioning
+        keys, values, prompt, attn_mask, cos, sin = conditioning
         time = self._time(timestep)
         modulation = self._modulation(time)
         x = self._linear(latents.flatten(2).transpose(1, 2), "img_in")
-        for index, block in enumerate(map(self.on_device, self.arch.stepped_blocks)):
-            (x,) = run(self.block, block, x, modulation, cos, sin, key_bias, keys[index][prompt], values[index][prompt])
+        for name, k, v in zip(self.arch.stepped_blocks, keys, values, strict=True):
+            (x,) = self.run_block(run, name, x, modulation, cos, sin, attn_mask, k[prompt], v[prompt])
         scale = 1 + self._linear(time, "norm_out.linear")
-        normed = F.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPSILON) * scale[:, None]
+        normed = F.layer_norm(x, x.shape[-1:], eps=EPSILON) * scale[:, None]
         return self._linear(normed, "proj_out").transpose(1, 2).reshape(latents.shape)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
@@ -173,37 +212,40 @@ class QwenImageDiT(StreamDiT):
         return without_shifts(self._linear(time, "modulation.1"))
 
     def _segments(self, prompt: EncodedPrompt) -> tuple[list[_Segment], int]:
-        """Return the prefix, and the place that follows it. A picture takes as many places as its longer side."""
-        normed = rms_norm(prompt.states.to(self.device), self.weights["txt_in.text_norm.weight"], LAYER_NORM_EPSILON)
+        """Return the prefix, and the frame that follows it. A picture takes as many frames as its longer side."""
+        normed = rms_norm(prompt.states.to(self.device), self.weights["txt_in.text_norm.weight"], EPSILON)
         text = self._linear(F.gelu(self._linear(normed, "txt_in.in_layer"), approximate="tanh"), "txt_in.out_layer")
         is_slot = prompt.is_slot.tolist()
         segments = []
         start = 0
-        place = 0
+        frame = 0
         for picture in (*prompt.pictures, None):
             end = len(text) if picture is None else is_slot.index(True, start)
             if end > start:
-                positions = torch.arange(place, place + end - start)[:, None].expand(-1, 3)
+                positions = torch.arange(frame, frame + end - start)[:, None].expand(-1, 3)
                 segments.append(_Segment(text[start:end], positions, is_text=True))
-                place += end - start
+                frame += end - start
             if picture is not None:
                 x = self._linear(picture.flatten(1).T, "img_in")
-                segments.append(_Segment(x, _centred_grid(place, *picture.shape[1:]), is_text=False))
-                place += max(picture.shape[1:])
+                segments.append(_Segment(x, _centred_grid(frame, *picture.shape[1:]), is_text=False))
+                frame += max(picture.shape[1:])
                 start = end + len(x) // TOKENS_PER_SLOT
-        return segments, place
+        return segments, frame
 
     def _fill(self, keys: Tensor, values: Tensor, segments: Sequence[_Segment]) -> None:
         """Run the prefix through the blocks eagerly, at timestep 0, and keep each one's keys and values."""
         x = torch.cat([segment.x for segment in segments])[None]
-        cos, sin = self.rotary.tables(torch.cat([segment.positions for segment in segments]).to(self.device))
+        cos, sin = self.rope.tables(torch.cat([segment.positions for segment in segments]).to(self.device))
         modulation = self._modulation(self._time(torch.zeros(1, device=self.device)))
+
+        def attend_and_keep(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys[index, : k.shape[1]] = k[0]
+            values[index, : v.shape[1]] = v[0]
+            return _attend_in_order(q, k, v, segments)
+
         with without_plans():
-            for index, block in enumerate(map(self.on_device, self.arch.stepped_blocks)):
-                q, k, v = before_attention(block, x, modulation, cos, sin)
-                keys[index, : k.shape[1]] = k[0]
-                values[index, : v.shape[1]] = v[0]
-                (x,) = after_attention(block, x, modulation, _attend_in_order(q, k, v, segments))
+            for index, name in enumerate(self.arch.stepped_blocks):
+                (x,) = BLOCK(self.on_device(name), x, modulation, cos, sin, attention=partial(attend_and_keep, index))
 
 
 _DIFFUSERS = {
@@ -214,14 +256,14 @@ _DIFFUSERS = {
 }
 _FIXED_CONFIG = {
     "patch_size": 1,
-    "axes_dims_rope": list(QwenImageDiT.rotary.channels),
-    "eps": LAYER_NORM_EPSILON,
+    "axes_dims_rope": list(QwenImageDiT.rope.axes_dims),
+    "eps": EPSILON,
     "causal_condition": True,
 }
 
 
 @dataclass(frozen=True)
-class QwenImageCheckpoint(StreamCheckpoint):
+class QwenImageCheckpoint(BlockCheckpoint):
     family = FAMILY
     architecture = Architecture
     dit_class = QwenImageDiT

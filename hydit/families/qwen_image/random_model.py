@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 from hydit.families.qwen_image import FAMILY
 from hydit.families.qwen_image.diffusers_models import Transformer
 from hydit.families.qwen_image.dit import Architecture
-from hydit.families.single_stream.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class ModelSizes:
     """The sizes of every part. The defaults are those of the release."""
 
     arch: Architecture = Architecture()  # noqa: RUF009
-    encoder: EncoderSizes = EncoderSizes(hidden_width=12288)  # noqa: RUF009
-    vae_width: int = 96
+    encoder: EncoderSizes = EncoderSizes(mlp_dim=12288)  # noqa: RUF009
+    vae_dim: int = 96
 
 
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:
@@ -26,11 +26,11 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
     from diffusers import AutoencoderKLQwenImage21, FlowMatchEulerDiscreteScheduler
     from transformers import Qwen2VLImageProcessorPil, Qwen3VLForConditionalGeneration
 
-    encoder_config = sizes.encoder.vision_language_config(sizes.arch.text_width)
+    encoder_config = sizes.encoder.vision_language_config(sizes.arch.text_dim)
     large: Makers = {
         "transformer": partial(Transformer.stock_class, **Transformer.config_of(sizes.arch)),
         "text_encoder": partial(Qwen3VLForConditionalGeneration, encoder_config),
-        "vae": partial(AutoencoderKLQwenImage21, base_dim=sizes.vae_width, decoder_base_dim=sizes.vae_width * 3 // 2),
+        "vae": partial(AutoencoderKLQwenImage21, base_dim=sizes.vae_dim, decoder_base_dim=sizes.vae_dim * 3 // 2),
     }
     small: Makers = {
         "processor": byte_tokenizer,

@@ -1,17 +1,14 @@
 """Alibaba's Z-Image, as Turbo and as the base model: what it takes, its defaults, and the way into this folder."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from hydit.catalog.family import VaeKind
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import CARD, Layout
 from hydit.errors import InputError
-from hydit.families.protocol import VaeKind
-from hydit.families.single_stream import PROMPTS, QWEN3, SIZES, StreamFamily, stream_features
+from hydit.families.common import PROMPTS, QWEN3, SIZES, FlowFamily, flow_features
 from hydit.messages import Message
 from hydit.request.features import Defaults, Memory
-from hydit.weights.layout import CARD, Layout
-
-if TYPE_CHECKING:
-    from hydit.models.locate import ModelFiles
 
 MODELS = {"z-image-turbo": "Tongyi-MAI/Z-Image-Turbo", "z-image": "Tongyi-MAI/Z-Image"}
 TURBO = Defaults(steps=8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
@@ -22,27 +19,31 @@ _DEFAULTS = {"z-image-turbo": TURBO, "z-image": BASE}
 _MEMORY = {"bf16": Memory(24e9, least=15e9), "int8": Memory(19e9, least=7.5e9), "fp32": Memory(48e9, least=30e9)}
 
 
-class ZImageFamily(StreamFamily):
+class ZImageFamily(FlowFamily):
     name = "Z-Image"
     licence = f"Z-Image's weights are under Apache-2.0. See https://huggingface.co/{MODELS['z-image-turbo']}"
-    features = stream_features(name, _MEMORY, without_fp16=Message("its activations overflow there"))
+    features = flow_features(name, _MEMORY, without_fp16=Message("its activations overflow there"))
     defaults = TURBO
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}),)
     models = MODELS
     stock_pipeline = "ZImagePipeline"
     checkpoint_class = f"{__name__}.dit:ZImageCheckpoint"
     vae = VaeKind(
-        "AutoencoderKL", channels=16, has_shift=True, lookalikes=("stable-diffusion-v3", "stable-diffusion-3")
+        "AutoencoderKL",
+        channels=16,
+        has_engine=True,
+        has_shift=True,
+        lookalikes=("stable-diffusion-v3", "stable-diffusion-3"),
     )
     encoder_type = QWEN3
 
-    def release_of(self, files: "ModelFiles") -> str | None:
+    def release_of(self, files: ModelFolder) -> str | None:
         """The two releases have the same tensors. Their names tell them apart, and so do their schedulers' shifts."""
         by_repository = {repository: name for name, repository in MODELS.items()}
         named = by_repository.get(self.described_by(files).card.repository or "")
         return named or _BY_SHIFT.get(self.schedule_of(files)["shift"])
 
-    def defaults_of(self, files: "ModelFiles") -> Defaults:
+    def defaults_of(self, files: ModelFolder) -> Defaults:
         defaults = _DEFAULTS.get(self.release_of(files) or "")
         if defaults is None and not {"steps", "guidance"} <= files.card.defaults.keys():
             raise InputError(

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hydit.families.single_stream.hosted import StreamStandIn
+from hydit.families.common.hosted import BlockStandIn
 from hydit.families.z_image.dit import ZImageCheckpoint
 
 
-class DiffusionModel(StreamStandIn):
+class DiffusionModel(BlockStandIn):
     checkpoint_class = ZImageCheckpoint
 
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, **others: Any) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hydit.components.chat import render_chat
 from hydit.errors import InputError
-from hydit.families.single_stream.dit import MAX_TEXT_TOKENS
-from hydit.families.single_stream.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
+from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
+from hydit.families.single_stream import MAX_TEXT_TOKENS
 from hydit.pipeline.loaded_model import ModelConfig
 
 

@@ -8,12 +8,12 @@ from diffusers import ZImageTransformer2DModel
 from torch import Tensor
 
 from hydit.errors import InputError
-from hydit.families.single_stream.drop_in import StreamTransformer, reply
+from hydit.families.common.drop_in import BlockTransformer, reply
 from hydit.families.z_image import FAMILY
 from hydit.families.z_image.dit import Architecture, ZImageCheckpoint
 
 
-class Transformer(StreamTransformer):
+class Transformer(BlockTransformer):
     checkpoint_class = ZImageCheckpoint
     stock_class = ZImageTransformer2DModel
     pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
@@ -24,12 +24,12 @@ class Transformer(StreamTransformer):
         return {
             **ZImageCheckpoint.fixed_config,
             "in_channels": FAMILY.vae.channels,
-            "dim": arch.width,
+            "dim": arch.dim,
             "n_layers": arch.depth,
             "n_refiner_layers": arch.refiner_depth,
             "n_heads": arch.heads,
-            "n_kv_heads": arch.key_heads,
-            "cap_feat_dim": arch.text_width,
+            "n_kv_heads": arch.kv_heads,
+            "cap_feat_dim": arch.text_dim,
         }
 
     @torch.no_grad()

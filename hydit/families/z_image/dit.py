@@ -1,4 +1,4 @@
-"""Z-Image's sizes and tensors, under ComfyUI's names and diffusers', and what its DiT does round the blocks."""
+"""Z-Image's block, its sizes and tensors under ComfyUI's names and diffusers', and the rest of its DiT."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,27 +8,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.families.single_stream.checkpoint import StreamCheckpoint
-from hydit.families.single_stream.dit import (
+from hydit.families.common.checkpoint import BlockCheckpoint
+from hydit.families.common.dit import (
     BLOCKS,
     PURE_NOISE,
-    JoinedText,
-    Rotary,
-    StreamArchitecture,
-    StreamDiT,
+    Rope,
     block_names,
-    block_shapes,
     count_blocks,
     grid_positions,
     in_each,
     require_text_length,
     with_biases,
+)
+from hydit.families.single_stream import (
+    DOWN,
+    GATE,
+    MAX_TEXT_TOKENS,
+    OUT,
+    UP,
+    JoinedText,
+    JoinedTextDiT,
+    SingleStreamArchitecture,
+    block_shapes,
+    block_sizes,
+    qkv_linear,
+    single_block,
     without_shifts,
 )
-from hydit.families.single_stream.stages import RMS_EPSILON, block_stage
 from hydit.families.z_image import FAMILY
-from hydit.stages.layers import FREQUENCIES, HIDDEN, linear, mlp, rms_norm, timestep_embedding
-from hydit.stages.stage import Runner, Shapes
+from hydit.stages.block import Block, mask_port
+from hydit.stages.layers import FREQUENCIES, MASKED, linear, mlp, rms_norm, timestep_embedding
+from hydit.stages.ops import Modulation, Norm, Ops
+from hydit.stages.stage import Outputs, Runner, Shapes, StepShape
 from hydit.weights.naming import OWN_NAMING, Naming
 
 PATCH = 2
@@ -37,8 +48,30 @@ TIME_WIDTH = 256
 TIME_HIDDEN = 1024
 FINAL_EPSILON = 1e-6
 MULTIPLE = 32
-"""The text and the picture are each padded to a multiple of this with a learned token, which is attended to."""
+"""The text and the image are each padded to a multiple of this with a learned token, which is attended to."""
 NOISE_REFINER = "noise_refiner"
+
+EPSILON = 1e-5
+QKV = qkv_linear(EPSILON)
+ATTENTION_NORM = Norm(EPSILON, "attention_norm1.weight")
+ATTENTION_OUTPUT_NORM = Norm(EPSILON, "attention_norm2.weight")
+MLP_NORM = Norm(EPSILON, "ffn_norm1.weight")
+MLP_OUTPUT_NORM = Norm(EPSILON, "ffn_norm2.weight")
+
+
+def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *attn_mask: Tensor) -> Outputs:
+    """Each branch has an RMS norm before it and after it."""
+    attention, feed_forward = Modulation.unpack(modulation)
+    h = ops.norm_modulate(x, ATTENTION_NORM, attention)
+    h = ops.linear_input(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *attn_mask))
+    x, h = ops.add_gated_norm_modulate(
+        x, ops.linear(h, OUT), attention.gate, MLP_NORM, feed_forward, ATTENTION_OUTPUT_NORM
+    )
+    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
+    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate, MLP_OUTPUT_NORM),)
+
+
+BLOCK = single_block(block, (QKV, OUT, GATE, UP, DOWN), mask_port("text"))
 
 
 def _padded(tokens: int) -> int:
@@ -46,97 +79,94 @@ def _padded(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Architecture(StreamArchitecture):
+class Architecture(SingleStreamArchitecture):
     depth: int = 30
-    width: int = 3840
-    hidden_width: int = 10240
-    key_heads: int = 30
-    text_width: int = 2560
+    dim: int = 3840
+    mlp_dim: int = 10240
+    kv_heads: int = 30
+    text_dim: int = 2560
     refiner_depth: int = 2
 
     version = "6B"
 
     @classmethod
     def from_shapes(cls, shapes: Shapes) -> "Architecture":
-        text_width = shapes["cap_embedder.1.weight"][1]
-        return cls(
-            count_blocks(shapes, BLOCKS), *cls.block_sizes(shapes), text_width, count_blocks(shapes, NOISE_REFINER)
-        )
+        text_dim = shapes["cap_embedder.1.weight"][1]
+        return cls(count_blocks(shapes, BLOCKS), *block_sizes(shapes), text_dim, count_blocks(shapes, NOISE_REFINER))
 
     @property
-    def stepped_blocks(self) -> list[str]:
-        return block_names(NOISE_REFINER, self.refiner_depth) + super().stepped_blocks
+    def stepped_blocks(self) -> dict[str, Block]:
+        return dict.fromkeys(block_names(NOISE_REFINER, self.refiner_depth) + block_names(BLOCKS, self.depth), BLOCK)
 
     @property
-    def prompt_blocks(self) -> list[str]:
-        return block_names("context_refiner", self.refiner_depth)
+    def prompt_blocks(self) -> dict[str, Block]:
+        return dict.fromkeys(block_names("context_refiner", self.refiner_depth), BLOCK)
 
     def shapes(self) -> Shapes:
-        width = self.width
-        time_width = min(width, TIME_WIDTH)
+        dim = self.dim
+        time_dim = min(dim, TIME_WIDTH)
         linears: Shapes = {
-            "x_embedder": (width, PATCH_VALUES),
+            "x_embedder": (dim, PATCH_VALUES),
             "t_embedder.mlp.0": (TIME_HIDDEN, FREQUENCIES),
-            "t_embedder.mlp.2": (time_width, TIME_HIDDEN),
-            "cap_embedder.1": (width, self.text_width),
-            "final_layer.adaLN_modulation.1": (width, time_width),
-            "final_layer.linear": (PATCH_VALUES, width),
-            **in_each(self.stepped_blocks, {"adaLN_modulation.0": (4 * width, time_width)}),
+            "t_embedder.mlp.2": (time_dim, TIME_HIDDEN),
+            "cap_embedder.1": (dim, self.text_dim),
+            "final_layer.adaLN_modulation.1": (dim, time_dim),
+            "final_layer.linear": (PATCH_VALUES, dim),
+            **in_each(self.stepped_blocks, {"adaLN_modulation.0": (4 * dim, time_dim)}),
         }
         norms = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
-        block = block_shapes(width, self.hidden_width, self.key_heads, norms)
-        others = {"x_pad_token": (1, width), "cap_pad_token": (1, width), "cap_embedder.0.weight": (self.text_width,)}
-        return with_biases(linears) | in_each(self.stepped_blocks + self.prompt_blocks, block) | others
+        in_block = block_shapes(dim, self.mlp_dim, self.kv_heads, norms)
+        others = {"x_pad_token": (1, dim), "cap_pad_token": (1, dim), "cap_embedder.0.weight": (self.text_dim,)}
+        return with_biases(linears) | in_each(self.stepped_blocks | self.prompt_blocks, in_block) | others
 
 
 def _text_positions(count: int) -> Tensor:
     return F.pad(torch.arange(1, count + 1)[:, None], (0, 2))
 
 
-class ZImageDiT(StreamDiT):
-    block = block_stage()
-    rotary = Rotary((32, 48, 48), 256.0)
+class ZImageDiT(JoinedTextDiT):
+    rope = Rope((32, 48, 48), 256.0)
 
-    def row_counts(self, tokens: int) -> tuple[int, ...]:
-        return super().row_counts(_padded(tokens))
+    def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
+        return super().step_shapes(batch, _padded(image))
 
-    def condition(self, states: Sequence[Tensor], shape: Sequence[int]) -> JoinedText:
-        """Each of `states` is [tokens, text width]. The picture follows its text. Its padding is at the origin."""
-        require_text_length(states)
+    def condition(self, states: Sequence[Tensor], latent_shape: Sequence[int]) -> JoinedText:
+        """Each of `states` is [tokens, text_dim]. The image follows its text. Its padding is at the origin."""
+        require_text_length(states, MAX_TEXT_TOKENS)
         texts = list(map(self._refined, states))
         positions = []
         for text in texts:
-            grid = grid_positions(len(text) + 1, shape[-2] // PATCH, shape[-1] // PATCH)
-            picture = F.pad(grid, (0, 0, 0, _padded(len(grid)) - len(grid)))
-            positions.append(torch.cat([picture, _text_positions(len(text))]))
-        return JoinedText.of(texts, positions, self.rotary)
+            grid = grid_positions(len(text) + 1, latent_shape[-2] // PATCH, latent_shape[-1] // PATCH)
+            image = F.pad(grid, (0, 0, 0, _padded(len(grid)) - len(grid)))
+            positions.append(torch.cat([image, _text_positions(len(text))]))
+        return JoinedText.of(texts, positions, self.rope)
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: JoinedText) -> Tensor:
         w = self.weights
-        text, cos, sin, key_bias = conditioning
+        text, cos, sin, attn_mask = conditioning
         batch, _, height, width = latents.shape
         tokens = self.token_count(latents.shape)
-        picture_rows = _padded(tokens)
+        image_len = _padded(tokens)
         time = mlp(timestep_embedding(PURE_NOISE - timestep).to(self.dtype), w, "t_embedder.mlp")
 
         blocks = self.arch.stepped_blocks
-        projected = torch.stack([linear(time, w, f"{block}.adaLN_modulation.0") for block in blocks])
+        projected = torch.stack([linear(time, w, f"{name}.adaLN_modulation.0") for name in blocks])
         modulations = dict(zip(blocks, without_shifts(projected), strict=True))
 
-        def run_blocks(names: Sequence[str], x: Tensor, bias: Tensor) -> Tensor:
+        def run_blocks(names: Sequence[str], x: Tensor, mask: Tensor) -> Tensor:
             for name in names:
-                (x,) = run(self.block, self.on_device(name), x, modulations[name], cos, sin, bias)
+                (x,) = self.run_block(run, name, x, modulations[name], cos, sin, mask)
             return x
 
         grid = latents.view(batch, -1, height // PATCH, PATCH, width // PATCH, PATCH)
         patches = grid.permute(0, 2, 4, 3, 5, 1).reshape(batch, tokens, -1)
-        padding = w["x_pad_token"].expand(batch, picture_rows - tokens, -1)
+        padding = w["x_pad_token"].expand(batch, image_len - tokens, -1)
         x = torch.cat([linear(patches, w, "x_embedder"), padding, text], dim=1)
-        # The refiner sees the picture alone. The text's rows go through it unseen, so that it needs no other engines.
-        without_text = torch.full_like(key_bias, HIDDEN)
+        # The refiner sees the image alone. The text goes through it masked, so that it needs no other engines.
+        without_text = torch.full_like(attn_mask, MASKED)
         x = run_blocks(block_names(NOISE_REFINER, self.arch.refiner_depth), x, without_text)
-        x[:, picture_rows:] = text
-        x = run_blocks(block_names(BLOCKS, self.arch.depth), x, key_bias)
+        x[:, image_len:] = text
+        x = run_blocks(block_names(BLOCKS, self.arch.depth), x, attn_mask)
 
         scale = 1 + linear(F.silu(time), w, "final_layer.adaLN_modulation.1")
         normed = F.layer_norm(x[:, :tokens], x.shape[-1:], eps=FINAL_EPSILON) * scale[:, None]
@@ -145,7 +175,7 @@ class ZImageDiT(StreamDiT):
 
     def _refined(self, state: Tensor) -> Tensor:
         w = self.weights
-        normed = rms_norm(state.to(self.device), w["cap_embedder.0.weight"], RMS_EPSILON).to(self.dtype)
+        normed = rms_norm(state.to(self.device), w["cap_embedder.0.weight"], EPSILON).to(self.dtype)
         padding = w["cap_pad_token"].expand(_padded(len(state)) - len(state), -1)
         x = torch.cat([linear(normed, w, "cap_embedder.1"), padding])
         return self.run_unmodulated(self.arch.prompt_blocks, x[None], _text_positions(len(x)))[0]
@@ -162,15 +192,15 @@ _DIFFUSERS = {
 _FIXED_CONFIG = {
     "all_patch_size": [PATCH],
     "all_f_patch_size": [1],
-    "axes_dims": list(ZImageDiT.rotary.channels),
-    "norm_eps": RMS_EPSILON,
-    "rope_theta": ZImageDiT.rotary.base,
+    "axes_dims": list(ZImageDiT.rope.axes_dims),
+    "norm_eps": EPSILON,
+    "rope_theta": ZImageDiT.rope.theta,
     "t_scale": float(PURE_NOISE),
 }
 
 
 @dataclass(frozen=True)
-class ZImageCheckpoint(StreamCheckpoint):
+class ZImageCheckpoint(BlockCheckpoint):
     family = FAMILY
     architecture = Architecture
     dit_class = ZImageDiT

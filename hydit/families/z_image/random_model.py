@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hydit.families.single_stream.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
+from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 from hydit.families.z_image import FAMILY, TURBO_SHIFT
 from hydit.families.z_image.diffusers_models import Transformer
 from hydit.families.z_image.dit import Architecture
@@ -38,7 +38,7 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
 
     large: Makers = {
         "transformer": partial(Transformer.stock_class, **Transformer.config_of(sizes.arch)),
-        "text_encoder": partial(Qwen3Model, Qwen3Config(**sizes.encoder.text_config(sizes.arch.text_width))),
+        "text_encoder": partial(Qwen3Model, Qwen3Config(**sizes.encoder.text_config(sizes.arch.text_dim))),
         "vae": sizes.vae,
     }
     small: Makers = {

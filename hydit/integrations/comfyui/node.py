@@ -20,10 +20,10 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor
 
 from hydit.backends.choose import require_runnable
+from hydit.catalog import FAMILIES, family_named
+from hydit.catalog.family import Family
 from hydit.components.precision import resolve_precision
 from hydit.errors import InputError
-from hydit.families import FAMILIES, class_prefix, family_of_class
-from hydit.families.protocol import Family
 from hydit.host.activity import watching
 from hydit.host.files import HOME_VARIABLE, default_engine_dir
 from hydit.integrations.comfyui.stand_in import require_plain_patcher
@@ -133,7 +133,8 @@ class _PatchedWeights(LazyWeights):
 
 
 AS_LOADED = "default"
-NAMES = [name for name, entry in FAMILIES.items() if entry.has_node]
+BY_PREFIX = {entry.comfyui: name for name, entry in FAMILIES.items() if entry.comfyui}
+NAMES = list(BY_PREFIX.values())
 TITLE = f"{', '.join(NAMES[:-1])} or {NAMES[-1]}"
 
 
@@ -161,9 +162,10 @@ class HyditAccelerate:
 
     def accelerate(self, model: Any, mode: str, precision: str) -> tuple[Any]:
         kind = type(model.model.model_config).__name__
-        if not kind.startswith(tuple(map(class_prefix, NAMES))):
+        name = next((name for prefix, name in BY_PREFIX.items() if kind.startswith(prefix)), None)
+        if name is None:
             raise InputError(f"this MODEL is a {kind}, and the node runs {TITLE}; connect it without the node")
-        family = family_of_class(kind, "this MODEL")
+        family = family_named(name)
         settings = Settings(
             mode=mode, precision=None if precision == AS_LOADED else precision, engine_dir=_engine_dir()
         )

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from hydit.backends.base import Backend, backend_failures
 from hydit.backends.choose import require_runnable
+from hydit.catalog import family_of_class
+from hydit.catalog.family import Family
 from hydit.components.precision import DTYPES, resolve_precision, working_dtype
 from hydit.components.vae import SCALE, VaeDecoder
 from hydit.errors import InputError, NonFiniteError
-from hydit.families import family_of_class
-from hydit.families.protocol import Family
 from hydit.host.devices import device_guard, resolve_device
 from hydit.host.private_torch import uncompiled, write_counts
 from hydit.integrations.diffusers.loras import PipelineLoras, find_lora
@@ -207,7 +207,7 @@ def accelerate(pipe: Any, mode: str = "auto", **settings: Any) -> Any:
         loras = PipelineLoras(transformer.hosted, pipe)
         loras.adopt(peft)
     pipe.transformer = transformer
-    if pipe.vae is not None and family.vae.is_plain:
+    if pipe.vae is not None and family.vae.has_engine:
         pipe.vae.decode = AcceleratedDecode(pipe.vae, transformer.hosted)
     if loras:
         pipe.__class__ = _accelerated_class(pipe.__class__)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hydit.catalog.family import Family
+from hydit.catalog.layout import variant_of
 from hydit.components.precision import working_dtype
 from hydit.errors import InputError
-from hydit.families.protocol import Family
 from hydit.host.devices import synchronize
 from hydit.host.private_torch import allow_recompiles
 from hydit.models.locate import ModelFiles
@@ -17,7 +18,6 @@ from hydit.pictures.png import Picture
 from hydit.pipeline import Pipeline
 from hydit.request.request import Job, Request
 from hydit.request.sizes import token_count
-from hydit.weights.layout import variant_of
 from hydit.weights.pretrained import reading
 
 
@@ -54,8 +54,8 @@ class HyditContender:
     def __call__(self, request: Request) -> Timed:
         job = self.pipeline.resolve(request)
         result = self.pipeline.generate(request)
-        rows = self.pipeline.model.denoiser.dit.row_counts(token_count(job.size))[0]
-        note = self.pipeline.backend.notes.get((job.batch, rows), "")
+        shape = self.pipeline.model.denoiser.dit.step_shapes(job.batch, token_count(job.size))[0]
+        note = self.pipeline.backend.notes.get(shape, "")
         whole = job == request.resolve(self.pipeline.config.defaults)
         return Timed(result.pictures, result.seconds["sample"] / job.steps, whole, note)
 

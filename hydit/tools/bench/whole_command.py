@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydit.catalog.layout import variant_of
 from hydit.components.precision import working_dtype
 from hydit.errors import HyditError, InputError
 from hydit.host.devices import resolve_device
@@ -21,7 +22,6 @@ from hydit.request.settings import SETTING_FLAGS, Settings
 from hydit.tools.bench.contenders import require_diffusers_folder, stock_call
 from hydit.tools.bench.rows import OURS, Row
 from hydit.tools.bench.run import Benchmark, describe_case
-from hydit.weights.layout import variant_of
 
 log = logging.getLogger(__name__)
 

@@ -7,19 +7,19 @@ import torch.nn.functional as F
 from hydit.backends.checks import error_from_float32, random_arguments, random_like, relative_error
 from hydit.components.vae import VaeDecoder
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.calibration import convert_meta_dit
-from hydit.families.hunyuandit.dit import HunyuanDiT, rotary_tables
-from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE
+from hydit.families.hunyuandit.calibration import quantize_meta_dit
+from hydit.families.hunyuandit.dit import HunyuanDiT, rope_tables
+from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE, layers
 from hydit.models.locate import DEMO_ROOT
-from hydit.stages import layers
-from hydit.stages.eight_bit import FP8, INT8
+from hydit.stages.quantization import FP8, INT8
+from hydit.stages.stage import StepShape
 
 pytest.importorskip("triton")
 from hydit.backends.fused.backend import run_fused
 from hydit.backends.fused.decoder import GroupNorm, fused_decoder
-from hydit.backends.fused.matmul import project
-from hydit.backends.fused.norms import norm_and_rotate_, norm_rows, quantize_output
-from hydit.stages.eight_bit import OutputQuantization
+from hydit.families.hunyuandit.fused import quantized_linear
+from hydit.families.hunyuandit.fused.norms import layer_norm, norm_and_rope_, quantize_output
+from hydit.stages.quantization import OutputQuantization
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = OutputQuantization(torch.float16)
@@ -47,10 +47,10 @@ def test_norm_with_shift_and_residual(batch, tokens, width):
     w = layer(width)
     shift = draw(batch, width)
     first, second = draw(2, width) * 300
-    normed, stream = norm_rows(x, w, "l", HALF, shift=shift, added=[first, second])
+    normed, stream = layer_norm(x, w, "l", HALF, shift=shift, added=[first, second])
     assert relative_error(normed, layers.norm(x, w, "l") + shift[:, None]) < 1e-3
     assert relative_error(stream, x + first + second) < 1e-3
-    normed, same = norm_rows(stream, w, "l", HALF, ahead=[second])
+    normed, same = layer_norm(stream, w, "l", HALF, ahead=[second])
     assert relative_error(normed, layers.norm(x + first, w, "l")) < 2e-3
     assert same is stream
 
@@ -59,7 +59,7 @@ def test_norm_with_shift_and_residual(batch, tokens, width):
 def test_norm_of_two_halves(width):
     (x, skip) = draw(2, 3, 5, width)
     w = layer(2 * width)
-    normed, _ = norm_rows(x, w, "l", HALF, right=skip)
+    normed, _ = layer_norm(x, w, "l", HALF, right=skip)
     assert relative_error(normed, layers.norm(torch.cat([x, skip], -1), w, "l")) < 1e-3
 
 
@@ -68,9 +68,9 @@ def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
     fused = draw(3, 35, 3, heads, size)
     w = layer(size)
     before = fused.clone()
-    (cos, sin) = (table.to(DEVICE) for table in rotary_tables(5, 7, size))
-    norm_and_rotate_(fused[:, :, 1], w, "l", cos, sin)
-    expected = layers.rotate(layers.norm(before[:, :, 1], w, "l"), cos, sin)
+    (cos, sin) = (table.to(DEVICE) for table in rope_tables(5, 7, size))
+    norm_and_rope_(fused[:, :, 1], w, "l", cos, sin)
+    expected = layers.apply_rope(layers.norm(before[:, :, 1], w, "l"), cos, sin)
     assert relative_error(fused[:, :, 1], expected) < 1e-3
     assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
 
@@ -95,9 +95,12 @@ def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma
     residual = draw(2, tokens, outputs)
     w = layer(outputs, inputs, dtype=form.dtype, output_scale=outputs)
     rounded = form.encode(x, form.input_step)
-    expected = layers.linear(x, w, "l")
-    assert relative_error(project(rounded, w, "l", HALF, residual=residual), expected + residual) < 2e-3
-    assert relative_error(project(rounded, w, "l", HALF, gelu=True), F.gelu(expected, approximate="tanh")) < 2e-3
+    expected = layers.block_linear(x, w, "l")
+    assert relative_error(quantized_linear(rounded, w, "l", HALF, residual=residual), expected + residual) < 2e-3
+    assert (
+        relative_error(quantized_linear(rounded, w, "l", HALF, with_gelu=True), F.gelu(expected, approximate="tanh"))
+        < 2e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,11 +114,11 @@ def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma
 )
 @pytest.mark.parametrize("stage", [BLOCK, BLOCK_IP_ADAPTER, MERGE], ids=lambda stage: stage.name)
 def test_whole_stages_leave_their_inputs_alone(stage, form, sensitive, tolerance):
-    arch = Architecture(depth=4, width=176, mlp_width=208, bert_length=5, t5_length=6)
+    arch = Architecture(depth=4, dim=176, mlp_dim=208, bert_length=5, t5_length=6)
     meta = HunyuanDiT.meta(arch, torch.float16)
-    meta = convert_meta_dit(meta, sensitive, form) if form else meta
+    meta = quantize_meta_dit(meta, sensitive, form) if form else meta
     tokens = 21 if DEVICE.type == "cuda" else 7
-    weights, inputs = random_arguments(stage, arch.port_sizes(), meta.blocks[3], 3, tokens, DEVICE)
+    weights, inputs = random_arguments(stage, arch.port_sizes(), meta.blocks[3], StepShape(3, tokens), DEVICE)
     before = [tensor.clone() for tensor in inputs]
     assert error_from_float32(stage, weights, inputs, run_fused(stage, weights, *inputs)) < tolerance
     assert all(map(torch.equal, before, inputs))

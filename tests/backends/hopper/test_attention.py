@@ -9,19 +9,22 @@ import pytest
 import torch
 from support import needs_hopper, run
 
-from hydit.backends import attention as choice
 from hydit.backends.checks import relative_error
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.stages.eight_bit import FP8, INT8, OutputQuantization
-from hydit.stages.layers import Epilogue, Epilogues, HeadNorm, attend, normed_attention
+from hydit.families.hunyuandit.hopper import choice
+from hydit.families.hunyuandit.stages.layers import Epilogue, Epilogues, HeadNorm, normed_attention
+from hydit.stages.layers import attend
+from hydit.stages.quantization import FP8, INT8, OutputQuantization
+from hydit.stages.stage import StepShape
 
 pytest.importorskip("cuda.bindings")
 from hydit.backends.hopper import nvrtc
-from hydit.backends.hopper.attention import HopperAttention, macros
 from hydit.families.hunyuandit.dit import HunyuanDiT
+from hydit.families.hunyuandit.hopper.attention import HopperAttention, macros
 
 GPU = torch.device("cuda", 0)
+SOURCE = ("hydit.families.hunyuandit.hopper", "attention.cu")
 HALF = macros(torch.float16, torch.float16)
 KERNELS = ("attention", "attention_to_few_keys", "prepare_keys")
 FEW_KEYS = [(1, 1, 1, 1), (3, 323, 3, 323), (2, 1000, 16, 333), (1, 129, 17, 8), (2, 257, 5, 128), (9, 2500, 16, 384)]
@@ -63,7 +66,7 @@ def in_float32(q, k, v, *norms):
     ],
 )
 def test_it_compiles_with_no_spill_and_no_serialised_products(dtype, output):
-    cubin, report = nvrtc.compile_cubin("attention.cu", macros(dtype, output))
+    cubin, report = nvrtc.compile_cubin(*SOURCE, macros(dtype, output))
     assert cubin.startswith(b"\x7fELF")
     assert report.count(" 0 bytes spill stores") == len(KERNELS)
     assert "warning" not in report.lower()
@@ -73,7 +76,7 @@ def test_it_compiles_with_no_spill_and_no_serialised_products(dtype, output):
 def test_the_loop_over_tiles_keeps_its_descriptors_in_uniform_registers():
     """Moving them there for each product costs a tenth or more of the kernel's time."""
     tools = pytest.importorskip("triton").knobs.nvidia
-    Path("kernel.cubin").write_bytes(nvrtc.compile_cubin("attention.cu", HALF)[0])
+    Path("kernel.cubin").write_bytes(nvrtc.compile_cubin(*SOURCE, HALF)[0])
     code = run(tools.nvdisasm.path, "kernel.cubin").stdout
     _, after_first_tile = code.partition(".text.attention:")[2].split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
     products, _ = after_first_tile.split("WARPGROUP.DEPBAR.LE gsb0, 0x1", 1)
@@ -81,17 +84,19 @@ def test_the_loop_over_tiles_keeps_its_descriptors_in_uniform_registers():
     assert "R2UR" not in products
 
 
-def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again():
-    path = Path("cubins/attention")
-    cubin = nvrtc.cached_cubin(path, "attention.cu", HALF)
-    assert nvrtc.cached_cubin(path, "no such file", HALF) == cubin
+def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again(monkeypatch):
+    cubin = nvrtc.cached_cubin(Path(), *SOURCE, HALF)
+    with monkeypatch.context() as without_compiler:
+        without_compiler.delattr(nvrtc, "compile_cubin")
+        assert nvrtc.cached_cubin(Path(), *SOURCE, HALF) == cubin
+    (path,) = Path("cubins").iterdir()
     path.write_bytes(path.read_bytes()[:-1])
-    assert nvrtc.cached_cubin(path, "attention.cu", HALF) == cubin
+    assert nvrtc.cached_cubin(Path(), *SOURCE, HALF) == cubin
 
 
 def test_a_failed_compilation_quotes_the_compiler():
     with pytest.raises(EngineError, match='"STAGES" is undefined'):
-        nvrtc.compile_cubin("attention.cu", {name: value for name, value in HALF.items() if name != "STAGES"})
+        nvrtc.compile_cubin(*SOURCE, {name: value for name, value in HALF.items() if name != "STAGES"})
 
 
 @pytest.mark.parametrize(
@@ -175,15 +180,17 @@ def test_a_new_thread_gets_the_same_bits(engine_dir):
     ids=["wrong", "broken"],
 )
 def test_a_kernel_that_fails_is_ruled_out_with_a_warning(kernel, message, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "load_hopper_attention", lambda folder: kernel)
-    assert not choice.is_hopper_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 256))
+    monkeypatch.setattr(choice, "_load", lambda folder: kernel)
+    first, *_ = choice.ranked_attentions(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), StepShape(2, 256))
+    assert first == choice.PYTORCH_ATTENTION
     assert message in caplog.text
 
 
 @on_hopper
 def test_a_slower_kernel_is_not_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "load_hopper_attention", lambda folder: normed_attention)
-    assert not choice.is_hopper_fastest(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), (2, 4096))
+    monkeypatch.setattr(choice, "_load", lambda folder: normed_attention)
+    first, *_ = choice.ranked_attentions(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), StepShape(2, 4096))
+    assert first == choice.PYTORCH_ATTENTION
 
 
 @on_hopper

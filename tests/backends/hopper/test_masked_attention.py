@@ -6,7 +6,8 @@ from support import needs_hopper
 
 from hydit.backends.checks import relative_error
 from hydit.errors import EngineError
-from hydit.stages.layers import HIDDEN, attend
+from hydit.stages.layers import MASKED, attend
+from hydit.stages.stage import StepShape
 
 pytest.importorskip("cuda.bindings")
 from hydit.backends.hopper import nvrtc
@@ -16,22 +17,22 @@ SIZES = [(1, 129, 1, 1, 128), (3, 417, 6, 2, 128), (2, 768, 5, 5, 512), (2, 333,
 """Batch, tokens, heads, heads of keys, and the prompt's keys."""
 
 
-def arguments(batch, tokens, heads, key_heads, length, has_prefix, gain):
+def arguments(batch, tokens, heads, kv_heads, length, has_prefix, gain):
     generator = torch.Generator("cuda").manual_seed(0)
 
     def draw(*shape):
         return torch.randn(shape, generator=generator, device="cuda").bfloat16()
 
-    q, k, v = draw(batch, tokens, heads + 2 * key_heads, 128).split([heads, key_heads, key_heads], dim=2)
+    q, k, v = draw(batch, tokens, heads + 2 * kv_heads, 128).split([heads, kv_heads, kv_heads], dim=2)
     q *= gain
-    k *= torch.linspace(0.2, 1, tokens, device="cuda")[:, None, None]  # So the peak rises from tile to tile.
+    k *= torch.linspace(0.2, StepShape(1, tokens), device="cuda")[:, None, None]  # So the peak rises from tile to tile.
     v += 3
-    key_bias = torch.where(draw(batch, length) > 0, HIDDEN, draw(batch, length).float())
-    return q, k, v, key_bias, *(draw(2, batch, length, key_heads, 128) if has_prefix else ())
+    attn_mask = torch.where(draw(batch, length) > 0, MASKED, draw(batch, length).float())
+    return q, k, v, attn_mask, *(draw(2, batch, length, kv_heads, 128) if has_prefix else ())
 
 
 def test_it_compiles_with_no_spill_and_no_serialised_products():
-    cubin, report = nvrtc.compile_cubin("masked_attention.cu", MACROS)
+    cubin, report = nvrtc.compile_cubin("hydit.backends.hopper", "masked_attention.cu", MACROS)
     assert cubin.startswith(b"\x7fELF")
     assert " 0 bytes spill stores" in report
     assert "warning" not in report.lower()

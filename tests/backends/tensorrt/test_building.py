@@ -15,9 +15,10 @@ from support import CPU, TINY, run, until
 from hydit import Request
 from hydit.backends.findings import store_timings
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import attention_timing_key, buildable, choose_ranges, contenders
-from hydit.backends.tensorrt.profiles import EngineShapes, Profiles, Ranges, Use, record_use
+from hydit.backends.tensorrt.choices import attention_timing_key, buildable, choose_profile, contenders
+from hydit.backends.tensorrt.profiles import Profiles, Ranges, Use, record_use
 from hydit.backends.tensorrt.signature import decoder_signature, signatures
+from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.components.vae import VaeDecoder
 from hydit.errors import BuildError, EngineError, StoppedError
 from hydit.families.hunyuandit.dit import HunyuanDiT
@@ -25,6 +26,7 @@ from hydit.host.activity import watching
 from hydit.models.locate import locate
 from hydit.pipeline import early_builds as early
 from hydit.request.settings import Settings
+from hydit.stages.stage import StepShape
 
 pytestmark = [pytest.mark.tensorrt, pytest.mark.slow]
 GPU = torch.device("cuda", 0) if torch.cuda.is_available() else None
@@ -33,12 +35,14 @@ BLOCK = signatures(DIT, "engine")[1]
 BOTH = ("engine", "split")
 FIRST = Ranges.exactly((2, 256))
 SECOND = Ranges.exactly((2, 384))
+FIRST_STEP = StepProfile(StepShape(2, 256), FIRST)
+SECOND_STEP = StepProfile(StepShape(2, 384), SECOND)
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     builder = Builder(tmp_path_factory.mktemp("engines"), GPU)
-    assert buildable(builder, DIT, FIRST, BOTH) == BOTH
+    assert buildable(builder, DIT, FIRST_STEP, BOTH) == BOTH
     assert builder.built == 6
     return builder.store.folder
 
@@ -54,7 +58,7 @@ def modification_times(folder):
 
 def test_a_new_size_exports_nothing_and_rebuilds_no_other(builder):
     before = modification_times(builder.store.folder)
-    assert builder.ensure((signature, SECOND) for signature in signatures(DIT)) == 6
+    assert builder.ensure((signature, SECOND) for signature in signatures(DIT, "engine", "split")) == 6
     after = modification_times(builder.store.folder)
     assert after.items() > before.items()
     assert {path.suffix for path in after.keys() - before.keys()} == {".plan"}
@@ -66,14 +70,14 @@ def test_a_variant_that_tensorrt_rejects_is_dropped_once(builder, caplog):
     next(node for node in model.graph.node if node.op_type == "Softmax").op_type = "FromALaterOpset"
     builder.store.write_graph(name, model.SerializeToString())
 
-    assert buildable(builder, DIT, SECOND, BOTH) == ("split",)
+    assert buildable(builder, DIT, SECOND_STEP, BOTH) == ("split",)
     assert re.search(r"(?s)--trt-attention engine is dropped, because .*FromALaterOpset", caplog.text)
     caplog.clear()
     with caplog.at_level("INFO", "hydit"):
-        assert buildable(Builder(builder.store.folder, GPU), DIT, SECOND, BOTH) == ("split",)
+        assert buildable(Builder(builder.store.folder, GPU), DIT, SECOND_STEP, BOTH) == ("split",)
     assert caplog.text == ""
     with pytest.raises(BuildError, match="could not build the block engine"):
-        buildable(builder, DIT, SECOND, ("engine",))
+        buildable(builder, DIT, SECOND_STEP, ("engine",))
 
 
 @pytest.mark.parametrize(
@@ -88,11 +92,11 @@ def test_a_variant_that_tensorrt_rejects_is_dropped_once(builder, caplog):
 def test_a_variant_that_lost_is_not_built_for_like_shapes(timed, card, times, expected, builder, monkeypatch):
     builder.device = torch.device("cuda", 0)
     monkeypatch.setattr("hydit.backends.tensorrt.choices.describe", lambda device: card)
-    key = attention_timing_key(builder, "auto", DIT, Ranges.exactly(timed), timed)
+    key = attention_timing_key(builder, "auto", DIT, StepProfile.fixed(StepShape(*timed)))
     store_timings(builder.store.folder, key, times)
     monkeypatch.setattr("hydit.backends.tensorrt.choices.describe", lambda device: "a card")
-    assert contenders(builder, "auto", DIT, SECOND, (2, 384)) == expected
-    assert contenders(builder, "engine", DIT, SECOND, (2, 384)) == ("engine",)
+    assert contenders(builder, "auto", DIT, SECOND_STEP) == expected
+    assert contenders(builder, "engine", DIT, SECOND_STEP) == ("engine",)
 
 
 def test_a_workers_crash_is_not_held_against_the_next_process(builder, monkeypatch):
@@ -124,7 +128,10 @@ def test_one_rule_chooses_a_profile_however_often_a_size_is_used(builder, monkey
     builder.device = None
 
     def choice(shape, wish="auto"):
-        return choose_ranges(builder, Settings(profiles=wish), EngineShapes(profiles, DIT.row_counts), DIT, shape)[0]
+        profile, _ = choose_profile(
+            builder, Settings(profiles=wish), DiTProfiles(profiles, DIT), DIT, StepShape(*shape)
+        )
+        return profile.ranges
 
     assert choice((2, 384)) == SECOND
     assert (choice((2, 384), "dynamic"), choice((2, 4096), "dynamic")) == (dynamic, listed)
@@ -151,7 +158,11 @@ def test_what_starts_before_loading_is_what_the_run_asks_for(tiny_root, builder,
     source = builder.graph_source(decoder_signature(vae, (1024, 1024)))
     graph = onnx.load_from_string(until(lambda: builder.store.read_graph(source.name), seconds=120))
     assert {port.name for port in graph.graph.input} == {"latents", *vae.state_dict()}
-    until(lambda: all(builder.is_built(signature, Ranges.exactly((2, 4096))) for signature in signatures(DIT)))
+    until(
+        lambda: all(
+            builder.is_built(signature, Ranges.exactly((2, 4096))) for signature in signatures(DIT, "engine", "split")
+        )
+    )
 
 
 def test_a_first_runs_first_task_goes_to_a_worker_that_started_before_pytorch_loaded():
@@ -186,7 +197,7 @@ def test_a_watcher_stops_the_wait_and_the_build_is_taken_up_later(tmp_path):
         raise StoppedError(f"{done} of {total}")
 
     builder = Builder(tmp_path, None)
-    wanted = [(signatures(HunyuanDiT.meta(TINY.arch, torch.float16))[-1], Ranges.exactly((1, 256)))]
+    wanted = [(signatures(HunyuanDiT.meta(TINY.arch, torch.float16), "engine", "split")[-1], Ranges.exactly((1, 256)))]
     with pytest.raises(StoppedError, match="0 of 1"), watching(stop):
         builder.ensure(wanted)
     assert not builder.is_built(*wanted[0])

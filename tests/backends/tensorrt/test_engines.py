@@ -19,15 +19,15 @@ from hydit.backends.tensorrt.signature import Signature, signatures
 from hydit.backends.tensorrt.store import Store
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.calibration import convert_meta_dit
+from hydit.families.hunyuandit.calibration import quantize_meta_dit
 from hydit.families.hunyuandit.dit import ControlNet, HunyuanDiT
 from hydit.families.hunyuandit.stages import BLOCK
-from hydit.stages.eight_bit import FP8, INT8
+from hydit.stages.quantization import FP8, INT8
 
 pytestmark = pytest.mark.tensorrt
 GPU = torch.device("cuda", 0) if torch.cuda.is_available() else None
 RANGES = Ranges.dynamic(Profiles().settle((1024, 1024), float32=False))
-SMALL = (signatures(HunyuanDiT.meta(TINY.arch, torch.float16))[-1], RANGES)
+SMALL = (signatures(HunyuanDiT.meta(TINY.arch, torch.float16), "engine", "split")[-1], RANGES)
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +47,17 @@ def builder(original):
 def test_the_full_size_block_builds_in_other_precisions(precision):
     meta = HunyuanDiT.meta(Architecture(), precision if isinstance(precision, torch.dtype) else torch.float16)
     if precision in (FP8, INT8):
-        meta = convert_meta_dit(meta, [], precision)
+        meta = quantize_meta_dit(meta, [], precision)
     ranges = Ranges.dynamic(Profiles().settle((1024, 1024), float32=precision is torch.float32))
     plan = built_plan(Builder(Path(), GPU), Signature.of(BLOCK, meta.sizes, meta.blocks[0]), ranges)
     assert 1e5 < len(plan) < 20e6
 
 
 def test_every_release_shares_one_set_of_engines():
-    new, old = (signatures(HunyuanDiT.meta(Architecture(style=style), torch.float16)) for style in (False, True))
+    new, old = (
+        signatures(HunyuanDiT.meta(Architecture(style=style), torch.float16), "engine", "split")
+        for style in (False, True)
+    )
     assert new == old
 
 
@@ -66,7 +69,9 @@ def test_a_controlnet_needs_no_engine_of_its_own_and_the_ip_adapters_builds():
     controlnet = ControlNet(
         arch, {name: torch.empty(shape, dtype=plain.dtype, device="meta") for name, shape in shapes}
     )
-    assert signatures(HunyuanDiT(arch, plain.weights, controlnet)) == signatures(plain)
+    assert signatures(HunyuanDiT(arch, plain.weights, controlnet), "engine", "split") == signatures(
+        plain, "engine", "split"
+    )
     with_picture = signatures(HunyuanDiT(arch, plain.weights, ip_adapter=plain), "split")
     (added,) = set(with_picture) - set(signatures(plain, "split"))
     assert 1e5 < len(built_plan(Builder(Path(), GPU), added, RANGES)) < 20e6

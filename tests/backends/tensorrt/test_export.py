@@ -9,13 +9,14 @@ from support import CPU, TINY, hydit, onnx_session
 
 from hydit.backends.checks import random_arguments, relative_error
 from hydit.backends.tensorrt.signature import Signature, decoder_signature, signatures
-from hydit.families.hunyuandit.calibration import convert_meta_dit
+from hydit.families.hunyuandit.calibration import quantize_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.families.hunyuandit.stages import BEFORE_ATTENTION, BLOCK_IP_ADAPTER
-from hydit.stages.eight_bit import INT8
+from hydit.stages.quantization import INT8
+from hydit.stages.stage import StepShape
 
 OUTLINE = HunyuanDiT.meta(TINY.arch, torch.float32)
-EIGHT_BIT = Signature.of(BEFORE_ATTENTION, TINY.arch.port_sizes(), convert_meta_dit(OUTLINE, [], INT8).blocks[0])
+EIGHT_BIT = Signature.of(BEFORE_ATTENTION, TINY.arch.port_sizes(), quantize_meta_dit(OUTLINE, [], INT8).blocks[0])
 WITH_PICTURE = Signature.of(BLOCK_IP_ADAPTER, TINY.arch.port_sizes(), OUTLINE.blocks[0])
 
 
@@ -29,8 +30,10 @@ def test_each_stage_at_several_shapes(signature):
     run = onnx_session(signature)
     stage = signature.stage
     for shape in ((1, 1), (2, 256), (5, 77)):
-        weights, inputs = random_arguments(stage, TINY.arch.port_sizes(), signature.meta_weights(), *shape, CPU)
-        for actual, expected in zip(run(weights, inputs), stage.function(weights, *inputs), strict=True):
+        weights, inputs = random_arguments(
+            stage, TINY.arch.port_sizes(), signature.meta_weights(), StepShape(*shape), CPU
+        )
+        for actual, expected in zip(run(weights, inputs), stage(weights, *inputs), strict=True):
             assert relative_error(actual, expected) < (3e-3 if signature is EIGHT_BIT else 1e-5)
 
 
@@ -48,7 +51,7 @@ def test_the_decoder_through_to_bytes(pipeline):
 
 def test_cross_attention_restores_values_that_it_had_to_shrink():
     weights, inputs = random_arguments(
-        BLOCK_IP_ADAPTER, TINY.arch.port_sizes(), WITH_PICTURE.meta_weights(), 2, 16, CPU
+        BLOCK_IP_ADAPTER, TINY.arch.port_sizes(), WITH_PICTURE.meta_weights(), StepShape(2, 16), CPU
     )
     for values in (inputs[5], inputs[7]):
         values[..., 0] = values[..., 0] * 5000 + 1000

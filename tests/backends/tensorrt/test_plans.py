@@ -13,11 +13,11 @@ from hydit.backends.tensorrt.plans import TURING, rtx_config
 from hydit.backends.tensorrt.signature import Signature, decoder_signature
 from hydit.components.vae import VaeDecoder
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.calibration import convert_meta_dit
+from hydit.families.hunyuandit.calibration import quantize_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.families.hunyuandit.random_model import ModelSizes
 from hydit.families.hunyuandit.stages import BLOCK_IP_ADAPTER, EMBED, FEED_FORWARD, FINAL, MERGE
-from hydit.stages.eight_bit import INT8
+from hydit.stages.quantization import INT8
 
 pytestmark = [pytest.mark.tensorrt, pytest.mark.parametrize("capability", [TURING, (8, 6), (8, 9), (12, 0)], ids=str)]
 DIT = HunyuanDiT.meta(Architecture(), torch.float16)
@@ -40,7 +40,7 @@ def plan_text(signature, capability, batch=2):
 
     profile = Profile()
     for port in signature.inputs + signature.weights:
-        shape = port.at({"batch": batch, "tokens": 4096})
+        shape = port.at({"batch": batch, "seq_len": 4096})
         profile.add(port.name, shape, shape, shape)
     network = NetworkFromOnnxBytes(exported(signature, capability != TURING), strongly_typed=True)
     plan = EngineBytesFromNetwork(network, rtx_config(library, [profile], [capability]))()
@@ -85,7 +85,7 @@ def test_in_int8_a_batch_of_one_transposes_no_weight(capability):
     """The product that follows such a transposition takes five times as long."""
     if capability == TURING:
         pytest.skip("hydit refuses int8 on Turing")
-    dit = convert_meta_dit(DIT, [], INT8)
+    dit = quantize_meta_dit(DIT, [], INT8)
     text = plan_text(Signature.of(FEED_FORWARD, dit.sizes, dit.blocks[0]), capability, batch=1)
     assert "__myl_" in text
     assert "__myl_Tran" not in text

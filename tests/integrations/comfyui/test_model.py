@@ -47,7 +47,7 @@ def test_it_has_the_stock_models_names_and_none_of_its_parameters(model):
 
 def test_a_batch_past_the_engines_limit_gives_each_rows_own_result(model):
     arguments = call(batch=10)
-    samples = list(torch.randn(TINY.arch.skips, 10, 12, TINY.arch.width))
+    samples = list(torch.randn(TINY.arch.skips, 10, 12, TINY.arch.dim))
     together = model(**arguments, control={"output": samples, "input": []})
     last = {name: tensor[9:] for name, tensor in arguments.items()}
     assert relative_error(model(**last, control={"output": [sample[9:] for sample in samples]}), together[9:]) < 1e-5

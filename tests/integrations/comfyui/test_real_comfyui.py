@@ -16,6 +16,7 @@ import httpx
 import pytest
 import torch
 from adapter_files import ATTENTION_LAYERS, factors, keyed, random_tensors
+from hydit.families.common.stages import MATRICES
 from safetensors.torch import load_file, save_file
 from stream_models import checkpoint_of
 from support import ROOT, until
@@ -24,14 +25,13 @@ from z_models import lora_pairs
 from hydit.backends.checks import random_like, relative_error
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
-from hydit.families.single_stream.stages import MATRICES
 from hydit.families.z_image.dit import Architecture as ZArchitecture
 
 COMFYUI = os.environ.get("HYDIT_TEST_COMFYUI")
 pytestmark = pytest.mark.skipif(not COMFYUI, reason="set HYDIT_TEST_COMFYUI to the folder of an installed ComfyUI")
 
-SMALL = Architecture(depth=4, width=384, head_size=24, mlp_width=1536)
-DEEP = Architecture(depth=40, width=128, head_size=8, mlp_width=512)  # ComfyUI's ControlNet always has 19 blocks.
+SMALL = Architecture(depth=4, dim=384, head_dim=24, mlp_dim=1536)
+DEEP = Architecture(depth=40, dim=128, head_dim=8, mlp_dim=512)  # ComfyUI's ControlNet always has 19 blocks.
 STREAMS = {
     "Z-Image": (ZArchitecture(2, 1024, 2816, 8, 64, refiner_depth=2), 64),
     "Krea 2": (KreaArchitecture(2, 512, 1408, 2, 128, 384, 1, text_layers=2), 256),
@@ -218,7 +218,7 @@ def test_loras_before_and_after_the_node_and_changing_them(comfyui, mode):
 @pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
 def test_a_controlnet(comfyui, mode):
     flow = Workflow()
-    controlled = flow("RandomControl", conditioning=flow.text(1), width=DEEP.width)
+    controlled = flow("RandomControl", conditioning=flow.text(1), width=DEEP.dim)
     model = flow.load("deep")
     samples = (flow.sample(model), flow.sample(model, controlled), flow.sample(flow.hydit(model, mode), controlled))
     plain, stock, ours = comfyui.run(flow, *samples)
@@ -380,7 +380,7 @@ def test_z_image_at_full_size_beside_comfyuis_own(comfyui):
     def sample(precision, mode, steps):
         flow = Workflow()
         model = flow.hydit(flow.load("whole bf16"), mode, precision) if mode else flow.load(f"whole {precision}")
-        text = flow("RandomStates", seed=0, tokens=45, width=arch.text_width)
+        text = flow("RandomStates", seed=0, tokens=45, width=arch.text_dim)
         latent = flow("EmptySD3LatentImage", height=1024, width=1024, batch_size=1)
         start = time.perf_counter()
         (latents,) = comfyui.run(flow, flow.sample(model, text, latent, negative=text, steps=steps, cfg=1.0))

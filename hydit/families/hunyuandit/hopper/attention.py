@@ -1,4 +1,4 @@
-"""Launching `attention.cu`. Tensors are [batch, tokens, heads, 88], and may be slices of a fused projection."""
+"""Launching `attention.cu`. Tensors are [batch, seq_len, heads, 88], and may be slices of a fused projection."""
 
 import ctypes
 import math
@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hydit.backends.hopper import HEAD_SIZE
 from hydit.backends.hopper.nvrtc import (
     MACROS,
     SPARE_BYTES,
@@ -17,6 +16,7 @@ from hydit.backends.hopper.nvrtc import (
     TILE_KEYS,
     Grid,
     Kernel,
+    cached_cubin,
     driver_context,
     load_module,
     multiprocessors,
@@ -26,17 +26,18 @@ from hydit.backends.hopper.nvrtc import (
     token_stride,
 )
 from hydit.errors import EngineError
-from hydit.stages.eight_bit import FP8, INT8, OutputQuantization
-from hydit.stages.layers import EPSILON, NO_EPILOGUES, Epilogue, Epilogues, HeadNorm
+from hydit.families.hunyuandit.hopper import HEAD_DIM
+from hydit.families.hunyuandit.stages.layers import EPSILON, NO_EPILOGUES, Epilogue, Epilogues, HeadNorm
+from hydit.stages.quantization import FP8, INT8, OutputQuantization
 
-PADDED_HEAD_SIZE = 96
+PADDED_HEAD_DIM = 96
 CHUNK_CHANNELS = 32
 STAGES = 4
-TILE_BYTES = TILE_KEYS * PADDED_HEAD_SIZE * 2
-SHARED_BYTES = 2 * STAGES * TILE_BYTES + STRIP_QUERIES * HEAD_SIZE * 2 + SPARE_BYTES
+TILE_BYTES = TILE_KEYS * PADDED_HEAD_DIM * 2
+SHARED_BYTES = 2 * STAGES * TILE_BYTES + STRIP_QUERIES * HEAD_DIM * 2 + SPARE_BYTES
 RESIDENT_TILES = 3  # So many keys go to `attention_to_few_keys`, whose warps all have queries.
 BLOCK_QUERIES = THREADS // 2
-FEW_KEYS_SHARED_BYTES = 2 * RESIDENT_TILES * TILE_BYTES + BLOCK_QUERIES * HEAD_SIZE * 2 + SPARE_BYTES
+FEW_KEYS_SHARED_BYTES = 2 * RESIDENT_TILES * TILE_BYTES + BLOCK_QUERIES * HEAD_DIM * 2 + SPARE_BYTES
 STRIPS_TO_A_BLOCK = 6  # With fewer, loading the keys counts for more.
 KEY_WARPS = 4
 
@@ -82,8 +83,8 @@ def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
         "OUTPUT_FP8": int(output_dtype == FP8.dtype),
         "OUTPUT_INT8": int(output_dtype == INT8.dtype),
         "EPSILON": f"{EPSILON}f",
-        "HEAD": HEAD_SIZE,
-        "PADDED_HEAD": PADDED_HEAD_SIZE,
+        "HEAD": HEAD_DIM,
+        "PADDED_HEAD": PADDED_HEAD_DIM,
         "CHUNK_CHANNELS": CHUNK_CHANNELS,
         "STAGES": STAGES,
         "RESIDENT_TILES": RESIDENT_TILES,
@@ -108,12 +109,12 @@ class HopperAttention:
         epilogues: Epilogues = NO_EPILOGUES,
     ) -> Tensor:
         quantization = quantization or OutputQuantization(q.dtype)
-        batch, tokens, heads, _ = q.shape
-        require_layout(q, (batch, tokens, heads, HEAD_SIZE), q.dtype)
+        batch, seq_len, heads, _ = q.shape
+        require_layout(q, (batch, seq_len, heads, HEAD_DIM), q.dtype)
         for tensor in (k, v):
-            require_layout(tensor, (batch, k.shape[1], heads, HEAD_SIZE), q.dtype)
+            require_layout(tensor, (batch, k.shape[1], heads, HEAD_DIM), q.dtype)
         scale = None if quantization.scale is None else quantization.scale.to(q.dtype)
-        out = torch.empty(batch, tokens, heads * HEAD_SIZE, dtype=quantization.dtype, device=q.device)
+        out = torch.empty(batch, seq_len, heads * HEAD_DIM, dtype=quantization.dtype, device=q.device)
         problem = _Problem(
             queries=q.data_ptr(),
             out=out.data_ptr(),
@@ -121,11 +122,11 @@ class HopperAttention:
             query_epilogue=_epilogue_addresses(epilogues.query, q),
             value_epilogue=_epilogue_addresses(epilogues.value, v),
             output_factor=1 / quantization.step,
-            rate=math.log2(math.e) / math.sqrt(HEAD_SIZE),
+            rate=math.log2(math.e) / math.sqrt(HEAD_DIM),
             query_stride=token_stride(q),
             batch=batch,
             heads=heads,
-            tokens=tokens,
+            tokens=seq_len,
             keys=k.shape[1],
         )
         stream = torch.cuda.current_stream(q.device)
@@ -141,14 +142,16 @@ class HopperAttention:
             if k.shape[1] <= RESIDENT_TILES * TILE_KEYS:
                 kernels.attention_to_few_keys.launch(_grid_for_few_keys(q), stream, *arguments)
             else:
-                grid = persistent_grid(math.ceil(tokens / STRIP_QUERIES), heads * batch, q.device)
+                grid = persistent_grid(math.ceil(seq_len / STRIP_QUERIES), heads * batch, q.device)
                 kernels.attention.launch(grid, stream, *arguments)
         return out
 
     def _kernels(self, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
         key = (device, dtype, output_dtype)
         if key not in _loaded:
-            module = load_module(self._engine_dir, "attention.cu", macros(dtype, output_dtype))
+            module = load_module(
+                cached_cubin(self._engine_dir, __package__, "attention.cu", macros(dtype, output_dtype))
+            )
             _loaded[key] = _Kernels(
                 Kernel(module, "attention", THREADS, SHARED_BYTES),
                 Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
@@ -158,8 +161,8 @@ class HopperAttention:
 
 
 def _grid_for_few_keys(q: Tensor) -> Grid:
-    batch, tokens, heads, _ = q.shape
-    strips = math.ceil(tokens / BLOCK_QUERIES)
+    batch, seq_len, heads, _ = q.shape
+    strips = math.ceil(seq_len / BLOCK_QUERIES)
     to_fill_the_gpu = min(strips, multiprocessors(q.device) // (heads * batch))
     return max(math.ceil(strips / STRIPS_TO_A_BLOCK), to_fill_the_gpu), heads, batch
 
@@ -175,8 +178,8 @@ def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device:
 
 
 def _addresses(norm: HeadNorm, x: Tensor) -> _HeadNorm:
-    affine = (_address(tensor, x.dtype, (HEAD_SIZE,), x.device) for tensor in (norm.weight, norm.bias))
-    table_shape = (x.shape[1], HEAD_SIZE // 2)
+    affine = (_address(tensor, x.dtype, (HEAD_DIM,), x.device) for tensor in (norm.weight, norm.bias))
+    table_shape = (x.shape[1], HEAD_DIM // 2)
     tables = (_address(tensor, torch.float32, table_shape, x.device) for tensor in (norm.cos, norm.sin))
     return _HeadNorm(*affine, *tables)
 
@@ -184,16 +187,16 @@ def _addresses(norm: HeadNorm, x: Tensor) -> _HeadNorm:
 def _epilogue_addresses(epilogue: Epilogue | None, x: Tensor) -> _Epilogue:
     if epilogue is None:
         return _Epilogue()
-    shape = (x.shape[2] * HEAD_SIZE,)
+    shape = (x.shape[2] * HEAD_DIM,)
     return _Epilogue(*(None if tensor is None else _address(tensor, x.dtype, shape, x.device) for tensor in epilogue))
 
 
 def _prepared_keys(kernel: Kernel, k: Tensor, epilogue: Epilogue | None, norm: HeadNorm | None) -> Tensor:
-    batch, tokens, heads, _ = k.shape
-    padded = k.new_empty(batch, tokens, heads, PADDED_HEAD_SIZE)
+    batch, seq_len, heads, _ = k.shape
+    padded = k.new_empty(batch, seq_len, heads, PADDED_HEAD_DIM)
     pointers = map(ctypes.c_void_p, (k.data_ptr(), padded.data_ptr()))
     operations = (_epilogue_addresses(epilogue, k), _addresses(norm, k) if norm else _HeadNorm())
-    sizes = map(ctypes.c_int, (token_stride(k), batch, tokens, heads))
-    grid = (math.ceil(batch * tokens / KEY_WARPS), 1, 1)
+    sizes = map(ctypes.c_int, (token_stride(k), batch, seq_len, heads))
+    grid = (math.ceil(batch * seq_len / KEY_WARPS), 1, 1)
     kernel.launch(grid, torch.cuda.current_stream(k.device), *pointers, *operations, *sizes)
     return padded

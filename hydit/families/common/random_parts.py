@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from hydit.backends.checks import random_like
+from hydit.catalog.configs import Card
 from hydit.host.files import write_atomically
-from hydit.weights.configs import Card
 from hydit.weights.pretrained import reading
 
 Makers = Mapping[str, Callable[[], Any]]
@@ -31,16 +31,16 @@ class EncoderSizes:
 
     layers: int = 36
     heads: int = 32
-    hidden_width: int = 9728
+    mlp_dim: int = 9728
     vocabulary: int = 151936
     vision_layers: int = 27
-    vision_width: int = 1152
+    vision_dim: int = 1152
 
-    def text_config(self, width: int) -> dict[str, Any]:
+    def text_config(self, dim: int) -> dict[str, Any]:
         return {
             "vocab_size": self.vocabulary,
-            "hidden_size": width,
-            "intermediate_size": self.hidden_width,
+            "hidden_size": dim,
+            "intermediate_size": self.mlp_dim,
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.heads // 4,
@@ -48,19 +48,19 @@ class EncoderSizes:
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         }
 
-    def vision_language_config(self, width: int) -> Any:
+    def vision_language_config(self, dim: int) -> Any:
         from transformers import Qwen3VLConfig
 
         vision = {
             "depth": self.vision_layers,
-            "hidden_size": self.vision_width,
-            "intermediate_size": 4 * self.vision_width,
-            "out_hidden_size": width,
+            "hidden_size": self.vision_dim,
+            "intermediate_size": 4 * self.vision_dim,
+            "out_hidden_size": dim,
             "deepstack_visual_indexes": [self.vision_layers // 3],
         }
         _, _, start, end, picture = byte_tokenizer().convert_tokens_to_ids(SPECIAL_TOKENS)
         ids = {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": picture}
-        return Qwen3VLConfig(text_config=self.text_config(width), vision_config=vision, **ids)
+        return Qwen3VLConfig(text_config=self.text_config(dim), vision_config=vision, **ids)
 
 
 def byte_tokenizer() -> Any:

@@ -1,4 +1,7 @@
-"""HunyuanDiT's stages, and their ports. Engines are named after the code here, so it imports only `hydit.stages`."""
+"""HunyuanDiT's stages. Engines are named after this package's code, so it imports only `hydit.stages`.
+
+`_SHAPES` has the shape of each argument.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -7,23 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.eight_bit import OutputQuantization
-from hydit.stages.layers import (
+from hydit.families.hunyuandit.stages.layers import (
     EPSILON,
     Epilogue,
     Epilogues,
     HeadNorm,
     NormedAttention,
-    Weights,
-    attend,
-    linear,
-    mlp,
+    bare_linear,
+    block_linear,
+    input_format,
     norm,
-    product,
-    rotate,
-    timestep_embedding,
 )
-from hydit.stages.stage import AttentionSplit, Outputs, Port, Projections, Runner, Stage
+from hydit.stages.layers import Weights, apply_rope, attend, linear, mlp, timestep_embedding
+from hydit.stages.stage import Attention, Form, Outputs, Port, Runner, Stage
 
 
 def embed(w: Weights, patches: Tensor, timestep: Tensor, extra: Tensor) -> Outputs:
@@ -44,7 +43,7 @@ def merge(w: Weights, x: Tensor, skip: Tensor) -> Outputs:
 
 def qkv_projection(w: Weights, x: Tensor, c: Tensor) -> Outputs:
     """Project without the epilogue, which attention does in passing. In an engine that would be a kernel of its own."""
-    return (product(_modulated(w, x, c), w, "attn1.Wqkv"),)
+    return (bare_linear(_modulated(w, x, c), w, "attn1.Wqkv"),)
 
 
 def _modulated(w: Weights, x: Tensor, c: Tensor) -> Tensor:
@@ -53,24 +52,24 @@ def _modulated(w: Weights, x: Tensor, c: Tensor) -> Tensor:
 
 def query_projection(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
     """Go from self-attention's result to the queries of cross-attention, likewise without their epilogue."""
-    x = x + linear(attended, w, "attn1.out_proj")
-    return x, product(norm(x, w, "norm3"), w, "attn2.q_proj")
+    x = x + block_linear(attended, w, "attn1.out_proj")
+    return x, bare_linear(norm(x, w, "norm3"), w, "attn2.q_proj")
 
 
 def feed_forward(w: Weights, x: Tensor, attended: Tensor) -> Outputs:
     """Go from cross-attention's result to the end of the block."""
-    x = x + linear(attended, w, "attn2.out_proj")
-    rows = norm(x, w, "norm2").flatten(0, 1)  # As a matrix, so that TensorRT puts the GELU in the product's epilogue.
-    hidden = F.gelu(linear(rows, w, "mlp.fc1"), approximate="tanh")
-    return (x + linear(hidden, w, "mlp.fc2").view_as(x),)
+    x = x + block_linear(attended, w, "attn2.out_proj")
+    matrix = norm(x, w, "norm2").flatten(0, 1)  # As a matrix, so that TensorRT puts the GELU in the matmul's epilogue.
+    hidden = F.gelu(block_linear(matrix, w, "mlp.fc1"), approximate="tanh")
+    return (x + block_linear(hidden, w, "mlp.fc2").view_as(x),)
 
 
 def before_attention(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor) -> Outputs:
-    head_size = 2 * cos.shape[1]
-    qkv = linear(_modulated(w, x, c), w, "attn1.Wqkv")
-    q, k, v = qkv.unflatten(-1, (3, -1, head_size)).unbind(2)
-    q = rotate(norm(q, w, "attn1.q_norm"), cos, sin)
-    k = rotate(norm(k, w, "attn1.k_norm"), cos, sin)
+    head_dim = 2 * cos.shape[1]
+    qkv = block_linear(_modulated(w, x, c), w, "attn1.Wqkv")
+    q, k, v = qkv.unflatten(-1, (3, -1, head_dim)).unbind(2)
+    q = apply_rope(norm(q, w, "attn1.q_norm"), cos, sin)
+    k = apply_rope(norm(k, w, "attn1.k_norm"), cos, sin)
     return q, k, v
 
 
@@ -78,10 +77,10 @@ def after_attention(
     w: Weights, x: Tensor, attended: Tensor, cos: Tensor, sin: Tensor, text_k: Tensor, text_v: Tensor, *ip_kv: Tensor
 ) -> Outputs:
     """`ip_kv` is an IP-Adapter's keys and values, which the same queries attend to apart from the text."""
-    x = x + linear(attended, w, "attn1.out_proj")
-    query = linear(norm(x, w, "norm3"), w, "attn2.q_proj")
+    x = x + block_linear(attended, w, "attn1.out_proj")
+    query = block_linear(norm(x, w, "norm3"), w, "attn2.q_proj")
     q = query.unflatten(-1, text_k.shape[2:])
-    q = rotate(norm(q, w, "attn2.q_norm"), cos, sin)
+    q = apply_rope(norm(q, w, "attn2.q_norm"), cos, sin)
     attended = attend(q, text_k, text_v)
     if ip_kv:
         attended = attended + attend(q, *ip_kv)
@@ -93,8 +92,15 @@ def block(w: Weights, x: Tensor, c: Tensor, cos: Tensor, sin: Tensor, *context: 
     return after_attention(w, x, attend(q, k, v), cos, sin, *context)
 
 
+def block_from_halves(after: Stage, run: Runner, attention: Attention, w: Weights, *inputs: Tensor) -> Outputs:
+    """`block`, as two stages with the caller's self-attention between them."""
+    x, c, cos, sin, *context = inputs
+    attended = attention(*run(BEFORE_ATTENTION, w, x, c, cos, sin))
+    return run(after, w, x, attended, cos, sin, *context)
+
+
 def block_from_projections(run: Runner, attention: NormedAttention, w: Weights, *inputs: Tensor) -> Outputs:
-    """`block`, with its products with weights in three stages, and all its attention the caller's."""
+    """`block`, with its matmuls with weights in three stages, and all its attention the caller's."""
     x, c, cos, sin, text_k, text_v, *ip_kv = inputs
     heads = text_k.shape[2:]
     (qkv,) = run(QKV_PROJECTION, w, x, c)
@@ -102,13 +108,13 @@ def block_from_projections(run: Runner, attention: NormedAttention, w: Weights, 
     query_norm = HeadNorm.of(w, "attn1.q_norm", cos, sin)
     key_norm = HeadNorm.of(w, "attn1.k_norm", cos, sin)
     epilogues = Epilogues(*Epilogue.of(w, "attn1.Wqkv").chunk(3))
-    attended = attention(q, k, v, query_norm, key_norm, OutputQuantization.into(w, "attn1.out_proj"), epilogues)
+    attended = attention(q, k, v, query_norm, key_norm, input_format(w, "attn1.out_proj"), epilogues)
 
     x, query = run(QUERY_PROJECTION, w, x, attended)
     epilogues = Epilogues(query=Epilogue.of(w, "attn2.q_proj"))
     query_norm = HeadNorm.of(w, "attn2.q_norm", cos, sin)
     attend_to = partial(attention, query.unflatten(-1, heads), query_norm=query_norm, epilogues=epilogues)
-    quantization = OutputQuantization.into(w, "attn2.out_proj")
+    quantization = input_format(w, "attn2.out_proj")
     if ip_kv:
         attended = quantization.apply(attend_to(text_k, text_v) + attend_to(*ip_kv))
     else:
@@ -124,15 +130,15 @@ def final(w: Weights, x: Tensor, c: Tensor) -> Outputs:
 
 _SHAPES: dict[str, tuple[int | str, ...]] = {
     "timestep": ("batch",),
-    "patches": ("batch", "tokens", "patch"),
-    "prediction": ("batch", "tokens", "predicted_patch"),
-    **dict.fromkeys(("extra", "c"), ("batch", "width")),
-    **dict.fromkeys(("x", "y", "skip", "attended", "query"), ("batch", "tokens", "width")),
-    "qkv": ("batch", "tokens", "qkv_width"),
-    **dict.fromkeys(("q", "k", "v"), ("batch", "tokens", "heads", "head_size")),
-    **dict.fromkeys(("text_k", "text_v"), ("batch", "text_length", "heads", "head_size")),
-    **dict.fromkeys(("ip_k", "ip_v"), ("batch", "reference_length", "heads", "head_size")),
-    **dict.fromkeys(("cos", "sin"), ("tokens", "rotary_pairs")),
+    "patches": ("batch", "seq_len", "patch"),
+    "prediction": ("batch", "seq_len", "predicted_patch"),
+    **dict.fromkeys(("extra", "c"), ("batch", "dim")),
+    **dict.fromkeys(("x", "y", "skip", "attended", "query"), ("batch", "seq_len", "dim")),
+    "qkv": ("batch", "seq_len", "qkv_dim"),
+    **dict.fromkeys(("q", "k", "v"), ("batch", "seq_len", "heads", "head_dim")),
+    **dict.fromkeys(("text_k", "text_v"), ("batch", "text_length", "heads", "head_dim")),
+    **dict.fromkeys(("ip_k", "ip_v"), ("batch", "reference_length", "heads", "head_dim")),
+    **dict.fromkeys(("cos", "sin"), ("seq_len", "rope_dim")),
 }
 _IN_FLOAT32 = {"cos": torch.cos, "sin": torch.sin, "timestep": lambda noise: (noise.sigmoid() * 999).round()}
 """Each comes with what makes its values out of noise."""
@@ -144,7 +150,7 @@ def _ports(*names: str) -> tuple[Port, ...]:
 
 
 def _attended_for(layer: str) -> tuple[Port, ...]:
-    """Attention's result arrives in this layer's format: scaled and rounded, if that is 8 bits."""
+    """Attention's result arrives in this layer's format: scaled and quantised, if that is 8 bits."""
     return *_ports("x"), Port("attended", _SHAPES["attended"], like=f"{layer}.weight")
 
 
@@ -199,22 +205,21 @@ AFTER_ATTENTION = Stage(
     _ports("y"),
     ("attn1.out_proj", "norm3", "attn2.q_", "attn2.out_proj", "norm2", "mlp"),
 )
-BLOCK = Stage(
-    "block",
-    block,
-    _ports("x", "c", "cos", "sin", "text_k", "text_v"),
-    _ports("y"),
-    BEFORE_ATTENTION.layers + AFTER_ATTENTION.layers,
-    AttentionSplit(BEFORE_ATTENTION, AFTER_ATTENTION),
-    Projections((QKV_PROJECTION, QUERY_PROJECTION, FEED_FORWARD), block_from_projections),
-    fused=f"{_FUSED}:fused_block",
-)
 AFTER_ATTENTION_IP_ADAPTER = replace(
     AFTER_ATTENTION, name="after_attention_ip_adapter", inputs=AFTER_ATTENTION.inputs + _ports("ip_k", "ip_v")
 )
-BLOCK_IP_ADAPTER = replace(
-    BLOCK,
-    name="block_ip_adapter",
-    inputs=BLOCK.inputs + _ports("ip_k", "ip_v"),
-    split=AttentionSplit(BEFORE_ATTENTION, AFTER_ATTENTION_IP_ADAPTER),
-)
+
+
+def _block_stage(name: str, after: Stage, *context: str) -> Stage:
+    forms = {
+        "split": Form((BEFORE_ATTENTION, after), partial(block_from_halves, after)),
+        "hopper": Form((QKV_PROJECTION, QUERY_PROJECTION, FEED_FORWARD), block_from_projections),
+    }
+    inputs = _ports("x", "c", "cos", "sin", "text_k", "text_v", *context)
+    return Stage(
+        name, block, inputs, _ports("y"), BEFORE_ATTENTION.layers + after.layers, forms, f"{_FUSED}:fused_block"
+    )
+
+
+BLOCK = _block_stage("block", AFTER_ATTENTION)
+BLOCK_IP_ADAPTER = _block_stage("block_ip_adapter", AFTER_ATTENTION_IP_ADAPTER, "ip_k", "ip_v")

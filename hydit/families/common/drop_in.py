@@ -6,8 +6,8 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from hydit.errors import InputError
-from hydit.families.single_stream.checkpoint import StreamCheckpoint
-from hydit.families.single_stream.hosted import HostedStreamDiT
+from hydit.families.common.checkpoint import BlockCheckpoint
+from hydit.families.common.hosted import HostedBlockDiT
 from hydit.integrations.diffusers.placed import host_state
 from hydit.integrations.diffusers.transformer import HostedTransformer
 from hydit.request.settings import Settings
@@ -15,14 +15,14 @@ from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import Checkpoint
 
 
-class StreamTransformer(HostedTransformer):
-    hosted: HostedStreamDiT
-    checkpoint_class: ClassVar[type[StreamCheckpoint]]
+class BlockTransformer(HostedTransformer):
+    hosted: HostedBlockDiT
+    checkpoint_class: ClassVar[type[BlockCheckpoint]]
     pipelines: ClassVar[tuple[str, ...]]
     """The names of diffusers' pipelines that it runs in."""
 
     def __init__(self, state: Weights, source: str, settings: Settings) -> None:
-        super().__init__(state, HostedStreamDiT(self.checkpoint_class.from_state(state, source), settings))
+        super().__init__(state, HostedBlockDiT(self.checkpoint_class.from_state(state, source), settings))
 
     @classmethod
     def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
@@ -55,7 +55,7 @@ class StreamTransformer(HostedTransformer):
         return list(stock.transformer_blocks)
 
     def velocity(self, latents: torch.Tensor, *arguments: Any) -> torch.Tensor:
-        """Take the arguments of `HostedStreamDiT.velocity`."""
+        """Take the arguments of `HostedBlockDiT.velocity`."""
         self.follow_state()
         return self.hosted.velocity(latents.to(self.device, self.dtype), *arguments)
 

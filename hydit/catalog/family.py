@@ -10,24 +10,14 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import Layout, read_header, tensor_names
 from hydit.errors import InputError
 from hydit.messages import Message
-from hydit.weights.layout import Layout, read_header, tensor_names
-
-if TYPE_CHECKING:
-    from hydit.components.vae import FullVae
-    from hydit.models.adapters import AdapterFiles
-    from hydit.models.locate import ModelFiles
-    from hydit.pipeline.loaded_model import ModelConfig
-    from hydit.request.features import Defaults, Features
-    from hydit.request.request import Job
-    from hydit.stages.layers import Weights
-    from hydit.stages.stage import Conditioning
-    from hydit.weights.checkpoint import Checkpoint
-    from hydit.weights.lora import Updates
-    from hydit.weights.scales import Scales
+from hydit.request.features import Defaults, Features
+from hydit.request.request import Job
 
 
 class Adapter(NamedTuple):
@@ -42,18 +32,18 @@ class Adapter(NamedTuple):
 
 class VaeKind(NamedTuple):
     class_name: str
-    """Its class in diffusers. Only an `AutoencoderKL` gets an engine or kernels of hydit's."""
+    """Its class in diffusers."""
     channels: int
+    has_engine: bool
+    """Whether the backends have an engine and kernels for its decoder."""
+    decoder_class: str = "hydit.components.vae:VaeDecoder"
+    """What wraps it, as "module:name"."""
     scale: int = 8
     """Pixels to a side of one latent."""
     has_shift: bool = False
     """Whether the latents of an `AutoencoderKL` go with a `shift_factor`."""
     lookalikes: tuple[str, ...] = ()
     """How ModelSpec's names begin for the models whose VAEs have the same shapes, and other latents."""
-
-    @property
-    def is_plain(self) -> bool:
-        return self.class_name == "AutoencoderKL"
 
     def config(self, widths: Sequence[int], layers: int, groups: int) -> dict[str, Any]:
         """Return the sizes in the config of an `AutoencoderKL` whose levels have these widths."""
@@ -63,28 +53,12 @@ class VaeKind(NamedTuple):
         return {**blocks, **sizes, "latent_channels": self.channels, "sample_size": 1024}
 
 
-class Conditioner(Protocol):
-    """The part of a model that runs once for a prompt: its text encoders, and whatever prepares a DiT's inputs."""
-
-    def change(self, updates: Mapping[str, "Updates"]) -> None:
-        """Give each text encoder its own weights with these LoRAs' updates."""
-
-    def warm_up(self) -> None:
-        """Load the kernels that a first prompt will need."""
-
-    def condition(self, job: "Job", dit: Any, adapters: "AdapterFiles", vae: "FullVae") -> "Conditioning":
-        """Return a row for each image of the negative branch, if there is one, and then for each of the prompt's."""
-
-    def calibrate(self, config: "ModelConfig", precision: str, prompts: Sequence[str]) -> "Scales":
-        """Measure what converting the config's DiT to this 8-bit precision needs, if its features say `calibrates`."""
-
-
 class Family(ABC):
     name: str
     licence: str
     """A notice that is shown before a download."""
-    features: "Features"
-    defaults: "Defaults"
+    features: Features
+    defaults: Defaults
     layouts: tuple[Layout, ...]
     """The first is diffusers'."""
     encoders: Mapping[str, str]
@@ -102,26 +76,30 @@ class Family(ABC):
     checkpoint_class: str
     """Its `Checkpoint`, as "module:name". That has `from_state`."""
 
-    def checkpoint(self, state: "Weights", source: str) -> "Checkpoint":
-        """Return the DiT that these tensors make, under any naming. Raises an InputError if they make none."""
+    def checkpoint(self, state: Mapping[str, Any], source: str) -> Any:
+        """Return the `Checkpoint` that these tensors make, under any naming. Raises an InputError if they make none."""
         return resolve_name(self.checkpoint_class).from_state(state, source)
 
-    def released_checkpoint(self) -> "Checkpoint":
+    def released_checkpoint(self) -> Any:
         """Return a checkpoint with the released models' sizes and no tensors, to build engines for."""
         kind = resolve_name(self.checkpoint_class)
         return kind(kind.architecture(), {})
 
-    def load_conditioner(self, config: "ModelConfig") -> Conditioner:
-        """Load the text encoders onto the config's device."""
+    def load_conditioner(self, config: Any) -> Any:
+        """Return the `Conditioner` for a `ModelConfig`, on its device."""
         return self.part("conditioner").Conditioner(config)
 
     @abstractmethod
-    def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
+    def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count."""
 
     @abstractmethod
     def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
         """Return a folder in diffusers' layout that stands for one of ComfyUI's files, or raise an InputError."""
+
+    def reference_tokens(self, job: Job) -> int:
+        """Return the length of the stream that the job's pictures to edit make in each step, if they make one."""
+        return 0
 
     def packed_in(self, path: Path) -> dict[str, str]:
         """Return the entries of `packed` that this file holds."""
@@ -139,19 +117,19 @@ class Family(ABC):
                 family=self.name,
             )
 
-    def require_release(self, files: "ModelFiles") -> None:
+    def require_release(self, files: ModelFolder) -> None:
         """Refuse a lone DiT that says it is of another release than the model that gives it its defaults."""
         return
 
-    def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
+    def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
         """Return the fields of its schedule that one of its models' configs state."""
-        return files.scheduler_config.schedule
+        return files.scheduler_config(self.is_flow_matching).schedule
 
-    def defaults_of(self, files: "ModelFiles") -> "Defaults":
+    def defaults_of(self, files: ModelFolder) -> Defaults:
         """Return the defaults of one of its models, before that model's card and scheduler have their say."""
         return self.defaults
 
-    def how_to_fetch(self, files: "ModelFiles", missing: Sequence[Path]) -> str:
+    def how_to_fetch(self, files: ModelFolder, missing: Sequence[Path]) -> str:
         """Return advice for a folder of the user's that lacks these files."""
         if not files.card.repository:
             return Message("Fetch them from where this folder came.")

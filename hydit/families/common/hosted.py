@@ -1,25 +1,21 @@
 """A DiT in another framework's sampling loop, and what the stand-ins for ComfyUI's models share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, cast
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.families.single_stream.checkpoint import StreamCheckpoint
-from hydit.families.single_stream.dit import PURE_NOISE, StreamDiT
+from hydit.families.common.checkpoint import BlockCheckpoint
+from hydit.families.common.dit import PURE_NOISE, BlockDiT
 from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
 from hydit.integrations.hosted import HostedDiT, predict_in_parts
 from hydit.request.settings import Settings
 from hydit.stages.layers import Weights
 
 
-def _no_calibration(precision: str) -> NoReturn:
-    raise AssertionError("rotated INT8 has no scales to measure")
-
-
-class HostedStreamDiT(HostedDiT):
+class HostedBlockDiT(HostedDiT):
     kept_prompts = 2  # Some loops call a prompt and its negative in turn.
 
     def velocity(
@@ -30,18 +26,18 @@ class HostedStreamDiT(HostedDiT):
         `states` returns the argument of the DiT's `condition`. It is called again only when the tensors that it
         follows from, which are `given`, or the weights have changed.
         """
-        dit = cast(StreamDiT, self.current(latents.device, latents.dtype, _no_calibration, ""))
+        dit = cast(BlockDiT, self.current(latents.device, latents.dtype))
         denoiser = self.denoiser_for(None, lambda: (dit, self.settings.mode))
         conditioning = self.conditioning_for(latents.shape, given, lambda: dit.condition(states(), latents.shape))
         timesteps = (PURE_NOISE * sigmas.to(dit.device, torch.float32)).expand(len(latents))
         return predict_in_parts(denoiser, latents, timesteps, conditioning).to(latents.dtype)
 
 
-class StreamStandIn(StandIn):
-    checkpoint_class: ClassVar[type[StreamCheckpoint]]
+class BlockStandIn(StandIn):
+    checkpoint_class: ClassVar[type[BlockCheckpoint]]
 
     def host(self, state: Weights, settings: Settings) -> None:
-        self.hosted = HostedStreamDiT(self.checkpoint_class.from_state(state, "the model"), settings)
+        self.hosted = HostedBlockDiT(self.checkpoint_class.from_state(state, "the model"), settings)
 
     @property
     def base_weights(self) -> Weights:

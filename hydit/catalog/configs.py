@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from hydit.catalog.layout import CARD
 from hydit.errors import InputError
 from hydit.host.records import read_json, read_record, write_record
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults
 from hydit.request.settings import FlowSchedule
 from hydit.request.table import SAMPLERS
-from hydit.weights.layout import CARD
 
 FORMAT = 1
 

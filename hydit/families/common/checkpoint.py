@@ -1,6 +1,5 @@
 """Checkpoints under any of a family's namings, and their way onto the device, in INT8 too."""
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,28 +9,18 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from hydit.components.precision import DTYPES
+from hydit.catalog.layout import under
 from hydit.errors import InputError
-from hydit.families.single_stream.dit import HEAD_SIZE, StreamDiT
-from hydit.families.single_stream.stages import MATRICES, QKV
+from hydit.families.common.dit import HEAD_DIM, BlockDiT, matrix_names
 from hydit.host.devices import upload
-from hydit.stages.eight_bit import GROUP, INT8, ROTATION, convert_weight, hadamard
 from hydit.stages.layers import Weights
+from hydit.stages.ops import QkvLinear, qkv_dims
+from hydit.stages.quantization import GROUP_SIZE, INT8, quantize_weight
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import Checkpoint, require_shapes
-from hydit.weights.layout import under
 from hydit.weights.naming import DIT, GATE_UP, LayerTable, Naming, OwnNames
 from hydit.weights.quantized import Dequantized
-from hydit.weights.scales import Scales
 
-DIFFUSERS_BLOCK = {
-    "^layers.": "^transformer_blocks.",
-    ".attention.qkv.": (".attn.to_q.", ".attn.to_k.", ".attn.to_v."),
-    ".attention.out.": ".attn.to_out.0.",
-    ".attention.q_norm.": ".attn.norm_q.",
-    ".attention.k_norm.": ".attn.norm_k.",
-}
-"""The rules for most of diffusers' blocks."""
 _LORA_PREFIXES = ("", "transformer_", "diffusion_model_", "lora_unet_", "lora_transformer_", "lycoris_")
 
 
@@ -64,18 +53,15 @@ def _is_norm(name: str, tensor: Tensor) -> bool:
     return "norm" in name and tensor.ndim == 1
 
 
-def _as_halves(name: str, tensor: Tensor) -> Tensor:
-    """Checkpoints rotate adjacent channels of a head, and the stages rotate its first half against its second."""
-    if not name.endswith((f"{QKV}.weight", "q_norm.weight", "k_norm.weight")):
-        return tensor
-    turned = sum(tensor.shape) // tensor.ndim  # That leaves out the rows of the values, which are not rotated.
-    reordered = tensor[:turned].unflatten(0, (-1, HEAD_SIZE // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return torch.cat([reordered, tensor[turned:]])
+def _as_halves(tensor: Tensor, qk_dim: int) -> Tensor:
+    """Checkpoints apply RoPE to adjacent channels of a head, and `apply_rope` to its first half and its second."""
+    reordered = tensor[:qk_dim].unflatten(0, (-1, HEAD_DIM // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.cat([reordered, tensor[qk_dim:]])
 
 
 @dataclass(frozen=True)
-class StreamCheckpoint(Checkpoint):
-    dit_class: ClassVar[type[StreamDiT]]
+class BlockCheckpoint(Checkpoint):
+    dit_class: ClassVar[type[BlockDiT]]
     namings: ClassVar[tuple[Naming, ...]]
     """The first is diffusers'."""
     marker: ClassVar[str]
@@ -109,17 +95,16 @@ class StreamCheckpoint(Checkpoint):
     def title(self) -> str:
         return self.family.name
 
-    def kept_on_host(self, card_bytes: float, precision: str) -> tuple[str, ...]:
+    def kept_on_host(self, card_bytes: float, dtype: torch.dtype) -> tuple[str, ...]:
         """The prompt's blocks stay there. So do as many of the others as the card lacks room for."""
-        weights = self.meta_dit(DTYPES.get(precision, torch.bfloat16), precision).weights
-        on_host = self._matrices(self.arch.prompt_blocks)
-        excess = (
-            sum(tensor.nbytes for name, tensor in weights.items() if name not in on_host) + self.headroom - card_bytes
-        )
-        blocks = self.arch.stepped_blocks
-        if excess > 0:
-            block_bytes = sum(weights[name].nbytes for name in self._matrices(blocks[:1]))
-            on_host |= self._matrices(blocks[: math.ceil(excess / block_bytes)])
+        weights = self.meta_dit(dtype).weights
+        on_host = matrix_names(self.arch.prompt_blocks)
+        needed = self.headroom + sum(tensor.nbytes for name, tensor in weights.items() if name not in on_host)
+        for name, block in self.arch.stepped_blocks.items():
+            if needed > card_bytes:
+                matrices = matrix_names({name: block})
+                needed -= sum(weights[matrix].nbytes for matrix in matrices)
+                on_host += matrices
         return tuple(on_host)
 
     def read(self, name: str, device: torch.device) -> Tensor:
@@ -128,42 +113,37 @@ class StreamCheckpoint(Checkpoint):
             return self.weights.joined(name, partial(upload, device=device))
         return super().read(name, device)
 
-    def dit(self, weights: Weights) -> StreamDiT:
+    def dit(self, weights: Weights) -> BlockDiT:
         return self.dit_class(self.arch, weights)
 
-    def meta_dit(self, dtype: torch.dtype, precision: str | None = None, sensitive: Collection[str] = ()) -> StreamDiT:
+    def meta_dit(self, dtype: torch.dtype) -> BlockDiT:
         weights = {name: torch.empty(shape, device="meta") for name, shape in self.arch.shapes().items()}
         weights = {name: tensor if _is_norm(name, tensor) else tensor.to(dtype) for name, tensor in weights.items()}
-        if precision != INT8.name:
-            return self.dit(weights)
-        if self.arch.hidden_width % GROUP:
-            raise InputError(
-                "int8 needs widths that are multiples of {group}, not {hidden_width}; use bf16",
-                group=GROUP,
-                hidden_width=self.arch.hidden_width,
-            )
-        for name, block in self._matrices(self.arch.stepped_blocks).items():
-            weight = weights[name]
-            weights[name] = weight.to(INT8.dtype)
-            weights[name.replace(".weight", ".output_scale")] = weight.new_empty(len(weight))
-            weights[f"{block}.{ROTATION}"] = weight.new_empty(GROUP, GROUP)
+        for name in self._quantized_matrices():
+            outputs, inputs = weights[name].shape
+            if inputs % GROUP_SIZE:
+                raise InputError(
+                    "int8 needs widths that are multiples of {group}, not {dim}; use bf16", group=GROUP_SIZE, dim=inputs
+                )
+            weights[name.replace(".weight", ".channel_scale")] = weights[name].new_empty(outputs)
+            weights[name] = weights[name].to(INT8.dtype)
         return self.dit(weights)
 
     def device_tensors(
-        self, names: Collection[str], tensor_of: Callable[[str], Tensor], scales: Scales | None
+        self, names: Collection[str], tensor_of: Callable[[str], Tensor]
     ) -> Iterator[tuple[str, Tensor]]:
-        """In INT8 each matrix is converted by itself, so the 16-bit DiT is never there, and a LoRA costs its layers."""
-        converted = self._matrices(self.arch.stepped_blocks) if scales else {}
-        rotation = None
+        """In INT8 each matrix is quantised by itself, so the 16-bit DiT is never there, and a LoRA costs its layers."""
+        quantized = self._quantized_matrices()
+        qk_dims = self._qk_dims()
         for name in names:
-            tensor = _as_halves(name, tensor_of(name))
+            tensor = tensor_of(name)
+            if name in qk_dims:
+                tensor = _as_halves(tensor, qk_dims[name])
             if _is_norm(name, tensor) and any(part in name for part in self.zero_centred):
                 tensor = tensor.float() + 1
-            if name in converted:
-                rotation = hadamard().to(tensor.device) if rotation is None else rotation
-                tensor, scale = convert_weight(tensor, rotation)
-                yield name.replace(".weight", ".output_scale"), scale
-                yield f"{converted[name]}.{ROTATION}", rotation
+            if name in quantized:
+                tensor, channel_scale = quantize_weight(tensor)
+                yield name.replace(".weight", ".channel_scale"), channel_scale
             yield name, tensor
 
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:
@@ -171,8 +151,17 @@ class StreamCheckpoint(Checkpoint):
         table.add(DIT, self.arch.shapes(), _LORA_PREFIXES, self.namings)
         return table
 
-    def _matrices(self, blocks: Collection[str]) -> dict[str, str]:
-        """Return the names of these blocks' large matrices, each with its block."""
+    def _quantized_matrices(self) -> list[str]:
+        return matrix_names(self.arch.stepped_blocks) if self.quantization == INT8.name else []
+
+    def _qk_dims(self) -> dict[str, int]:
+        """Return the tensors that make queries or keys, each with the number of its leading channels that do."""
         shapes = self.arch.shapes()
-        names = {f"{block}.{layer}.weight": block for block in blocks for layer in MATRICES}
-        return {name: block for name, block in names.items() if name in shapes}
+        dims: dict[str, int] = {}
+        for name, block in (self.arch.stepped_blocks | self.arch.prompt_blocks).items():
+            for layer in block.linears:
+                if isinstance(layer, QkvLinear):
+                    q_dim, kv_dim, _ = qkv_dims(shapes[f"{name}.{layer.name}.weight"])
+                    dims |= {f"{name}.{layer.name}.{part}": q_dim + kv_dim for part in ("weight", "bias")}
+                    dims |= {f"{name}.{norm.rms_weight}": HEAD_DIM for norm in (layer.q_norm, layer.k_norm)}
+        return dims

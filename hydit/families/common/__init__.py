@@ -1,24 +1,22 @@
-"""What the DiTs that join the text and the picture in one stream share. This module holds what needs no PyTorch."""
+"""What the flow-matching families with a Qwen encoder share. This module holds what needs no PyTorch."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hydit.catalog.configs import Card
+from hydit.catalog.family import Family
+from hydit.catalog.folder import ModelFolder
+from hydit.catalog.layout import Header, read_header
 from hydit.errors import InputError
-from hydit.families.protocol import Family
 from hydit.messages import Message, joined
 from hydit.request.features import Features, Memory
+from hydit.request.request import Job
 from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import RequestFields
-from hydit.weights.configs import Card
-from hydit.weights.layout import Header, read_header
-
-if TYPE_CHECKING:
-    from hydit.models.locate import ModelFiles
-    from hydit.request.request import Job
 
 PROMPTS = (
     "a small cat asleep on a windowsill, photograph",
@@ -32,6 +30,7 @@ _LANDSCAPES = ((896, 1152), (832, 1248), (736, 1280), (576, 1344), (864, 1536), 
 _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
 
+FRAME_DECODER = f"{__name__}.frame_vae:FrameDecoder"
 QWEN3 = "qwen3"
 QWEN3_VL = "qwen3vl"
 _NAMING_KEYS = ("modelspec.architecture", "modelspec.title", "general.name")
@@ -52,7 +51,7 @@ def _encoder_type(header: Header) -> str | None:
     return QWEN3 if ".self_attn.q_norm." in names else None
 
 
-def stream_features(title: str, memory: Mapping[str, Memory], without_fp16: str) -> Features:
+def flow_features(title: str, memory: Mapping[str, Memory], without_fp16: str) -> Features:
     """Return the features that these families share. `without_fp16` is the reason for that."""
     lacking = {"control", "reference", "size_cond", "cache_interval", "edit"}
     return Features(
@@ -68,7 +67,7 @@ def stream_features(title: str, memory: Mapping[str, Memory], without_fp16: str)
     )
 
 
-class StreamFamily(Family):
+class FlowFamily(Family):
     encoders = MappingProxyType({})
     adapters = MappingProxyType({})
     packed = MappingProxyType({"text_encoder": "text_encoders.", "vae": "vae."})
@@ -76,7 +75,7 @@ class StreamFamily(Family):
     encoder_type: str
     """QWEN3 or QWEN3_VL. Their language models have the same shapes."""
 
-    def release_of(self, files: "ModelFiles") -> str | None:
+    def release_of(self, files: ModelFolder) -> str | None:
         """Return which of its `models` a folder's configs describe, where there are several and they tell."""
         return None
 
@@ -93,7 +92,7 @@ class StreamFamily(Family):
                 needed=self.encoder_type,
             )
 
-    def require_release(self, files: "ModelFiles") -> None:
+    def require_release(self, files: ModelFolder) -> None:
         """Trainers and converters write a family's bare name for any release, so that says nothing."""
         if files.own_dit:
             return
@@ -111,25 +110,26 @@ class StreamFamily(Family):
     def how_to_name(self) -> str:
         return Message("Give --model-root {models}, and the DiT as --dit-weight", models=" or ".join(self.models))
 
-    def stock_arguments(self, job: "Job") -> Mapping[str, Any]:
+    def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         return {"guidance_scale": max(job.guidance - 1, 0)}  # In diffusers it counts from 0.
 
-    def described_by(self, files: "ModelFiles") -> "ModelFiles":
+    def described_by(self, files: ModelFolder) -> ModelFolder:
         """Return the model whose configs describe this DiT: that of its own folder, or else that of --model-root."""
-        if files.own_dit or not files.scheduler_config.schedule:
+        if files.own_dit or not super().schedule_of(files):
             return replace(files, own_dit=True)
         folder = files.dit.parent.parent
         return replace(files, root=folder, own_dit=True, card=Card.read(folder))
 
-    def schedule_of(self, files: "ModelFiles") -> Mapping[str, Any]:
+    def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
         model = self.described_by(files)
-        if not model.scheduler_config.schedule:
+        schedule = super().schedule_of(model)
+        if not schedule:
             raise InputError(
                 "{root} has no scheduler to say how it is sampled. {how_to_name}",
                 root=model.root,
                 how_to_name=self.how_to_name,
             )
-        return model.scheduler_config.schedule
+        return schedule
 
     def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
         fault = Message("{path} is a {family}, and nothing in it says of which release", path=path, family=self.name)

@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from hydit.backends.attention import without_plans
+from hydit.catalog.configs import require_size_of
+from hydit.catalog.layout import ENCODER_WEIGHTS, first_file, under
 from hydit.components.chat import tokenize_in_template
 from hydit.components.text_encoder import place_encoder
 from hydit.components.vae import FullVae
 from hydit.errors import InputError, NonFiniteError
-from hydit.families.protocol import Conditioner
-from hydit.families.single_stream.dit import StreamDiT
+from hydit.families.common.dit import BlockDiT
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.models.adapters import AdapterFiles
-from hydit.pipeline.loaded_model import ModelConfig
+from hydit.pipeline.loaded_model import Conditioner, ModelConfig
 from hydit.prompts import bare, warn_if_cut
 from hydit.request.request import Job
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import read_state, require_shapes
-from hydit.weights.configs import require_size_of
-from hydit.weights.layout import ENCODER_WEIGHTS, first_file, under
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
 
@@ -79,10 +78,12 @@ class QwenConditioner(Conditioner):
     def encode(self, prompt: str) -> Any:
         """Return the prompt as the DiT's `condition` takes it."""
 
-    def condition(self, job: Job, dit: StreamDiT, adapters: AdapterFiles, vae: FullVae) -> Any:
+    def condition(self, job: Job, dit: BlockDiT, adapters: AdapterFiles, vae: FullVae) -> Any:
         shape = [side // self.config.files.family.vae.scale for side in job.size]
         conditioning = dit.condition(self.encode_all(tuple(map(bare, job.prompts)), job, vae), shape)
-        return conditioning.rows(torch.arange(len(job.prompts), device=dit.device).repeat_interleave(job.images))
+        return conditioning.select_samples(
+            torch.arange(len(job.prompts), device=dit.device).repeat_interleave(job.images)
+        )
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[Any]:
         return list(map(self.encode, prompts))
@@ -125,8 +126,8 @@ class QwenConditioner(Conditioner):
             raise InputError(
                 "{file} is not the text encoder that this model takes: it lacks {table}", file=self.file, table=TABLE
             )
-        width = model.config.hidden_size
-        require_size_of(Message("the width of the encoder"), self.folder, width, config.checkpoint.arch.text_width)
+        dim = model.config.hidden_size
+        require_size_of(Message("the width of the encoder"), self.folder, dim, config.checkpoint.arch.text_dim)
         model.set_input_embeddings(_HostTable(stored[TABLE].to(config.dtype), config.device))
         place_encoder(model, stored, config.device, config.dtype, streamed=config.low_vram)
 

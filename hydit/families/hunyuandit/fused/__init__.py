@@ -2,26 +2,34 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hydit.backends.fused.matmul import project
-from hydit.backends.fused.norms import norm_and_rotate_, norm_rows, quantize_output
+from hydit.backends.fused.matmul import quantized_matmul
+from hydit.families.hunyuandit.fused.norms import layer_norm, norm_and_rope_, quantize_output
+from hydit.families.hunyuandit.stages.layers import Epilogue, HeadNorm, NormedAttention, input_format
 from hydit.host.private_torch import linear_with_gelu
-from hydit.stages.eight_bit import FORMATS, OutputQuantization
-from hydit.stages.layers import HeadNorm, NormedAttention, Weights, attend, linear
+from hydit.stages.layers import Weights, attend, linear
+from hydit.stages.quantization import FORMATS, OutputQuantization
 from hydit.stages.stage import Outputs
 
 _CLOSING = ("attn1.out_proj", "attn2.out_proj", "mlp.fc2")
 _BY_SPEED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
+def quantized_linear(x: Tensor, w: Weights, name: str, output: OutputQuantization, **epilogue: Any) -> Tensor:
+    """Do what `block_linear` does, for an x that is already in the layer's format."""
+    scale, bias = Epilogue.of(w, name)
+    return quantized_matmul(x, w[f"{name}.weight"], output, channel_scale=scale, bias=bias, **epilogue)
+
+
 class _Branch:
     """One residual branch: a norm, an opening linear layer, some work of the caller's, and a closing one.
 
-    In 16 bits the products are cuBLAS's, which is faster there than Triton, and the closing one adds itself to the
-    stream in place. So the first branch copies the stream, with all the block's closing biases in it.
+    In 16 bits the matmuls are cuBLAS's, which is faster there than Triton, and the closing one adds itself to the
+    residual in place. So the first branch copies the residual, with all the block's closing biases in it.
     """
 
     def __init__(
@@ -30,33 +38,35 @@ class _Branch:
         self.w = w
         self.opening = opening
         self.closing = closing
-        self.eight_bit = w[f"{opening}.weight"].dtype in FORMATS
-        self.quantization = OutputQuantization.into(w, closing)
+        self.is_quantized = w[f"{opening}.weight"].dtype in FORMATS
+        self.quantization = input_format(w, closing)
         to_come = _CLOSING[_CLOSING.index(closing) :]
         biases = [w[f"{layer}.bias"] for layer in to_come if w[f"{layer}.weight"].dtype not in FORMATS]
         added, ahead = (biases, []) if to_come == _CLOSING else ([], biases)
-        into = OutputQuantization.into(w, opening)
-        self.normed, self.stream = norm_rows(x, w, norm, into, shift=shift, added=added, ahead=ahead)
+        into = input_format(w, opening)
+        self.normed, self.residual = layer_norm(x, w, norm, into, shift=shift, added=added, ahead=ahead)
 
     def open(self) -> Tensor:
-        if self.eight_bit:
-            return project(self.normed, self.w, self.opening, OutputQuantization(self.stream.dtype))
+        if self.is_quantized:
+            return quantized_linear(self.normed, self.w, self.opening, OutputQuantization(self.residual.dtype))
         return linear(self.normed, self.w, self.opening)
 
     def open_with_gelu(self) -> Tensor:
-        if self.eight_bit:
-            return project(self.normed, self.w, self.opening, self.quantization, gelu=True)
+        if self.is_quantized:
+            return quantized_linear(self.normed, self.w, self.opening, self.quantization, with_gelu=True)
         weight = self.w[f"{self.opening}.weight"]
         bias = self.w[f"{self.opening}.bias"]
         hidden = linear_with_gelu(self.normed.flatten(0, 1), weight, bias)
         return hidden.unflatten(0, self.normed.shape[:2])
 
     def close(self, hidden: Tensor) -> Tensor:
-        if self.eight_bit:
+        if self.is_quantized:
             hidden = quantize_output(hidden, self.quantization)
-            return project(hidden, self.w, self.closing, OutputQuantization(self.stream.dtype), residual=self.stream)
-        self.stream.flatten(0, 1).addmm_(hidden.flatten(0, 1), self.w[f"{self.closing}.weight"].T)
-        return self.stream
+            return quantized_linear(
+                hidden, self.w, self.closing, OutputQuantization(self.residual.dtype), residual=self.residual
+            )
+        self.residual.flatten(0, 1).addmm_(hidden.flatten(0, 1), self.w[f"{self.closing}.weight"].T)
+        return self.residual
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -65,7 +75,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def fused_block(attention: NormedAttention | None, w: Weights, *inputs: Tensor) -> Outputs:
-    """Run `block`. Given `attention`, one kernel does each attention with its norms and its rounding."""
+    """Run `block`. Given `attention`, one kernel does each attention with its norms and its quantisation."""
     x, c, cos, sin, text_k, text_v, *ip_kv = inputs
     heads = text_k.shape[2:]
     shift = linear(c, w, "default_modulation.1")
@@ -76,8 +86,8 @@ def fused_block(attention: NormedAttention | None, w: Weights, *inputs: Tensor) 
         key_norm = HeadNorm.of(w, "attn1.k_norm", cos, sin)
         x = branch.close(attention(q, k, v, query_norm, key_norm, branch.quantization))
     else:
-        norm_and_rotate_(q, w, "attn1.q_norm", cos, sin)
-        norm_and_rotate_(k, w, "attn1.k_norm", cos, sin)
+        norm_and_rope_(q, w, "attn1.q_norm", cos, sin)
+        norm_and_rope_(k, w, "attn1.k_norm", cos, sin)
         x = branch.close(_attend(q, k, v))
 
     branch = _Branch(x, w, "norm3", "attn2.q_proj", "attn2.out_proj")
@@ -86,7 +96,7 @@ def fused_block(attention: NormedAttention | None, w: Weights, *inputs: Tensor) 
     if attention:
         attend_to = partial(attention, q, query_norm=HeadNorm.of(w, "attn2.q_norm", cos, sin))
     else:
-        norm_and_rotate_(q, w, "attn2.q_norm", cos, sin)
+        norm_and_rope_(q, w, "attn2.q_norm", cos, sin)
     if ip_kv:
         attended = attend_to(text_k, text_v) + attend_to(*ip_kv)
     elif attention:
@@ -99,5 +109,5 @@ def fused_block(attention: NormedAttention | None, w: Weights, *inputs: Tensor) 
 
 
 def fused_merge(_attention: NormedAttention | None, w: Weights, x: Tensor, skip: Tensor) -> Outputs:
-    normed, _ = norm_rows(x, w, "skip_norm", OutputQuantization(x.dtype), right=skip)
+    normed, _ = layer_norm(x, w, "skip_norm", OutputQuantization(x.dtype), right=skip)
     return (linear(normed, w, "skip_linear"),)

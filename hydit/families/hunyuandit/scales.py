@@ -9,7 +9,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from hydit.errors import InputError
-from hydit.host.files import write_atomically
+from hydit.host.activity import announce
+from hydit.host.files import require_writable, write_atomically
 from hydit.host.records import require_format
 from hydit.messages import Message
 from hydit.request.settings import Settings
@@ -30,16 +31,16 @@ class Scales:
     precision: str
     prompts: list[str]
     errors: dict[str, float]
-    """For each sublayer of each block: the relative change of the DiT's output when it alone is converted."""
+    """For each sublayer of each block: the relative change of the DiT's output when it alone is quantised."""
     sensitive: list[str]
     """The sublayers that stay in 16 bits."""
-    peaks: dict[str, Tensor]
+    amax: dict[str, Tensor]
     """For each linear layer: the largest magnitude seen in each input channel."""
 
     def write(self, path: Path) -> None:
         record = {"format": FORMAT, **vars(self)}
-        peaks = record.pop("peaks")
-        write_atomically(path, save(peaks, {"hydit": json.dumps(record)}))
+        amax = record.pop("amax")
+        write_atomically(path, save(amax, {"hydit": json.dumps(record)}))
 
     @classmethod
     def read(cls, path: Path, checkpoint: Checkpoint, precision: str) -> "Scales":
@@ -49,8 +50,8 @@ class Scales:
                 record = json.loads(file.metadata()["hydit"])
                 found = record.pop("format")
                 require_format(path, found, FORMAT, remedy)
-                peaks = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                scales = cls(**record, peaks=peaks)
+                amax = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                scales = cls(**record, amax=amax)
         except (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(
                 "{path} is not a calibration file ({error}); {remedy}", path=path, error=error, remedy=remedy
@@ -65,10 +66,8 @@ class Scales:
 def stored_scales(settings: Settings, checkpoint: Checkpoint, precision: str, ending: str = "") -> Scales | None:
     """Return the scales that the settings name, or else those in the engine folder, or None if there are none yet.
 
-    `ending` follows the digest in the file's name. A family that needs no calibration gets empty scales.
+    `ending` follows the digest in the file's name.
     """
-    if not checkpoint.family.features.calibrates:
-        return Scales("", precision, prompts=[], errors={}, sensitive=[], peaks={})
     if settings.scales:
         return Scales.read(Path(settings.scales), checkpoint, precision)
     for version in (FORMAT, 1):
@@ -76,3 +75,11 @@ def stored_scales(settings: Settings, checkpoint: Checkpoint, precision: str, en
         if path.exists():
             return Scales.read(path, checkpoint, precision)
     return None
+
+
+def announce_calibration(settings: Settings, checkpoint: Checkpoint, precision: str, ending: str = "") -> Path:
+    """Return the file in which `stored_scales` will look for the result."""
+    path = default_path(settings.engine_dir, dit_digest(checkpoint) + ending, precision)
+    require_writable(path.parent, "--engine-dir")
+    announce("Calibrating {precision} for these weights, once. The scales go to {path}", precision=precision, path=path)
+    return path

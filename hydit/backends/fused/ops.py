@@ -1,0 +1,173 @@
+"""A block's operations in Triton kernels. In 16 bits its own matmuls are cuBLAS's."""
+
+import torch
+import triton
+from torch import Tensor
+
+from hydit.backends.fused.matmul import quantized_matmul
+from hydit.backends.fused.token_kernels import activation_kernel, qk_norm_rope_kernel, residual_norm_kernel
+from hydit.stages.ops import Linear, LinearInput, LinearOutput, Modulation, Norm, Ops, QkvLinear, qkv_dims
+from hydit.stages.quantization import INT8, OutputQuantization
+from hydit.stages.stage import Outputs
+
+WARP_CHANNELS = 1024
+WIDE_CHUNK = 2048
+HEADS_AT_ONCE = 32
+
+_ABSENT = LinearOutput(())
+
+
+class FusedOps(Ops):
+    """The kernels take contiguous tensors, but for a modulation's."""
+
+    def linear_input(self, x: Tensor) -> LinearInput:
+        return self._activate(LinearOutput((x.contiguous(),)), None) if self.is_quantized else LinearInput(x)
+
+    def linear(self, x: LinearInput, layer: Linear) -> LinearOutput:
+        if self.run or not self.is_quantized:
+            return super().linear(x, layer)
+        y = quantized_matmul(
+            x.values,
+            self.weights[f"{layer.name}.weight"],
+            OutputQuantization(self.dtype),
+            token_scale=x.token_scale,
+            channel_scale=self.weights[f"{layer.name}.channel_scale"],
+            bias=self._bias(layer),
+        )
+        return LinearOutput((y,))
+
+    def norm_modulate(self, x: Tensor, norm: Norm, modulation: Modulation) -> LinearInput:
+        return self._residual_norm(x, norm=norm, modulation=modulation)[1]
+
+    def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
+        projected = self.linear(x, layer)
+        dims = qkv_dims(self.weights[f"{layer.name}.weight"].shape)
+        parts = projected.slices if self.run else projected.slices[0].split(dims, dim=-1)
+        norms = (layer.q_norm, layer.k_norm, None)
+        starts = (0, dims[0], dims[0] + dims[1])
+        return tuple(self._heads(projected, *own, cos, sin) for own in zip(parts, starts, norms, strict=True))
+
+    def sigmoid_gate(self, x: Tensor, gate: LinearOutput) -> LinearInput:
+        return self._activate(LinearOutput((x.contiguous(),)), "sigmoid", gate)
+
+    def swiglu(self, gate: LinearOutput, up: LinearOutput) -> LinearInput:
+        return self._activate(up, "silu", gate)
+
+    def gelu(self, up: LinearOutput) -> LinearInput:
+        return self._activate(up, "gelu")
+
+    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Tensor, branch_norm: Norm | None = None) -> Tensor:
+        return self._residual_norm(x, branch, gate, branch_norm=branch_norm)[0]
+
+    def add_gated_norm_modulate(
+        self,
+        x: Tensor,
+        branch: LinearOutput,
+        gate: Tensor,
+        norm: Norm,
+        modulation: Modulation,
+        branch_norm: Norm | None = None,
+    ) -> tuple[Tensor, LinearInput]:
+        return self._residual_norm(x, branch, gate, norm, modulation, branch_norm)
+
+    def _empty_input(self, like: Tensor, dim: int) -> LinearInput:
+        batch, seq_len, _ = like.shape
+        values = like.new_empty(batch, seq_len, dim, dtype=INT8.dtype if self.is_quantized else self.dtype)
+        token_scale = like.new_empty(batch, seq_len, 1, dtype=torch.float32) if self.is_quantized else None
+        return LinearInput(values, token_scale)
+
+    def _rms_weight(self, norm: Norm | None) -> Tensor | None:
+        return self.weights[norm.rms_weight] if norm and norm.rms_weight else None
+
+    def _residual_norm(
+        self,
+        x: Tensor,
+        branch: LinearOutput = _ABSENT,
+        gate: Tensor | None = None,
+        norm: Norm | None = None,
+        modulation: Modulation | None = None,
+        branch_norm: Norm | None = None,
+    ) -> tuple[Tensor, LinearInput]:
+        """Return the sum, which is x if there is no branch, and its modulated norm, which is the sum with no `norm`."""
+        batch, seq_len, dim = x.shape
+        total = torch.empty_like(x) if branch.slices else x
+        out = self._empty_input(x, dim) if norm else LinearInput(total)
+        block = triton.next_power_of_2(dim)
+        may_spill = branch.slices and out.token_scale is not None
+        residual_norm_kernel[seq_len, batch](
+            x=x,
+            branch=branch.slices[0] if branch.slices else None,
+            token_scale=branch.token_scale,
+            channel_scale=branch.channel_scale,
+            bias=branch.bias,
+            branch_weight=self._rms_weight(branch_norm),
+            gate=gate,
+            total=total,
+            weight=self._rms_weight(norm),
+            scale=modulation and modulation.scale,
+            shift=modulation and modulation.shift,
+            out=out.values,
+            out_scale=out.token_scale,
+            seq_len=seq_len,
+            GATE_STRIDE=None if gate is None else gate.stride(0),
+            SCALE_STRIDE=modulation and modulation.scale.stride(0),
+            BRANCH_EPS=branch_norm and branch_norm.eps,
+            EPS=norm and norm.eps,
+            DIM=dim,
+            BLOCK=block,
+            num_warps=max(block // WARP_CHANNELS, 1),
+            maxnreg=128 if may_spill else None,
+        )
+        return total, out
+
+    def _activate(self, x: LinearOutput, activation: str | None, gate: LinearOutput = _ABSENT) -> LinearInput:
+        """Return the activation of x, or x times that of a `gate`. Where it can be, that is done in place."""
+        first = x.slices[0]
+        batch, seq_len, slice_dim = first.shape
+        dim = len(x.slices) * slice_dim
+        out = self._empty_input(first, dim) if self.is_quantized or dim > slice_dim else LinearInput(first)
+        chunk = WIDE_CHUNK if slice_dim % WIDE_CHUNK == 0 else WIDE_CHUNK // 2
+        activation_kernel[batch * seq_len,](
+            slices=x.slices,
+            token_scale=x.token_scale,
+            channel_scale=x.channel_scale,
+            bias=x.bias,
+            gate_slices=gate.slices or None,
+            gate_token_scale=gate.token_scale,
+            gate_channel_scale=gate.channel_scale,
+            gate_bias=gate.bias,
+            out=out.values,
+            out_scale=out.token_scale,
+            DIM=dim,
+            SLICE=slice_dim,
+            CHUNK=chunk,
+            ACTIVATION=activation,
+            num_warps=chunk // 256,
+        )
+        return out
+
+    def _heads(
+        self, projected: LinearOutput, part: Tensor, start: int, norm: Norm | None, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        """Finish, in place, the `part` of a projection that begins at the channel `start`."""
+        half = cos.shape[-1]
+        out = part.view(self.dtype).unflatten(-1, (-1, 2 * half))
+        batch, seq_len, heads, _ = out.shape
+        if norm or projected.token_scale is not None or projected.bias is not None:
+            qk_norm_rope_kernel[batch * seq_len, triton.cdiv(heads, HEADS_AT_ONCE)](
+                x=part,
+                token_scale=projected.token_scale,
+                channel_scale=projected.channel_scale,
+                bias=projected.bias,
+                weight=self._rms_weight(norm),
+                cos=cos,
+                sin=sin,
+                out=out,
+                start=start,
+                TOKEN_STRIDE=out.stride(1),
+                HEADS=heads,
+                BLOCK=HEADS_AT_ONCE,
+                HALF=half,
+                EPS=norm and norm.eps,
+            )
+        return out

@@ -1,0 +1,111 @@
+"""The families that hydit runs, and how a model's files tell which is theirs.
+
+This table is all that names a family outside its own folder. A family is imported when it is first asked for.
+"""
+
+from collections.abc import Collection, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from hydit.catalog.family import Family
+from hydit.errors import InputError
+from hydit.host.records import read_json
+
+
+class Entry(NamedTuple):
+    module: str
+    """It defines FAMILY."""
+    tensors: tuple[str, ...]
+    """Parts of tensors' names that no other family's DiT has."""
+    owner: str
+    """The account on the hub that releases it."""
+    diffusers: str
+    """How the names of its pipelines and its transformer begin in diffusers."""
+    comfyui: str | None
+    """How the name of its model's config begins in ComfyUI, if hydit has a stand-in for that model."""
+
+
+FAMILIES = {
+    "HunyuanDiT": Entry(
+        "hydit.families.hunyuandit",
+        ("mlp_t5.0.", "text_embedding_padding"),
+        "Tencent-Hunyuan",
+        diffusers="HunyuanDiT",
+        comfyui="HunyuanDiT",
+    ),
+    "Z-Image": Entry("hydit.families.z_image", ("cap_pad_token",), "Tongyi-MAI", diffusers="ZImage", comfyui="ZImage"),
+    "Krea 2": Entry(
+        "hydit.families.krea2",
+        ("txtfusion.projector.", "text_fusion.projector."),
+        "krea",
+        diffusers="Krea2",
+        comfyui="Krea2",
+    ),
+    "Qwen-Image 2.1": Entry(
+        "hydit.families.qwen_image", ("txt_in.text_norm.",), "Qwen", diffusers="QwenImage21", comfyui=None
+    ),
+}
+USUAL_FAMILY = "HunyuanDiT"
+"""That of the default model, of a picture that records none, and of a folder that has no configs."""
+
+_OTHER_MODELS = {
+    "cap_embedder.1.": "Lumina 2",
+    "txt_norm.weight": "Qwen-Image 1",
+    "double_blocks.0.img_attn.": "FLUX or one of its kin",
+    "joint_blocks.0.": "Stable Diffusion 3",
+    "input_blocks.0.0.": "a Stable Diffusion UNet",
+}
+
+
+def _lacking(source: object, kind: str) -> InputError:
+    return InputError(
+        "{source} holds {kind}, and hydit runs {families}; give one of those",
+        source=source,
+        kind=kind,
+        families=", ".join(FAMILIES),
+    )
+
+
+def family_named(name: str | None) -> Family:
+    """Return the family that a picture records by this name. None is the usual one."""
+    name = name or USUAL_FAMILY
+    if name not in FAMILIES:
+        raise InputError(
+            "the family is {name!r}, and this hydit runs {families}; upgrade it",
+            name=name[:80],
+            families=", ".join(FAMILIES),
+        )
+    return import_module(FAMILIES[name].module).FAMILY
+
+
+def every_family() -> Iterator[Family]:
+    return map(family_named, FAMILIES)
+
+
+def family_of_class(class_name: str, source: object) -> Family:
+    """Return the family of one of diffusers' pipelines or transformers. `source` says where it was found."""
+    for name, entry in FAMILIES.items():
+        if class_name.startswith(entry.diffusers):
+            return family_named(name)
+    raise _lacking(source, f"a {class_name[:80]}")
+
+
+def family_of_folder(root: Path, source: object = None) -> Family:
+    """Return the family that a model's configs name. All of them must name one that hydit has."""
+    configs = filter(Path.is_file, (root / "model_index.json", root / "transformer" / "config.json"))
+    classes = [str(read_json(config).get("_class_name", "")) for config in configs]
+    families = [family_of_class(class_name, source or root) for class_name in classes if class_name]
+    return families[0] if families else family_named(None)
+
+
+def family_of_tensors(names: Collection[str], source: object, expected: Family | None = None) -> Family:
+    """Return the family of a DiT with these tensors. If nothing tells, the `expected` one says what they lack."""
+    listing = " ".join(names)
+    for name, entry in FAMILIES.items():
+        if any(part in listing for part in entry.tensors):
+            return family_named(name)
+    for part, kind in _OTHER_MODELS.items():
+        if part in listing:
+            raise _lacking(source, kind)
+    return expected or family_named(None)

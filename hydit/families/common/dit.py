@@ -1,0 +1,180 @@
+"""What the DiTs that are made of `Block`s share round them. Only the blocks are stages, since all else is light."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hydit.backends.fused.attention_choice import ranked_attentions
+from hydit.catalog.layout import under
+from hydit.errors import require_at_most
+from hydit.messages import Message
+from hydit.stages.block import Block
+from hydit.stages.layers import Weights, working_dtype_of
+from hydit.stages.stage import Attention, DiT, Outputs, Runner, Shapes, Stage, Step, StepShape
+
+HEAD_DIM = 128
+BLOCKS = "layers"
+"""The stack of the main blocks, whatever a file calls it."""
+PURE_NOISE = 1000
+REHEARSED = (PURE_NOISE, 750, 300)  # Timesteps.
+
+
+def require_text_length(states: Sequence[Sized], limit: int) -> None:
+    require_at_most(Message("a prompt's token count"), max(map(len, states)), limit, Message("shorten it"))
+
+
+def count_blocks(shapes: Shapes, stack: str) -> int:
+    return len({name.partition(".")[0] for name in under(f"{stack}.", shapes)})
+
+
+def block_names(stack: str, count: int) -> list[str]:
+    return [f"{stack}.{index}" for index in range(count)]
+
+
+def in_each(blocks: Iterable[str], shapes: Shapes) -> Shapes:
+    return {f"{block}.{name}": shape for block in blocks for name, shape in shapes.items()}
+
+
+def with_biases(layers: Shapes) -> Shapes:
+    """Return the shapes of the weight and the bias of each of these linear layers."""
+    weights = {f"{layer}.weight": shape for layer, shape in layers.items()}
+    return weights | {f"{layer}.bias": shape[:1] for layer, shape in layers.items()}
+
+
+class BlockArchitecture(ABC):
+    """A family's subclass is a dataclass that has the sizes of its releases as defaults."""
+
+    dim: int
+    kv_heads: int
+    version: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def from_shapes(cls, shapes: Shapes) -> Self:
+        """Raises a KeyError for a tensor that is missing."""
+
+    @abstractmethod
+    def shapes(self) -> Shapes:
+        """Return the shape of every tensor, under hydit's names."""
+
+    @property
+    @abstractmethod
+    def stepped_blocks(self) -> dict[str, Block]:
+        """The blocks that run at every step, by their names."""
+
+    @property
+    def prompt_blocks(self) -> dict[str, Block]:
+        """The blocks that run once for a prompt."""
+        return {}
+
+    @property
+    def heads(self) -> int:
+        return self.dim // HEAD_DIM
+
+    def port_sizes(self) -> dict[str, int]:
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": HEAD_DIM, "rope_dim": HEAD_DIM // 2}
+        return {"dim": self.dim, **heads}
+
+    def step_flops(self, batch: int, tokens: int) -> float:
+        """Return the arithmetic of a step for the image's tokens."""
+        shapes = self.shapes()
+        matrices = sum(math.prod(shapes[name]) for name in matrix_names(self.stepped_blocks))
+        return 2 * batch * tokens * (matrices + len(self.stepped_blocks) * 2 * tokens * self.dim)
+
+
+def matrix_names(blocks: Mapping[str, Block]) -> list[str]:
+    return [f"{name}.{layer.name}.weight" for name, block in blocks.items() for layer in block.linears]
+
+
+class Rope(NamedTuple):
+    axes_dims: tuple[int, ...]
+    """The channels of a head for each axis of a position."""
+    theta: float
+
+    def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and sines, [..., head_dim / 2], for positions of [..., axes]."""
+        angles = []
+        for axis, channels in enumerate(self.axes_dims):
+            exponents = torch.arange(0, channels, 2, dtype=torch.float64, device=positions.device) / channels
+            angles.append((positions[..., axis, None] / self.theta**exponents).float())
+        joined = torch.cat(angles, dim=-1)
+        return joined.cos(), joined.sin()
+
+
+def grid_positions(frame: int, height: int, width: int) -> Tensor:
+    """Return the positions of an image's tokens, [height * width, 3], which all have this `frame` on the first axis."""
+    return torch.cartesian_prod(torch.tensor([frame]), torch.arange(height), torch.arange(width))
+
+
+class BlockDiT(DiT, ABC):
+    attached: Sequence[Weights] = ()
+    is_captured = False
+    typical_batch = 1
+    trt_attentions = ("fused", "split")
+
+    def __init__(self, arch: Any, weights: Weights) -> None:
+        """Queries and keys have each head's channels as two halves. Any block's matrices may be on the host."""
+        self.arch = arch
+        self.weights = weights
+        self.sizes = arch.port_sizes()
+        self._blocks: dict[str, Block] = arch.stepped_blocks | arch.prompt_blocks
+        self._weights_of = {name: under(f"{name}.", weights) for name in self._blocks}
+        self.kernel_modules = tuple(sorted({block.function.__module__ for block in self._blocks.values()}))
+        self.dtype = working_dtype_of(weights)
+        self.device = _resident_tensor(weights).device
+
+    @abstractmethod
+    def condition(self, states: Sequence[Any], latent_shape: Sequence[int]) -> Any:
+        """Return the conditioning with a sample for each of these encoded prompts."""
+
+    @abstractmethod
+    def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Any) -> Tensor:
+        """Predict the noise less the image. `latents` is [batch, channels, height, width], in the working type."""
+
+    def step(
+        self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Any, deep: Tensor | None = None
+    ) -> Step:
+        """There is no step cache, so `deep` goes unused."""
+        velocity = self.velocity(run, latents.to(self.dtype), timestep, conditioning)
+        return Step(velocity, deep=velocity.new_empty(len(velocity), 0))
+
+    def calls(self) -> Iterator[tuple[Stage, Weights]]:
+        return ((block, self._weights_of[name]) for name, block in self.arch.stepped_blocks.items())
+
+    def block_calls(self) -> Sequence[tuple[Stage, Weights]]:
+        return list(dict(self.calls()).items())
+
+    def fused_attentions(self, folder: Path, shape: StepShape) -> Mapping[str, Attention]:
+        return ranked_attentions(folder, self, shape)
+
+    def place_of(self, stage: Stage, weights: Weights) -> str:
+        resident = _resident_tensor(weights)
+        name = next(name for name, own in self._weights_of.items() if _resident_tensor(own) is resident)
+        stack, _, index = name.rpartition(".")
+        return f"block {index}" if stack == BLOCKS else f"block {index} of the {stack.replace('_', ' ')}"
+
+    def rehearse(self, run: Runner, noise: Tensor, conditioning: Any, on_step: Callable[[int, int, int], None]) -> None:
+        latents = noise
+        for index, (timestep, following) in enumerate(pairwise((*REHEARSED, 0))):
+            on_step(index, len(REHEARSED), timestep)
+            timesteps = torch.full((1,), float(timestep), device=self.device)
+            velocity = self.step(run, latents, timesteps, conditioning).output.float()
+            latents = latents + (following - timestep) / PURE_NOISE * velocity
+
+    def run_block(self, run: Runner, name: str, *inputs: Tensor) -> Outputs:
+        return run(self._blocks[name], self.on_device(name), *inputs)
+
+    def on_device(self, block: str) -> Weights:
+        """Return a block's weights. A matrix that --low-vram keeps on the host visits the device for one call."""
+        return {name: tensor.to(self.device, non_blocking=True) for name, tensor in self._weights_of[block].items()}
+
+
+def _resident_tensor(weights: Weights) -> Tensor:
+    """A vector never leaves the device, and so tells a streamed block too."""
+    return next(tensor for tensor in weights.values() if tensor.ndim == 1)

@@ -1,0 +1,3 @@
+"""HunyuanDiT's own attention kernel for Hopper GPUs."""
+
+HEAD_DIM = 88

@@ -1,0 +1,141 @@
+"""What Z-Image, Krea 2 and Qwen-Image 2.1 share: the layers of a block with one stream, and text that joins it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hydit.backends.attention import without_plans
+from hydit.families.common.dit import BLOCKS, HEAD_DIM, BlockArchitecture, BlockDiT, Rope
+from hydit.stages.block import Block, stream_ports
+from hydit.stages.layers import MASKED
+from hydit.stages.ops import Linear, MlpLinear, Norm, QkvLinear
+from hydit.stages.stage import Outputs, Port, Runner, Shapes, StepShape, run_eagerly
+
+TEXT_LENGTHS = (128, 512)
+"""A text stream is padded to one of these. Each has engines of its own."""
+MAX_TEXT_TOKENS = TEXT_LENGTHS[-1]
+
+OUT = Linear("attention.out")
+GATE = MlpLinear("feed_forward.w1")
+UP = MlpLinear("feed_forward.w3")
+DOWN = Linear("feed_forward.w2")
+
+DIFFUSERS_BLOCK = {
+    "^layers.": "^transformer_blocks.",
+    ".attention.qkv.": (".attn.to_q.", ".attn.to_k.", ".attn.to_v."),
+    ".attention.out.": ".attn.to_out.0.",
+    ".attention.q_norm.": ".attn.norm_q.",
+    ".attention.k_norm.": ".attn.norm_k.",
+}
+"""The rules of naming for most of diffusers' blocks."""
+
+
+def qkv_linear(eps: float) -> QkvLinear:
+    q_norm = Norm(eps, "attention.q_norm.weight")
+    k_norm = Norm(eps, "attention.k_norm.weight")
+    return QkvLinear("attention.qkv", q_norm=q_norm, k_norm=k_norm)
+
+
+def single_block(function: Callable[..., Outputs], linears: Sequence[Linear], *text_ports: Port) -> Block:
+    """`text_ports` are the further arguments of `attend`."""
+    x, *others = stream_ports("seq_len", branches=2)
+    return Block("block", function, inputs=(x, *others, *text_ports), outputs=(x,), linears=tuple(linears))
+
+
+def block_shapes(dim: int, mlp_dim: int, kv_heads: int, norms: Sequence[str]) -> Shapes:
+    shapes = {
+        "attention.qkv": (dim + 2 * kv_heads * HEAD_DIM, dim),
+        "attention.out": (dim, dim),
+        "attention.q_norm": (HEAD_DIM,),
+        "attention.k_norm": (HEAD_DIM,),
+        "feed_forward.w1": (mlp_dim, dim),
+        "feed_forward.w3": (mlp_dim, dim),
+        "feed_forward.w2": (dim, mlp_dim),
+        **dict.fromkeys(norms, (dim,)),
+    }
+    return {f"{layer}.weight": shape for layer, shape in shapes.items()}
+
+
+def block_sizes(shapes: Shapes, block: str = f"{BLOCKS}.0") -> tuple[int, int, int]:
+    """Return a block's `dim`, `mlp_dim` and `kv_heads`."""
+    dim, mlp_dim = shapes[f"{block}.feed_forward.w2.weight"]
+    return dim, mlp_dim, (shapes[f"{block}.attention.qkv.weight"][0] - dim) // (2 * HEAD_DIM)
+
+
+@dataclass(frozen=True)
+class SingleStreamArchitecture(BlockArchitecture):
+    depth: int
+    dim: int
+    mlp_dim: int
+    kv_heads: int
+    text_dim: int
+
+
+def without_shifts(projected: Tensor) -> Tensor:
+    """Return a packed modulation, [..., 6, dim], from [..., 4 * dim]: twice a scale less 1 and a gate before tanh."""
+    scales, gates = projected.float().unflatten(-1, (2, 2, -1)).unbind(-2)
+    return torch.stack([1 + scales, torch.zeros_like(scales), gates.tanh()], dim=-2).flatten(-3, -2)
+
+
+class JoinedText(NamedTuple):
+    """The conditioning of a DiT whose sequence is the image's tokens and then the text's."""
+
+    text: Tensor
+    """[batch, text_len, dim], where text_len is one of TEXT_LENGTHS."""
+    cos: Tensor
+    """[batch, seq_len, head_dim / 2], like `sin`."""
+    sin: Tensor
+    attn_mask: Tensor
+    """Additive attention mask, [batch, text_len]."""
+
+    @classmethod
+    def of(cls, texts: Sequence[Tensor], positions: Sequence[Tensor], rope: Rope) -> "JoinedText":
+        """Each sample has its refined text, [tokens, dim], and the positions of its image's and its text's tokens."""
+        text_len = next(length for length in TEXT_LENGTHS if max(map(len, texts)) <= length)
+        samples = []
+        for text, own_positions in zip(texts, positions, strict=True):
+            padding = text_len - len(text)
+            mask = F.pad(torch.zeros(len(text)), (0, padding), value=MASKED)
+            samples.append((F.pad(text, (0, 0, 0, padding)), F.pad(own_positions, (0, 0, 0, padding)), mask))
+        text, joined, attn_mask = (torch.stack(parts).to(texts[0].device) for parts in zip(*samples, strict=True))
+        return cls(text, *rope.tables(joined), attn_mask)
+
+    def select_samples(self, index: Tensor | slice) -> "JoinedText":
+        return JoinedText(*(tensor[index] for tensor in self))
+
+
+class JoinedTextDiT(BlockDiT):
+    masks_text = True
+    rope: ClassVar[Rope]
+
+    def token_count(self, latent_shape: Sequence[int]) -> int:
+        return latent_shape[-2] * latent_shape[-1] // 4
+
+    def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
+        return [StepShape(batch, image, text) for text in TEXT_LENGTHS]
+
+    def step_shape(self, latent_shape: Sequence[int], conditioning: JoinedText) -> StepShape:
+        text_len = conditioning.text.shape[1]
+        return StepShape(latent_shape[0], conditioning.cos.shape[1] - text_len, text_len)
+
+    def warm_up(self, run: Runner, shape: StepShape) -> None:
+        """cuDNN takes longer than a step to plan its attention to each length. The first step plans the shortest."""
+        if shape.text > TEXT_LENGTHS[0]:
+            name, block = next(iter(self.arch.stepped_blocks.items()))
+            sizes = {**self.sizes, **shape.sizes}
+            zeros = partial(torch.zeros, device=self.device)
+            self.run_block(run, name, *(zeros(port.at(sizes), dtype=port.dtype or self.dtype) for port in block.inputs))
+
+    def run_unmodulated(self, blocks: Iterable[str], x: Tensor, positions: Tensor) -> Tensor:
+        """Run some of the prompt's blocks eagerly on `x`, [batch, seq_len, dim]. `positions` is [seq_len, 3]."""
+        cos, sin = self.rope.tables(positions.to(self.device)[None])
+        modulation = torch.tensor([1.0, 0.0, 1.0] * 2, device=self.device).view(1, 6, 1)
+        with without_plans():
+            for name in blocks:
+                (x,) = self.run_block(run_eagerly, name, x, modulation, cos, sin)
+        return x
