@@ -6,7 +6,8 @@ right function. Only real weights show whether it has the range and the precisio
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -105,6 +106,25 @@ def require_correct(
     error = error_from_float32(stage, weights, inputs, run(stage, weights, *inputs))
     case = Message("at batch {batch}, {tokens} tokens", batch=shape.batch, tokens=shape.seq_len)
     require_near(subject, case, error, tolerance(weights), remedy)
+
+
+def check_kernels(
+    verdicts: Verdicts,
+    run: Runner,
+    dit: DiT,
+    calls: Iterable[tuple[Stage, Weights]],
+    shape: StepShape,
+    kernels: Sequence[object],
+    instead: str,
+) -> None:
+    """Check one of these calls for each stage and mix of precisions, unless it has passed with the same `kernels`."""
+    examples = {(stage, tuple(tensor.dtype for tensor in weights.values())): weights for stage, weights in calls}
+    gpu = torch.cuda.get_device_name()
+    for (stage, dtypes), like in examples.items():
+        check = partial(
+            require_correct, run, stage, dit.sizes, like, shape, f"the fused {stage.name}", f"Use {instead}"
+        )
+        verdicts.pass_once([*kernels, gpu, stage.name, dit.sizes, dtypes, shape], check)
 
 
 def random_latents(vae: VaeDecoder, size: Size) -> Tensor:

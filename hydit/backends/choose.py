@@ -165,4 +165,4 @@ def _block_times(backends: dict[str, Backend], settings: Settings, dit: DiT, usu
 
 def _blocks(backend: Backend, dit: DiT, shape: StepShape) -> Work:
     announce("Timing {backend}, once for this GPU ...", backend=backend.name)
-    return blocks_on_noise(backend.runner(dit, shape), dit, shape)
+    return blocks_on_noise(backend.runner(dit, shape), dit, shape, dit.device)

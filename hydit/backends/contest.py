@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from hydit.backends.base import ruling_out
 from hydit.backends.checks import random_arguments
 from hydit.backends.findings import Timings, alone_on_gpu, store_timings, stored_timings, timing_name
@@ -41,7 +43,7 @@ def contest(
     return {name: times[name] for name in sorted(times, key=times.__getitem__) if name in entrants}
 
 
-def blocks_on_noise(run: Runner, dit: DiT, shape: StepShape) -> Work:
+def blocks_on_noise(run: Runner, dit: DiT, shape: StepShape, device: torch.device) -> Work:
     """Return the work of one block of each kind, on random weights and inputs."""
-    calls = [(stage, *random_arguments(stage, dit.sizes, like, shape, dit.device)) for stage, like in dit.block_calls()]
+    calls = [(stage, *random_arguments(stage, dit.sizes, like, shape, device)) for stage, like in dit.block_calls()]
     return lambda: [run(stage, weights, *inputs) for stage, weights, inputs in calls]

@@ -116,14 +116,14 @@ def _on_side_stream(function: Replay, *inputs: Tensor) -> tuple[Tensor, ...]:
         return function(*inputs)
 
 
-def time_ms(function: Callable[[], Any], repeats: int = 7) -> float:
-    """Return the median GPU time of a function, free of launch costs where steps are too."""
+def time_ms(function: Callable[[], Any], repeats: int = 7, in_graph: bool = True) -> float:
+    """Return the median GPU time of a function, after one run that is not timed. A graph takes launch costs away."""
 
     def run() -> None:
         function()
 
     replay: Callable[[], None] = run
-    if can_capture():
+    if in_graph and can_capture():
         with suppress(CaptureError):  # The step's own capture meets it again, and says so.
             replay = Graph(run).replay
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
@@ -132,16 +132,3 @@ def time_ms(function: Callable[[], Any], repeats: int = 7) -> float:
         event.record()
     events[-1].synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
-
-
-def time_once_ms(function: Callable[[], object]) -> float:
-    """Time work that is long, and too large to keep a graph's memory for."""
-    torch.cuda.empty_cache()
-    function()
-    start = torch.cuda.Event(enable_timing=True)
-    end = torch.cuda.Event(enable_timing=True)
-    start.record()
-    function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)

@@ -179,7 +179,7 @@ class DiT(Protocol):
         """Return one of `calls` for each kind of block. Backends and variants are timed on these."""
 
     def fused_attentions(self, folder: Path, shape: StepShape) -> Mapping[str, Attention | None]:
-        """Return the kernels that can do its attention beside Triton's, fastest first. `folder` keeps their times."""
+        """Return the kernels that can do its attention beside Triton's, fastest first. `folder` is the engines'."""
 
     def place_of(self, stage: Stage, weights: Weights) -> str:
         """Name one of `calls` for a message, as in "block 3"."""

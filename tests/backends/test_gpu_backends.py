@@ -53,6 +53,7 @@ def backend(variant, engine_dir, profiles="dynamic"):
 
 def block_error(variant, engine_dir, change, shape=(2, 4096)):
     meta = HunyuanDiT.meta(FULL, torch.float16)
+    meta.device = GPU
     with side_stream():
         weights, inputs = random_arguments(BLOCK, meta.sizes, meta.blocks[0], StepShape(*shape), GPU)
         change(weights, inputs)

@@ -4,7 +4,7 @@ The kernels take the batch and the sequence length as arguments, so a new size c
 has compiled on disk for later processes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from hydit.backends.base import Backend, Variant, fused_code
-from hydit.backends.checks import require_correct, require_decodes
+from hydit.backends.checks import check_kernels, require_decodes
 from hydit.backends.findings import Verdicts
 from hydit.backends.fused.decoder import fused_decoder
 from hydit.backends.fused.ops import FusedOps
@@ -63,7 +63,8 @@ class FusedBackend(Backend):
             fused = fused_decoder(vae)
             remedy = "Use --infer-mode trt or torch"
             check = partial(require_decodes, fused, vae, (MIN_SIDE, MIN_SIDE), "the fused VAE", remedy)
-            self._check_once([source_digest(__package__), tensor_digest(vae.state_dict()), vae.dtype], check)
+            case = [source_digest(__package__), tensor_digest(vae.state_dict()), vae.dtype]
+            self._verdicts.pass_once([self.library, torch.cuda.get_device_name(), *case], check)
             self._decoder = (vae, fused)
         return self._decoder[1]
 
@@ -73,16 +74,8 @@ class FusedBackend(Backend):
             yield Variant(self, f"{self.name} with {name}", self.code(dit), load)
 
     def _checked(self, run: Runner, attention: str, dit: DiT, shape: StepShape) -> Runner:
-        examples = {}  # One for each stage and mix of precisions.
-        for stage, weights in dit.calls():
-            if stage.fused or isinstance(stage, Block):
-                examples[stage, tuple(tensor.dtype for tensor in weights.values())] = weights
-        remedy = f"Use --infer-mode trt or torch on {torch.cuda.get_device_name()}"
-        for (stage, dtypes), weights in examples.items():
-            check = partial(require_correct, run, stage, dit.sizes, weights, shape, f"the fused {stage.name}", remedy)
-            self._check_once([self.code(dit), attention, stage.name, dit.sizes, dtypes, shape], check)
+        calls = (call for call in dit.calls() if call[0].fused or isinstance(call[0], Block))
+        kernels = [self.library, self.code(dit), attention]
+        check_kernels(self._verdicts, run, dit, calls, shape, kernels, "--infer-mode trt or torch")
         self.notes[shape] = f"self-attention by {attention}"
         return run
-
-    def _check_once(self, case: list[object], check: Callable[[], None]) -> None:
-        self._verdicts.pass_once([self.library, torch.cuda.get_device_name(), *case], check)

@@ -9,6 +9,7 @@ import torch
 
 from hydit.backends.attention import ANY_KERNEL, HOPPER_KERNEL, attend_with, usable_kernels
 from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, missing_toolchain
+from hydit.backends.checks import check_kernels
 from hydit.backends.contest import Work, blocks_on_noise, contest
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import (
@@ -27,7 +28,7 @@ from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.backends.tensorrt.store import graph_code, trim_fixed_plans
 from hydit.components.graphs import side_stream
 from hydit.components.vae import Decoder, VaeDecoder
-from hydit.errors import EngineError, InputError
+from hydit.errors import InputError
 from hydit.host.devices import device_guard
 from hydit.messages import Message
 from hydit.request.settings import Settings
@@ -98,7 +99,7 @@ class TensorRTBackend(Backend):
             self.prefetch(dit, shape)
         profile = self._prefetched.pop(shape)
         self._builder.wait_for_gpu()
-        tried = self._contenders(dit, profile)
+        tried = contenders(self._builder, self.settings.attention, dit, profile)
         # The small engines are ready first, and compile here while workers finish the others.
         held = self._loader.bind(dit.sizes, shared_calls(dit), profile).engines
         times = self._attention_times(dit, profile, buildable(self._builder, dit, profile, tried), held)
@@ -144,15 +145,6 @@ class TensorRTBackend(Backend):
         kept = {str(ranges) for profile in (in_use, *listed) for _, ranges in profile.engines(calls)}
         trim_fixed_plans(self._builder.store, kept)
 
-    def _contenders(self, dit: DiT, profile: StepProfile) -> tuple[str, ...]:
-        """PyTorch's kernel takes the place of hydit's where that is slower, or does not work."""
-        attentions = contenders(self._builder, self.settings.attention, dit, profile)
-        if self.settings.attention != "auto" or "hopper" not in attentions:
-            return attentions
-        if next(iter(dit.fused_attentions(self._builder.store.folder, profile.shape))) == HOPPER_KERNEL:
-            return attentions
-        return tuple("split" if attention == "hopper" else attention for attention in attentions)
-
     def _bind(
         self, dit: DiT, calls: list[EngineCall], profile: StepProfile, attention: str
     ) -> tuple[EngineRunner, str]:
@@ -162,15 +154,12 @@ class TensorRTBackend(Backend):
         if attention not in NEEDS:
             runner.attention = partial(attend_with, attention)
             return runner, _describe(attention)
-        kernels = dit.fused_attentions(self._builder.store.folder, profile.shape)
-        name = HOPPER_KERNEL if attention == "hopper" else next(iter(kernels))
-        if name not in kernels:
-            raise EngineError("hydit's attention kernel does not work on this GPU; use --trt-attention auto")
-        runner.attention = kernels[name]
-        if attention == "hopper":
-            return runner, _describe(attention)
-        self._loader.check_fused(runner, dit, profile.shape, self.code(dit), name)
-        return runner, f"{_describe(attention)}, self-attention by {name}"
+        kernel, runner.attention = next(iter(dit.fused_attentions(self._builder.store.folder, profile.shape).items()))
+        key = [*(engine.name for engine in runner.engines), self.code(dit), kernel, torch.__version__]
+        check_kernels(
+            self._loader.verdicts, runner, dit, dit.block_calls(), profile.shape, key, "--trt-attention split"
+        )
+        return runner, _describe(attention) + (f", self-attention by {kernel}" if attention == "fused" else "")
 
     def _attention_times(
         self, dit: DiT, profile: StepProfile, attentions: tuple[str, ...], held: list[Engine]
@@ -190,7 +179,7 @@ class TensorRTBackend(Backend):
             calls = engine_calls(dit, variant_of(attention), calls=dit.block_calls())
             runner, _ = self._bind(dit, calls, profile, attention)
             held.extend(runner.engines)  # So that the faster variant need not load them again.
-            return blocks_on_noise(runner, dit, profile.shape)
+            return blocks_on_noise(runner, dit, profile.shape, self.device)
 
         key = attention_timing_key(self._builder, self.settings.attention, dit, profile)
         entrants = {name: partial(blocks, name) for name in names}

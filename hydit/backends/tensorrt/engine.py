@@ -6,7 +6,6 @@ large, and takes twice as long to build.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib.metadata import version
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,7 +22,7 @@ from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, named_
 from hydit.backends.tensorrt.signature import EngineCall, Signature, decoder_signature
 from hydit.backends.tensorrt.step_profiles import StepProfile
 from hydit.backends.tensorrt.store import Store, mark_used
-from hydit.components.graphs import side_stream, time_once_ms
+from hydit.components.graphs import side_stream, time_ms
 from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
 from hydit.errors import EngineError, InputError
@@ -31,7 +30,7 @@ from hydit.messages import Message, warn
 from hydit.request.sizes import Size
 from hydit.stages.block import Block
 from hydit.stages.layers import Weights
-from hydit.stages.stage import Attention, DiT, Outputs, Sizes, Stage, StepShape
+from hydit.stages.stage import Attention, Outputs, Sizes, Stage, StepShape
 from hydit.weights.digests import tensor_digest
 
 ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
@@ -122,7 +121,7 @@ class EngineLoader:
         self.builder = builder
         self._store = builder.store
         self._gpu = torch.cuda.get_device_name(device)
-        self._verdicts = Verdicts(self._store.folder)
+        self.verdicts = Verdicts(self._store.folder)
         self._engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()
 
     def load(self, signature: Signature, ranges: Ranges) -> Engine:
@@ -147,16 +146,8 @@ class EngineLoader:
     def check_once(self, engine: Engine, case: Sequence[object], check: Callable[[], None]) -> None:
         """`check` raises if the engine is wrong. A pass stands for this plan, GPU and `case`."""
         checksum = self._store.manifest(engine.name).sha256
-        self._verdicts.pass_once([engine.name, checksum, self._gpu, *case], check)
+        self.verdicts.pass_once([engine.name, checksum, self._gpu, *case], check)
         engine.save_kernels()
-
-    def check_fused(self, runner: EngineRunner, dit: DiT, shape: StepShape, *kernels: str) -> None:
-        """Check the kernels between the engines. A pass stands for the names and digests in `kernels`."""
-        key = [*(engine.name for engine in runner.engines), *kernels, version("triton"), self._gpu, shape]
-        remedy = "Use --trt-attention split"
-        for stage, like in dit.block_calls():
-            check = partial(require_correct, runner, stage, dit.sizes, like, shape, f"the fused {stage.name}", remedy)
-            self._verdicts.pass_once([*key, stage.name], check)
 
     def _check_stage(self, runner: EngineRunner, engine: Engine, shape: StepShape) -> None:
         def check() -> None:
@@ -223,11 +214,17 @@ def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Si
     decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}
 
     entrants = {name: partial(_on_random_latents, decoder, vae, size) for name, decoder in decoders.items()}
-    times = contest(loader.builder.store.folder, timing_key(loader.builder, [signature], size), entrants, time_once_ms)
+    times = contest(
+        loader.builder.store.folder,
+        timing_key(loader.builder, [signature], size),
+        entrants,
+        partial(time_ms, repeats=1, in_graph=False),
+    )
     return decoders[next(iter(times), "torch")]
 
 
 def _on_random_latents(decoder: Decoder, vae: VaeDecoder, size: Size) -> Work:
+    torch.cuda.empty_cache()
     return partial(decoder, random_latents(vae, size))
 
 

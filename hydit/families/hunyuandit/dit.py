@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hydit.backends.attention import HOPPER_KERNEL, suits_hopper
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH, Architecture
-from hydit.families.hunyuandit.hopper import HEAD_DIM
-from hydit.families.hunyuandit.hopper.choice import ranked_attentions
+from hydit.families.hunyuandit.hopper import HEAD_DIM, hopper_attention
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
 from hydit.stages.layers import Weights, linear
 from hydit.stages.stage import Attention, DiT, Outputs, Runner, Sizes, Stage, Step, StepShape
@@ -214,7 +215,8 @@ class HunyuanDiT(Network, DiT):
         return [(BLOCK, self.blocks[self.arch.depth // 2])]
 
     def fused_attentions(self, folder: Path, shape: StepShape) -> Mapping[str, Attention | None]:
-        return ranked_attentions(folder, self, shape)
+        own = {HOPPER_KERNEL: partial(hopper_attention, folder)} if suits_hopper(self, self.device) else {}
+        return {**own, "PyTorch's kernel": None}
 
     def place_of(self, stage: Stage, weights: Weights) -> str:
         places = {id(block): f"block {index}" for index, block in enumerate(self.blocks)}

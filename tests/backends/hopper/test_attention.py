@@ -7,21 +7,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from hard_model import random_conditioning
 from support import needs_hopper, run
 
 from hydit.backends.checks import relative_error
+from hydit.backends.choose import choose_backend
+from hydit.backends.denoiser import Denoiser
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.hopper import choice
+from hydit.families.hunyuandit.hopper import hopper_attention
+from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages.layers import Epilogue, Epilogues, HeadNorm, normed_attention
+from hydit.request.settings import Settings
 from hydit.stages.layers import attend
 from hydit.stages.quantization import FP8, INT8, OutputQuantization
-from hydit.stages.stage import StepShape
 
 pytest.importorskip("cuda.bindings")
 from hydit.backends.hopper import nvrtc
-from hydit.families.hunyuandit.dit import HunyuanDiT
-from hydit.families.hunyuandit.hopper.attention import HopperAttention, macros
+from hydit.families.hunyuandit.hopper.attention import macros
 
 GPU = torch.device("cuda", 0)
 SOURCE = ("hydit.families.hunyuandit.hopper", "attention.cu")
@@ -106,7 +109,7 @@ def test_a_failed_compilation_quotes_the_compiler():
 )
 def test_tensors_that_it_would_misread_are_refused(q, tmp_path):
     with pytest.raises(EngineError, match="cannot take"):
-        HopperAttention(tmp_path)(q, q, q, None)
+        hopper_attention(tmp_path, q, q, q, None)
 
 
 @on_hopper
@@ -116,7 +119,7 @@ def test_it_is_as_near_float32_as_pytorch_is(size, dtype, gain, engine_dir):
     given = arguments(*size, dtype, gain)
     before = [tensor.clone() for tensor in given[:3]]
     expected = in_float32(*given)
-    error = relative_error(HopperAttention(engine_dir)(*given), expected)
+    error = relative_error(hopper_attention(engine_dir, *given), expected)
     assert error <= 1.5 * relative_error(normed_attention(*given), expected) + 1e-4
     assert all(map(torch.equal, before, given))
 
@@ -129,7 +132,7 @@ def test_its_eight_bit_output_is_rounded_and_saturates(form, is_scaled, engine_d
     v[..., 0] += 1000
     scale = torch.linspace(1, 3, 3 * 88, device=GPU).half() if is_scaled else None
     quantization = OutputQuantization(form.dtype, form.input_step, scale)
-    rounded = HopperAttention(engine_dir)(q, k, v, query_norm, quantization=quantization).float()
+    rounded = hopper_attention(engine_dir, q, k, v, query_norm, quantization=quantization).float()
     exact = in_float32(q, k, v, query_norm, None) * (scale if is_scaled else 1)
     assert (rounded == form.encode(exact, form.input_step).float()).float().mean() > 0.9
     assert rounded.max() == form.limit
@@ -145,7 +148,7 @@ def test_it_does_its_inputs_epilogues(dtype, is_scaled, tokens, engine_dir):
     epilogues = Epilogues(*Epilogue(scale if is_scaled else None, bias).chunk(3))
     finished = [one.apply(x.flatten(2).float()).view(x.shape) for one, x in zip(epilogues, given[:3], strict=True)]
     expected = in_float32(*finished, *given[3:])
-    error = relative_error(HopperAttention(engine_dir)(*given, epilogues=epilogues), expected)
+    error = relative_error(hopper_attention(engine_dir, *given, epilogues=epilogues), expected)
     assert error <= 1.5 * relative_error(normed_attention(*given, epilogues=epilogues), expected)
 
 
@@ -161,36 +164,33 @@ def test_logits_may_be_far_from_zero_and_rise_from_tile_to_tile(dtype, offset, e
     k[..., -1] = offset
     k[..., :-1] *= torch.linspace(0.1, 10, 1000, device=GPU)[:, None, None]
     expected = in_float32(q, k, v, query_norm, None)
-    error = relative_error(HopperAttention(engine_dir)(q, k, v, query_norm), expected)
+    error = relative_error(hopper_attention(engine_dir, q, k, v, query_norm), expected)
     assert error <= 2 * relative_error(normed_attention(q, k, v, query_norm), expected)
 
 
 @on_hopper
 def test_a_new_thread_gets_the_same_bits(engine_dir):
     given = arguments(2, 1000, 16, 1000)
-    first = HopperAttention(engine_dir)(*given)
+    first = hopper_attention(engine_dir, *given)
     with ThreadPoolExecutor(1) as pool:
-        assert torch.equal(pool.submit(HopperAttention(engine_dir), *given).result(), first)
+        assert torch.equal(pool.submit(hopper_attention, engine_dir, *given).result(), first)
 
 
 @on_hopper
 @pytest.mark.parametrize(
     ("kernel", "message"),
-    [(lambda q, k, v, *_: attend(q, k, v), "from PyTorch, and the limit"), (None, "TypeError")],
+    [(lambda _, q, k, v, *others, **options: 3 * attend(q, k, v), "from PyTorch, and the limit"), (None, "TypeError")],
     ids=["wrong", "broken"],
 )
-def test_a_kernel_that_fails_is_ruled_out_with_a_warning(kernel, message, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "_load", lambda folder: kernel)
-    first, *_ = choice.ranked_attentions(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), StepShape(2, 256))
-    assert first == choice.PYTORCH_ATTENTION
+@pytest.mark.parametrize("mode", ["fa", pytest.param("trt", marks=pytest.mark.tensorrt)])
+def test_a_kernel_that_fails_gives_way_with_a_warning(mode, kernel, message, engine_dir, monkeypatch, caplog):
+    monkeypatch.setattr("hydit.families.hunyuandit.hopper.attention.attend", kernel)
+    dit = random_dit(Architecture(depth=4, dim=176, mlp_dim=256), GPU, torch.float16)
+    denoiser = Denoiser(dit, choose_backend(Settings(mode=mode, engine_dir=engine_dir), dit, (256, 256)))
+    conditioning = random_conditioning(dit, 2).for_latents((32, 32))
+    step = denoiser(torch.randn(2, 4, 32, 32, device=GPU), torch.ones(2, device=GPU), conditioning)
+    assert step.output.isfinite().all()
     assert message in caplog.text
-
-
-@on_hopper
-def test_a_slower_kernel_is_not_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "_load", lambda folder: normed_attention)
-    first, *_ = choice.ranked_attentions(tmp_path, HunyuanDiT.meta(Architecture(), torch.float16), StepShape(2, 4096))
-    assert first == choice.PYTORCH_ATTENTION
 
 
 @on_hopper

@@ -92,72 +92,66 @@ def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
     }
 
 
-class HopperAttention:
-    """A `NormedAttention`. The engine folder keeps what it compiles."""
-
-    def __init__(self, engine_dir: Path) -> None:
-        self._engine_dir = engine_dir
-
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        query_norm: HeadNorm,
-        key_norm: HeadNorm | None = None,
-        quantization: OutputQuantization | None = None,
-        epilogues: Epilogues = NO_EPILOGUES,
-    ) -> Tensor:
-        quantization = quantization or OutputQuantization(q.dtype)
-        batch, seq_len, heads, _ = q.shape
-        require_layout(q, (batch, seq_len, heads, HEAD_DIM), q.dtype)
-        for tensor in (k, v):
-            require_layout(tensor, (batch, k.shape[1], heads, HEAD_DIM), q.dtype)
-        scale = None if quantization.scale is None else quantization.scale.to(q.dtype)
-        out = torch.empty(batch, seq_len, heads * HEAD_DIM, dtype=quantization.dtype, device=q.device)
-        problem = _Problem(
-            queries=q.data_ptr(),
-            out=out.data_ptr(),
-            output_scale=None if scale is None else scale.data_ptr(),
-            query_epilogue=_epilogue_addresses(epilogues.query, q),
-            value_epilogue=_epilogue_addresses(epilogues.value, v),
-            output_factor=1 / quantization.step,
-            rate=math.log2(math.e) / math.sqrt(HEAD_DIM),
-            query_stride=token_stride(q),
-            batch=batch,
-            heads=heads,
-            tokens=seq_len,
-            keys=k.shape[1],
+def attend(
+    engine_dir: Path,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_norm: HeadNorm,
+    key_norm: HeadNorm | None = None,
+    quantization: OutputQuantization | None = None,
+    epilogues: Epilogues = NO_EPILOGUES,
+) -> Tensor:
+    """Do what `normed_attention` does. The engine folder keeps what it compiles."""
+    quantization = quantization or OutputQuantization(q.dtype)
+    batch, seq_len, heads, _ = q.shape
+    require_layout(q, (batch, seq_len, heads, HEAD_DIM), q.dtype)
+    for tensor in (k, v):
+        require_layout(tensor, (batch, k.shape[1], heads, HEAD_DIM), q.dtype)
+    scale = None if quantization.scale is None else quantization.scale.to(q.dtype)
+    out = torch.empty(batch, seq_len, heads * HEAD_DIM, dtype=quantization.dtype, device=q.device)
+    problem = _Problem(
+        queries=q.data_ptr(),
+        out=out.data_ptr(),
+        output_scale=None if scale is None else scale.data_ptr(),
+        query_epilogue=_epilogue_addresses(epilogues.query, q),
+        value_epilogue=_epilogue_addresses(epilogues.value, v),
+        output_factor=1 / quantization.step,
+        rate=math.log2(math.e) / math.sqrt(HEAD_DIM),
+        query_stride=token_stride(q),
+        batch=batch,
+        heads=heads,
+        tokens=seq_len,
+        keys=k.shape[1],
+    )
+    stream = torch.cuda.current_stream(q.device)
+    with driver_context(q.device):
+        kernels = _kernels(engine_dir, q.device, q.dtype, out.dtype)
+        k = _prepared_keys(kernels.prepare_keys, k, epilogues.key, key_norm)
+        arguments = (
+            tensor_map(k, CHUNK_CHANNELS),
+            tensor_map(v, CHUNK_CHANNELS),
+            problem,
+            _addresses(query_norm, q),
         )
-        stream = torch.cuda.current_stream(q.device)
-        with driver_context(q.device):
-            kernels = self._kernels(q.device, q.dtype, out.dtype)
-            k = _prepared_keys(kernels.prepare_keys, k, epilogues.key, key_norm)
-            arguments = (
-                tensor_map(k, CHUNK_CHANNELS),
-                tensor_map(v, CHUNK_CHANNELS),
-                problem,
-                _addresses(query_norm, q),
-            )
-            if k.shape[1] <= RESIDENT_TILES * TILE_KEYS:
-                kernels.attention_to_few_keys.launch(_grid_for_few_keys(q), stream, *arguments)
-            else:
-                grid = persistent_grid(math.ceil(seq_len / STRIP_QUERIES), heads * batch, q.device)
-                kernels.attention.launch(grid, stream, *arguments)
-        return out
+        if k.shape[1] <= RESIDENT_TILES * TILE_KEYS:
+            kernels.attention_to_few_keys.launch(_grid_for_few_keys(q), stream, *arguments)
+        else:
+            grid = persistent_grid(math.ceil(seq_len / STRIP_QUERIES), heads * batch, q.device)
+            kernels.attention.launch(grid, stream, *arguments)
+    return out
 
-    def _kernels(self, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
-        key = (device, dtype, output_dtype)
-        if key not in _loaded:
-            module = load_module(
-                cached_cubin(self._engine_dir, __package__, "attention.cu", macros(dtype, output_dtype))
-            )
-            _loaded[key] = _Kernels(
-                Kernel(module, "attention", THREADS, SHARED_BYTES),
-                Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
-                Kernel(module, "prepare_keys", 32 * KEY_WARPS),
-            )
-        return _loaded[key]
+
+def _kernels(engine_dir: Path, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
+    key = (device, dtype, output_dtype)
+    if key not in _loaded:
+        module = load_module(cached_cubin(engine_dir, __package__, "attention.cu", macros(dtype, output_dtype)))
+        _loaded[key] = _Kernels(
+            Kernel(module, "attention", THREADS, SHARED_BYTES),
+            Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
+            Kernel(module, "prepare_keys", 32 * KEY_WARPS),
+        )
+    return _loaded[key]
 
 
 def _grid_for_few_keys(q: Tensor) -> Grid:
