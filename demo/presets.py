@@ -42,7 +42,7 @@ def main() -> None:
     by_picture = [prompt for prompt in prompts for _ in range(options.seeds)]
     exact = Pipeline(demo=True, mode=options.infer_mode)
     fast = Pipeline(demo=True, mode=options.infer_mode, preset="fast")
-    turbo = Pipeline(demo=True, mode=options.infer_mode, preset="turbo", precision="fp8")
+    turbo = Pipeline(demo=True, mode=options.infer_mode, preset="turbo", precision="int8")
     for sampler, guidance in itertools.product(options.samplers, options.guidances):
         asked = {"steps": options.steps, "sampler": sampler, "guidance": guidance}
         rows: dict[str, tuple[Pipeline, dict[str, Any]]] = {}

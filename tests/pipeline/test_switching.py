@@ -98,7 +98,8 @@ def test_the_fused_backend_keeps_only_its_last_vae(tiny_root, monkeypatch):
     from hydit.backends.fused.backend import FusedBackend
 
     backend = FusedBackend(Path("engines"))
-    monkeypatch.setattr(backend, "_check_once", lambda *_: None)  # It needs a GPU.
+    monkeypatch.setattr(backend._verdicts, "pass_once", lambda *_: None)  # It needs a GPU.
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
     seen = []
     for _ in range(3):
         vae = VaeDecoder.load(tiny_root / "vae", torch.device("cpu"), torch.float32)

@@ -61,7 +61,7 @@ def test_layers_names_the_first_block_that_overflows(capsys):
 
 
 def test_layers_names_the_first_block_that_goes_wrong(monkeypatch, capsys):
-    def runner(self, dit, batch, tokens):
+    def runner(self, dit, shape):
         def run(stage, weights, *inputs):
             outputs = run_eagerly(stage, weights, *inputs)
             return (outputs[0] * 1.02,) if stage is BLOCK and weights is dit.blocks[6] else outputs

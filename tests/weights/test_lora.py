@@ -144,7 +144,7 @@ def calibrated(root, precision):
         return None
     plain = Pipeline(root, device="cpu")
     config = replace(plain.config, defaults=replace(DEFAULTS, sizes=((256, 256),)))
-    plain.model.conditioner.calibrate(config, precision, ["a cat"]).write(Path("scales.safetensors"))
+    plain.model.conditioner.calibrate(config, precision, ["a cat"], Path("scales.safetensors"))
     return "scales.safetensors"
 
 

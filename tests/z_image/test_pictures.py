@@ -11,6 +11,7 @@ from z_models import levels, prompt_of, stock_picture, stock_pipeline
 
 from hydit import InputError, Pipeline, Request, read_recipe
 from hydit.backends.checks import relative_error
+from hydit.families import single_stream
 from hydit.families.common import dit
 
 
@@ -41,11 +42,14 @@ def test_a_prompt_past_the_limit_is_cut_as_diffusers_cuts_it_with_a_warning(z_pi
     assert "Qwen3 reads only 512 of the 600 tokens" in caplog.text
 
 
-def test_the_comparison_sees_a_wrong_prompt_no_rotation_and_padding_that_is_attended_to(z_pipeline, stock, monkeypatch):
+def test_the_comparison_sees_a_wrong_prompt_no_rope_and_padding_that_is_attended_to(z_pipeline, stock, monkeypatch):
     expected = stock_picture(stock, "a red fox")
     assert levels(picture(z_pipeline, "a red box"), expected) > 4
-    tables = dit.Rotary.tables
-    for fault in ((dit.Rotary, "tables", lambda self, positions: tables(self, 0 * positions)), (dit, "MASKED", 0.0)):
+    tables = dit.Rope.tables
+    for fault in (
+        (dit.Rope, "tables", lambda self, positions: tables(self, 0 * positions)),
+        (single_stream, "MASKED", 0.0),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(*fault)
             assert levels(picture(z_pipeline, "a red fox"), expected) > 4

@@ -16,13 +16,13 @@ import httpx
 import pytest
 import torch
 from adapter_files import ATTENTION_LAYERS, factors, keyed, random_tensors
-from hydit.families.common.stages import MATRICES
 from safetensors.torch import load_file, save_file
 from stream_models import checkpoint_of
 from support import ROOT, until
 from z_models import lora_pairs
 
 from hydit.backends.checks import random_like, relative_error
+from hydit.families.common.dit import matrix_names
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
 from hydit.families.z_image.dit import Architecture as ZArchitecture
@@ -361,7 +361,7 @@ def save_z_image_in_both_precisions(folder, arch):
     state = {key: tensor.bfloat16() for key, tensor in checkpoint.namings[-1].state(weights).items()}
     save_file(state, folder / "whole bf16.safetensors")
     rotation = {"convrot": True, "convrot_groupsize": 256}
-    layers = [f"{block}.{layer}" for block in arch.stepped_blocks for layer in MATRICES]
+    layers = [name.removesuffix(".weight") for name in matrix_names(arch.stepped_blocks)]
     layers = [layer for layer in layers if f"{layer}.weight" in state]
     for layer in layers:
         stored, described = TensorWiseINT8Layout.quantize(state[f"{layer}.weight"], per_channel=True, **rotation)
