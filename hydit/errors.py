@@ -36,10 +36,6 @@ class EngineError(HyditError):
     """An engine could not be built, loaded or run, or an engine or kernel computes the wrong thing."""
 
 
-class BuildError(EngineError):
-    """TensorRT did not build a graph, or crashed on it."""
-
-
 class NonFiniteError(HyditError):
     """A NaN or an infinity appeared, so there is no picture."""
 

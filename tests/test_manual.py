@@ -30,7 +30,7 @@ def test_the_documented_commands_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     lines = [re.sub("|".join(SCRIPTS), lambda match: SCRIPTS[match[0]], line) for line in lines]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hydit ")]
-    assert {command[0] for command in commands} >= COMMANDS.keys() - {"doctor"}
+    assert {command[0] for command in commands} >= set(COMMANDS) - {"doctor"}
     for arguments in commands:
         make_parser().parse_args(arguments)
 

@@ -17,11 +17,7 @@ Entrant = Callable[[], Work]
 
 
 def contest(
-    folder: Path,
-    key: Sequence[object],
-    entrants: Mapping[str, Entrant],
-    timer: Callable[[Work], float] = time_ms,
-    has_every_entrant: bool = True,
+    folder: Path, key: Sequence[object], entrants: Mapping[str, Entrant], timer: Callable[[Work], float] = time_ms
 ) -> Timings:
     """Return the milliseconds of the entrants, fastest first. They are kept in `folder`, under all they depend on.
 
@@ -38,7 +34,7 @@ def contest(
                 work = prepare()
                 with alone_on_gpu(folder):
                     times[name] = timer(work)
-        if has_every_entrant and times.keys() == entrants.keys():
+        if times.keys() == entrants.keys():
             times = store_timings(folder, key, times)
     return {name: times[name] for name in sorted(times, key=times.__getitem__) if name in entrants}
 

@@ -3,14 +3,13 @@
 Later runs skip those checks, and decide alike, so that they make the same picture.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hydit.host.files import file_lock
-from hydit.host.records import editing_record, read_observations
+from hydit.host.records import digest_of, editing_record, read_observations
 
 FORMAT = 1
 VERDICTS_FILE = "checks.json"
@@ -30,12 +29,12 @@ class Verdicts:
         self._known: dict[str, str] = {}
 
     def get(self, key: Sequence[object]) -> str | None:
-        name = _name(key)
+        name = digest_of(*key)
         verdict = self._known.get(name) or read_observations(self._path, FORMAT).get(name)
         return verdict if isinstance(verdict, str) else None
 
     def put(self, key: Sequence[object], verdict: str) -> None:
-        name = _name(key)
+        name = digest_of(*key)
         self._known[name] = verdict
         with editing_record(self._path, FORMAT) as record:
             record[name] = verdict
@@ -47,10 +46,6 @@ class Verdicts:
         if self.get(key) != PASSED:
             check()
             self.put(key, PASSED)
-
-
-def _name(key: Sequence[object]) -> str:
-    return hashlib.sha256("\n".join(map(str, key)).encode()).hexdigest()[:24]
 
 
 @contextmanager

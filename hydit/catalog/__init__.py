@@ -15,7 +15,7 @@ from hydit.host.records import read_json
 
 class Entry(NamedTuple):
     module: str
-    """It defines FAMILY."""
+    """It defines FAMILY. A relative name is within `hydit.families`."""
     tensors: tuple[str, ...]
     """Parts of tensors' names that no other family's DiT has."""
     owner: str
@@ -28,23 +28,11 @@ class Entry(NamedTuple):
 
 FAMILIES = {
     "HunyuanDiT": Entry(
-        "hydit.families.hunyuandit",
-        ("mlp_t5.0.", "text_embedding_padding"),
-        "Tencent-Hunyuan",
-        diffusers="HunyuanDiT",
-        comfyui="HunyuanDiT",
+        ".hunyuandit", ("mlp_t5.0.", "text_embedding_padding"), "Tencent-Hunyuan", "HunyuanDiT", "HunyuanDiT"
     ),
-    "Z-Image": Entry("hydit.families.z_image", ("cap_pad_token",), "Tongyi-MAI", diffusers="ZImage", comfyui="ZImage"),
-    "Krea 2": Entry(
-        "hydit.families.krea2",
-        ("txtfusion.projector.", "text_fusion.projector."),
-        "krea",
-        diffusers="Krea2",
-        comfyui="Krea2",
-    ),
-    "Qwen-Image 2.1": Entry(
-        "hydit.families.qwen_image", ("txt_in.text_norm.",), "Qwen", diffusers="QwenImage21", comfyui=None
-    ),
+    "Z-Image": Entry(".z_image", ("cap_pad_token",), "Tongyi-MAI", diffusers="ZImage", comfyui="ZImage"),
+    "Krea 2": Entry(".krea2", ("txtfusion.projector.", "text_fusion.projector."), "krea", "Krea2", comfyui="Krea2"),
+    "Qwen-Image 2.1": Entry(".qwen_image", ("txt_in.text_norm.",), "Qwen", diffusers="QwenImage21", comfyui=None),
 }
 USUAL_FAMILY = "HunyuanDiT"
 """That of the default model, of a picture that records none, and of a folder that has no configs."""
@@ -76,7 +64,7 @@ def family_named(name: str | None) -> Family:
             name=name[:80],
             families=", ".join(FAMILIES),
         )
-    return import_module(FAMILIES[name].module).FAMILY
+    return import_module(FAMILIES[name].module, "hydit.families").FAMILY
 
 
 def every_family() -> Iterator[Family]:

@@ -7,46 +7,20 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from hydit.cli import (
-    app,
-    batch,
-    bench,
-    build,
-    calibrate,
-    doctor,
-    download,
-    engines,
-    export,
-    info,
-    sample,
-    stop,
-    tune,
-    verify,
-)
 from hydit.cli.options import expand_home
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.imports import claim_process, hide_unused_packages
 from hydit.host.installation import __version__, is_checkout
 
-COMMANDS = {
-    "sample": sample,
-    "stop": stop,
-    "info": info,
-    "batch": batch,
-    "app": app,
-    "download": download,
-    "build": build,
-    "engines": engines,
-    "export": export,
-    "doctor": doctor,
-    "verify": verify,
-    "tune": tune,
-    "calibrate": calibrate,
-    "bench": bench,
-}
+COMMANDS = (
+    *("sample", "stop", "info", "batch", "app", "download", "build", "engines", "export"),
+    *("doctor", "verify", "tune", "calibrate", "bench"),
+)
+"""Each has a module of its name here."""
 
 
 class _Console(logging.Handler):
@@ -67,7 +41,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hydit", description="Fast, checked inference for text-to-image DiTs.")
     parser.add_argument("--version", action="version", version=f"hydit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,6 +1,7 @@
 """What Z-Image, Krea 2 and Qwen-Image 2.1 share: the layers of a block with one stream, and text that joins it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -10,20 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.backends.attention import without_plans
-from hydit.families.common.dit import BLOCKS, HEAD_DIM, BlockArchitecture, BlockDiT, Rope
-from hydit.stages.block import Block, stream_ports
+from hydit.families.common.dit import (
+    BLOCKS,
+    HEAD_DIM,
+    BlockArchitecture,
+    BlockDiT,
+    Rope,
+    block_names,
+    require_text_length,
+)
+from hydit.stages.block import Block
 from hydit.stages.layers import MASKED
 from hydit.stages.ops import Linear, MlpLinear, Norm, QkvLinear
-from hydit.stages.stage import Outputs, Port, Runner, Shapes, StepShape, run_eagerly
+from hydit.stages.stage import Runner, Shapes, StepShape, run_eagerly
 
+PATCH = 2
 TEXT_LENGTHS = (128, 512)
 """A text stream is padded to one of these. Each has engines of its own."""
 MAX_TEXT_TOKENS = TEXT_LENGTHS[-1]
-
-OUT = Linear("attention.out")
-GATE = MlpLinear("feed_forward.w1")
-UP = MlpLinear("feed_forward.w3")
-DOWN = Linear("feed_forward.w2")
 
 DIFFUSERS_BLOCK = {
     "^layers.": "^transformer_blocks.",
@@ -35,36 +40,19 @@ DIFFUSERS_BLOCK = {
 """The rules of naming for most of diffusers' blocks."""
 
 
-def qkv_linear(eps: float) -> QkvLinear:
-    q_norm = Norm(eps, "attention.q_norm.weight")
-    k_norm = Norm(eps, "attention.k_norm.weight")
-    return QkvLinear("attention.qkv", q_norm=q_norm, k_norm=k_norm)
+class Layers(NamedTuple):
+    """The linear layers of a block with a SwiGLU."""
 
+    qkv: QkvLinear
+    out: Linear = Linear("attention.out")
+    gate: Linear = MlpLinear("feed_forward.w1")
+    up: Linear = MlpLinear("feed_forward.w3")
+    down: Linear = Linear("feed_forward.w2")
 
-def single_block(function: Callable[..., Outputs], linears: Sequence[Linear], *text_ports: Port) -> Block:
-    """`text_ports` are the further arguments of `attend`."""
-    x, *others = stream_ports("seq_len", branches=2)
-    return Block("block", function, inputs=(x, *others, *text_ports), outputs=(x,), linears=tuple(linears))
-
-
-def block_shapes(dim: int, mlp_dim: int, kv_heads: int, norms: Sequence[str]) -> Shapes:
-    shapes = {
-        "attention.qkv": (dim + 2 * kv_heads * HEAD_DIM, dim),
-        "attention.out": (dim, dim),
-        "attention.q_norm": (HEAD_DIM,),
-        "attention.k_norm": (HEAD_DIM,),
-        "feed_forward.w1": (mlp_dim, dim),
-        "feed_forward.w3": (mlp_dim, dim),
-        "feed_forward.w2": (dim, mlp_dim),
-        **dict.fromkeys(norms, (dim,)),
-    }
-    return {f"{layer}.weight": shape for layer, shape in shapes.items()}
-
-
-def block_sizes(shapes: Shapes, block: str = f"{BLOCKS}.0") -> tuple[int, int, int]:
-    """Return a block's `dim`, `mlp_dim` and `kv_heads`."""
-    dim, mlp_dim = shapes[f"{block}.feed_forward.w2.weight"]
-    return dim, mlp_dim, (shapes[f"{block}.attention.qkv.weight"][0] - dim) // (2 * HEAD_DIM)
+    @classmethod
+    def with_qk_norms(cls, eps: float) -> "Layers":
+        q_norm, k_norm = (Norm(eps, f"attention.{name}.weight") for name in ("q_norm", "k_norm"))
+        return cls(QkvLinear("attention.qkv", q_norm=q_norm, k_norm=k_norm))
 
 
 @dataclass(frozen=True)
@@ -74,6 +62,32 @@ class SingleStreamArchitecture(BlockArchitecture):
     mlp_dim: int
     kv_heads: int
     text_dim: int
+
+    block: ClassVar[Block]
+
+    @property
+    def stepped_blocks(self) -> dict[str, Block]:
+        return dict.fromkeys(block_names(BLOCKS, self.depth), self.block)
+
+    @staticmethod
+    def block_shapes(dim: int, mlp_dim: int, kv_heads: int, **others: tuple[int, ...]) -> Shapes:
+        """`others` has the shapes of a family's further layers."""
+        shapes = {
+            "attention.qkv": (dim + 2 * kv_heads * HEAD_DIM, dim),
+            "attention.out": (dim, dim),
+            "attention.q_norm": (HEAD_DIM,),
+            "attention.k_norm": (HEAD_DIM,),
+            "feed_forward.w1": (mlp_dim, dim),
+            "feed_forward.w3": (mlp_dim, dim),
+            "feed_forward.w2": (dim, mlp_dim),
+        }
+        return {f"{layer}.weight": shape for layer, shape in (shapes | others).items()}
+
+    @staticmethod
+    def block_sizes(shapes: Shapes, block: str = f"{BLOCKS}.0") -> tuple[int, int, int]:
+        """Return a block's `dim`, `mlp_dim` and `kv_heads`."""
+        dim, mlp_dim = shapes[f"{block}.feed_forward.w2.weight"]
+        return dim, mlp_dim, (shapes[f"{block}.attention.qkv.weight"][0] - dim) // (2 * HEAD_DIM)
 
 
 def without_shifts(projected: Tensor) -> Tensor:
@@ -93,18 +107,6 @@ class JoinedText(NamedTuple):
     attn_mask: Tensor
     """Additive attention mask, [batch, text_len]."""
 
-    @classmethod
-    def of(cls, texts: Sequence[Tensor], positions: Sequence[Tensor], rope: Rope) -> "JoinedText":
-        """Each sample has its refined text, [tokens, dim], and the positions of its image's and its text's tokens."""
-        text_len = next(length for length in TEXT_LENGTHS if max(map(len, texts)) <= length)
-        samples = []
-        for text, own_positions in zip(texts, positions, strict=True):
-            padding = text_len - len(text)
-            mask = F.pad(torch.zeros(len(text)), (0, padding), value=MASKED)
-            samples.append((F.pad(text, (0, 0, 0, padding)), F.pad(own_positions, (0, 0, 0, padding)), mask))
-        text, joined, attn_mask = (torch.stack(parts).to(texts[0].device) for parts in zip(*samples, strict=True))
-        return cls(text, *rope.tables(joined), attn_mask)
-
     def select_samples(self, index: Tensor | slice) -> "JoinedText":
         return JoinedText(*(tensor[index] for tensor in self))
 
@@ -113,8 +115,29 @@ class JoinedTextDiT(BlockDiT):
     masks_text = True
     rope: ClassVar[Rope]
 
+    @abstractmethod
+    def refine_text(self, state: Tensor) -> Tensor:
+        """Return an encoded prompt as hidden states, [tokens, dim]."""
+
+    @abstractmethod
+    def positions(self, text_len: int, height: int, width: int) -> Tensor:
+        """Return the positions, [tokens, 3], of an image of so many patches, and then of its text."""
+
+    def condition(self, states: Sequence[Tensor], latent_shape: Sequence[int]) -> JoinedText:
+        require_text_length(states, MAX_TEXT_TOKENS)
+        texts = list(map(self.refine_text, states))
+        text_len = next(length for length in TEXT_LENGTHS if max(map(len, texts)) <= length)
+        samples = []
+        for text in texts:
+            positions = self.positions(len(text), latent_shape[-2] // PATCH, latent_shape[-1] // PATCH)
+            padding = text_len - len(text)
+            mask = F.pad(torch.zeros(len(text)), (0, padding), value=MASKED)
+            samples.append((F.pad(text, (0, 0, 0, padding)), F.pad(positions, (0, 0, 0, padding)), mask))
+        text, positions, attn_mask = (torch.stack(parts).to(self.device) for parts in zip(*samples, strict=True))
+        return JoinedText(text, *self.rope.tables(positions), attn_mask)
+
     def token_count(self, latent_shape: Sequence[int]) -> int:
-        return latent_shape[-2] * latent_shape[-1] // 4
+        return latent_shape[-2] * latent_shape[-1] // PATCH**2
 
     def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
         return [StepShape(batch, image, text) for text in TEXT_LENGTHS]

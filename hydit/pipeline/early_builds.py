@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 
+from hydit.backends.base import ruling_out
 from hydit.backends.choose import runnable_modes
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import buildable, candidates, choose_profile, contenders
-from hydit.backends.tensorrt.engine import WITHOUT_ENGINE, decoder_sizes, wants_engine
+from hydit.backends.tensorrt.choices import candidates, choose_profile, contenders
+from hydit.backends.tensorrt.engine import decoder_sizes, wants_engine
 from hydit.backends.tensorrt.export import GraphSource, export
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
 from hydit.backends.tensorrt.signature import decoder_signature, decoder_source, engine_calls, signatures
@@ -143,13 +144,11 @@ def build_ahead(settings: Settings, profiles: Profiles, model: ModelFiles | Fami
 
     builder = Builder(Path(settings.engine_dir), gpu)
     builder.start(stages + decoders)
-    for profile in every_profile:
-        buildable(builder, dit, profile, attentions)
-    for decoder in decoders:
-        if settings.vae == "engine":
-            builder.ensure([decoder])
-        else:
-            builder.ensure_optional([decoder], WITHOUT_ENGINE)
+    needed = [engine for profile in every_profile for engine in profile.engines(engine_calls(dit, attentions[-1]))]
+    builder.ensure(needed + (decoders if settings.vae == "engine" else []))
+    for engine in stages + decoders:  # A run can do without the others.
+        with ruling_out(engine[0].stage.name):
+            builder.ensure([engine])
     names = [builder.spec(*engine).name for engine in stages + decoders if builder.is_built(*engine)]
     return builder.built, [builder.store.manifest(name) for name in names]
 

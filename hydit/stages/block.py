@@ -18,6 +18,12 @@ class Block(Stage):
 
     linears: tuple[Linear, ...]
 
+    @classmethod
+    def of_one_stream(cls, function: Callable[..., Outputs], linears: tuple[Linear, ...], *text_ports: Port) -> "Block":
+        """It has two residual branches. `text_ports` are the further arguments of `attend`."""
+        x, *others = stream_ports("seq_len", branches=2)
+        return cls("block", function, inputs=(x, *others, *text_ports), outputs=(x,), linears=linears)
+
     def __call__(
         self,
         weights: Weights,

@@ -37,8 +37,7 @@ def mlp(x: Tensor, w: Weights, name: str) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Return the result in float32."""
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight.float()
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
 def timestep_embedding(timesteps: Tensor) -> Tensor:
@@ -58,6 +57,13 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos = cos.unsqueeze(-2)
     sin = sin.unsqueeze(-2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def rope_halves(tensor: Tensor, qk_dim: int, head_dim: int, undo: bool = False) -> Tensor:
+    """Reorder the first `qk_dim` outputs of a weight for `apply_rope`, from checkpoints' adjacent pairs of channels."""
+    pairs = (2, head_dim // 2) if undo else (head_dim // 2, 2)
+    reordered = tensor[:qk_dim].unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
+    return torch.cat([reordered, tensor[qk_dim:]])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, *prefix: Tensor) -> Tensor:

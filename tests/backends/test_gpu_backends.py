@@ -147,6 +147,24 @@ def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
         backend("trt-split", tmp_path, "fixed").runner(meta, StepShape(2, 256))
 
 
+@pytest.mark.tensorrt
+def test_engines_that_tensorrt_rejects_are_ruled_out_and_the_others_draw(tmp_path, monkeypatch, caplog):
+    from hydit.backends.tensorrt.build import Builder
+
+    def ensure(builder, wanted, real=Builder.ensure):
+        engines = list(wanted)
+        for signature, _ in engines:
+            if signature.stage.name in ("block", "decode"):
+                raise EngineError(f"no {signature.stage.name} today")
+        return real(builder, engines)
+
+    monkeypatch.setattr(Builder, "ensure", ensure)
+    pipeline = Pipeline(demo=True, mode="trt", engine_dir=tmp_path)
+    assert pipeline("a red star", steps=2).pictures[0].settings["backend"] == "trt"
+    assert "engine is ruled out: no block today" in caplog.text
+    assert "engine is ruled out: no decode today" in caplog.text
+
+
 @both_modes
 def test_pictures_repeat_and_agree_with_eager(mode, tiny_root, engine_dir):
     request = {"size": (256, 384), "steps": 4, "guidance": 2, "seed": 0}

@@ -37,7 +37,7 @@ class FusedOps(Ops):
         return LinearOutput((y,))
 
     def norm_modulate(self, x: Tensor, norm: Norm, modulation: Modulation) -> LinearInput:
-        return self._residual_norm(x, norm=norm, modulation=modulation)[1]
+        return self.add_gated_norm_modulate(x, norm=norm, modulation=modulation)[1]
 
     def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
         projected = self.linear(x, layer)
@@ -57,29 +57,9 @@ class FusedOps(Ops):
         return self._activate(up, "gelu")
 
     def add_gated(self, x: Tensor, branch: LinearOutput, gate: Tensor, branch_norm: Norm | None = None) -> Tensor:
-        return self._residual_norm(x, branch, gate, branch_norm=branch_norm)[0]
+        return self.add_gated_norm_modulate(x, branch, gate, branch_norm=branch_norm)[0]
 
     def add_gated_norm_modulate(
-        self,
-        x: Tensor,
-        branch: LinearOutput,
-        gate: Tensor,
-        norm: Norm,
-        modulation: Modulation,
-        branch_norm: Norm | None = None,
-    ) -> tuple[Tensor, LinearInput]:
-        return self._residual_norm(x, branch, gate, norm, modulation, branch_norm)
-
-    def _empty_input(self, like: Tensor, dim: int) -> LinearInput:
-        batch, seq_len, _ = like.shape
-        values = like.new_empty(batch, seq_len, dim, dtype=INT8.dtype if self.is_quantized else self.dtype)
-        token_scale = like.new_empty(batch, seq_len, 1, dtype=torch.float32) if self.is_quantized else None
-        return LinearInput(values, token_scale)
-
-    def _rms_weight(self, norm: Norm | None) -> Tensor | None:
-        return self.weights[norm.rms_weight] if norm and norm.rms_weight else None
-
-    def _residual_norm(
         self,
         x: Tensor,
         branch: LinearOutput = _ABSENT,
@@ -88,7 +68,7 @@ class FusedOps(Ops):
         modulation: Modulation | None = None,
         branch_norm: Norm | None = None,
     ) -> tuple[Tensor, LinearInput]:
-        """Return the sum, which is x if there is no branch, and its modulated norm, which is the sum with no `norm`."""
+        """With no branch the sum is x, and with no `norm` the second result is the sum too."""
         batch, seq_len, dim = x.shape
         total = torch.empty_like(x) if branch.slices else x
         out = self._empty_input(x, dim) if norm else LinearInput(total)
@@ -119,6 +99,15 @@ class FusedOps(Ops):
             maxnreg=128 if may_spill else None,
         )
         return total, out
+
+    def _empty_input(self, like: Tensor, dim: int) -> LinearInput:
+        batch, seq_len, _ = like.shape
+        values = like.new_empty(batch, seq_len, dim, dtype=INT8.dtype if self.is_quantized else self.dtype)
+        token_scale = like.new_empty(batch, seq_len, 1, dtype=torch.float32) if self.is_quantized else None
+        return LinearInput(values, token_scale)
+
+    def _rms_weight(self, norm: Norm | None) -> Tensor | None:
+        return self.weights[norm.rms_weight] if norm and norm.rms_weight else None
 
     def _activate(self, x: LinearOutput, activation: str | None, gate: LinearOutput = _ABSENT) -> LinearInput:
         """Return the activation of x, or x times that of a `gate`. Where it can be, that is done in place."""

@@ -12,15 +12,7 @@ from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, mi
 from hydit.backends.checks import check_kernels
 from hydit.backends.contest import Work, blocks_on_noise, contest
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import (
-    NEEDS,
-    attention_timing_key,
-    buildable,
-    candidates,
-    choose_profile,
-    contenders,
-    variant_of,
-)
+from hydit.backends.tensorrt.choices import NEEDS, attention_timing_key, choose_profile, contenders, variant_of
 from hydit.backends.tensorrt.engine import IN_ENGINE, Engine, EngineLoader, EngineRunner, choose_decoder, wants_engine
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Use, record_use
 from hydit.backends.tensorrt.signature import EngineCall, decoder_signature, engine_calls, shared_calls
@@ -102,7 +94,7 @@ class TensorRTBackend(Backend):
         tried = contenders(self._builder, self.settings.attention, dit, profile)
         # The small engines are ready first, and compile here while workers finish the others.
         held = self._loader.bind(dit.sizes, shared_calls(dit), profile).engines
-        times = self._attention_times(dit, profile, buildable(self._builder, dit, profile, tried), held)
+        times = self._attention_times(dit, profile, tried, held)
         self._trim(dit, profile)
 
         def load(attention: str) -> EngineRunner:
@@ -183,8 +175,7 @@ class TensorRTBackend(Backend):
 
         key = attention_timing_key(self._builder, self.settings.attention, dit, profile)
         entrants = {name: partial(blocks, name) for name in names}
-        has_all = len(attentions) == len(candidates(self.settings.attention, dit, self.device))
-        times = contest(self._builder.store.folder, key, entrants, has_every_entrant=has_all)
+        times = contest(self._builder.store.folder, key, entrants)
         return times or {names[0]: 0.0}  # Loading that one raises its error.
 
 

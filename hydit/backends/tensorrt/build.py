@@ -17,11 +17,10 @@ from hydit.backends.tensorrt.profiles import Ranges, named_sizes
 from hydit.backends.tensorrt.signature import Signature
 from hydit.backends.tensorrt.store import EngineSpec, Store, graph_code
 from hydit.components.precision import DTYPES
-from hydit.errors import BuildError, EngineError, InputError
+from hydit.errors import EngineError, InputError
 from hydit.host.activity import announce, report_progress
 from hydit.host.files import require_writable
 from hydit.host.installation import tensorrt_command
-from hydit.messages import warn
 from hydit.stages.quantization import FORMATS
 
 log = logging.getLogger(__name__)
@@ -33,8 +32,6 @@ POLL_SECONDS = 0.2
 
 _started: dict[tuple[Path, str], Future[Outcome]] = {}
 """Tasks whose outcome nobody has taken yet, by folder and name. One builder may start what another waits for."""
-_failed: set[tuple[Path, str]] = set()
-"""Engines that did not build. A crash or a full GPU looks the same as a refusal, so the next process tries again."""
 _started_lock = threading.Lock()
 
 
@@ -89,13 +86,6 @@ class Builder:
     def is_built(self, signature: Signature, ranges: Ranges) -> bool:
         return self.store.damage(self.spec(signature, ranges).name) is None
 
-    def is_pending(self, signature: Signature, ranges: Ranges) -> bool:
-        """Return whether it is neither built, nor being built, nor known to fail."""
-        spec = self.spec(signature, ranges)
-        if self._key(spec.name) in _started or self.is_built(signature, ranges):
-            return False
-        return self._key(spec.name) not in _failed
-
     def has_room_on_gpu(self) -> bool:
         """Return whether workers can use the GPU beside the model."""
         if self.device is None or self._low_vram:
@@ -109,32 +99,17 @@ class Builder:
             self._submit(source.name, Task(str(self.store.folder.absolute()), source.name, asdict(source)))
 
     def start(self, wanted: Iterable[Wanted]) -> None:
-        """Have workers build what is pending, and return at once."""
-        self._start([engine for engine in wanted if self.is_pending(*engine)])
+        """Have workers build what the folder lacks, and return at once."""
+        engines = {self.spec(*engine).name: engine for engine in wanted}
+        unstarted = [engine for name, engine in engines.items() if self._key(name) not in _started]
+        self._start([engine for engine in unstarted if not self.is_built(*engine)])
 
     def ensure(self, wanted: Iterable[Wanted]) -> int:
         """Build what the folder lacks, side by side, and return how many engines that was."""
         engines = {self.spec(*engine).name: engine for engine in wanted}
-        unstarted = [engine for name, engine in engines.items() if self._key(name) not in _started]
-        self._start([engine for engine in unstarted if not self.is_built(*engine)])
+        self.start(engines.values())
         self._wait_for(engines)
         return sum(self._finish(*engine) for engine in engines.values())
-
-    def ensure_optional(self, wanted: Iterable[Wanted], consequence: str) -> bool:
-        """Return whether the engines are there.
-
-        If one does not build, that is said once, and this process does without.
-        """
-        engines = list(wanted)
-        lacking = (self.spec(*engine) for engine in engines if not self.is_built(*engine))
-        if any(self._key(spec.name) in _failed for spec in lacking):
-            return False
-        try:
-            self.ensure(engines)
-        except BuildError as error:
-            warn("{consequence}, because {error}", consequence=consequence, error=error)
-            return False
-        return True
 
     def wait_for_gpu(self) -> None:
         """Plain TensorRT times its tactics on the GPU, so nothing else of this process's should run there meanwhile."""
@@ -195,10 +170,7 @@ class Builder:
         if not self.is_built(signature, ranges):
             if outcome.error is None:  # It was started long ago, and has been removed since.
                 return bool(self.ensure([(signature, ranges)]))
-            if not outcome.build_failed:
-                raise EngineError(outcome.error)
-            _failed.add(self._key(spec.name))
-            raise BuildError(outcome.error)
+            raise EngineError(outcome.error)
         if outcome.built:
             self.built += 1
             size = self.store.manifest(spec.name).size

@@ -10,7 +10,7 @@ from hydit.backends.checks import LARGE_IMAGE
 from hydit.backends.findings import stored_timings, timing_name
 from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.profiles import ONE_SHAPE
-from hydit.backends.tensorrt.signature import Signature, engine_calls, shared_calls
+from hydit.backends.tensorrt.signature import Signature, engine_calls
 from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.errors import InputError
 from hydit.host.devices import describe
@@ -94,19 +94,3 @@ def contenders(builder: Builder, setting: str, dit: DiT, profile: StepProfile) -
 def variant_of(attention: str) -> str:
     """A timing names a split variant after the kernel that it runs."""
     return attention if attention in ("engine", *NEEDS) else "split"
-
-
-def buildable(builder: Builder, dit: DiT, profile: StepProfile, attentions: tuple[str, ...]) -> tuple[str, ...]:
-    """Build these variants' engines. One that TensorRT rejects is dropped, unless it would leave none."""
-    every_engine = profile.engines(engine_calls(dit, *attentions))
-    builder.start(every_engine)
-    builder.ensure(profile.engines(shared_calls(dit)))
-    built = []
-    if len(attentions) > 1:
-        for attention in attentions:
-            consequence = Message("--trt-attention {attention} is dropped", attention=attention)
-            if builder.ensure_optional(profile.engines(engine_calls(dit, attention)), consequence):
-                built.append(attention)
-    if not built:
-        builder.ensure(every_engine)
-    return tuple(built) or attentions

@@ -5,12 +5,13 @@ large, and takes twice as long to build.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from hydit.backends.base import ruling_out
 from hydit.backends.checks import random_latents, require_correct, require_decodes
 from hydit.backends.contest import Work, contest
 from hydit.backends.findings import Verdicts
@@ -25,12 +26,12 @@ from hydit.backends.tensorrt.store import Store, mark_used
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.tiled_decoder import decode_leanly
 from hydit.components.vae import Decoder, VaeDecoder
-from hydit.errors import EngineError, InputError
-from hydit.messages import Message, warn
+from hydit.errors import InputError
+from hydit.messages import Message
 from hydit.request.sizes import Size
 from hydit.stages.block import Block
 from hydit.stages.layers import Weights
-from hydit.stages.stage import Attention, Outputs, Sizes, Stage, StepShape
+from hydit.stages.stage import Attention, Outputs, Sizes, Stage, StepShape, weight_ports
 from hydit.weights.digests import tensor_digest
 
 ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
@@ -88,7 +89,7 @@ class EngineRunner:
     def __init__(self, sizes: Sizes, contexts: Mapping[tuple[Signature, int], Context]) -> None:
         """Each context is for a signature and a `seq_len`."""
         self.sizes = sizes
-        self.contexts = contexts
+        self.contexts = {(key.stage, key.weights, seq_len): context for (key, seq_len), context in contexts.items()}
         self.variant = IN_ENGINE
         """A value of --trt-attention."""
         self.attention: Attention | None = None
@@ -110,7 +111,7 @@ class EngineRunner:
         if form := stage.forms.get(self.variant):
             return form.function(self, self.attention, weights, *map(Tensor.contiguous, inputs))
         seq_len = inputs[0].shape[stage.inputs[0].shape.index("seq_len")]
-        context = self.contexts[Signature.of(stage, self.sizes, weights), seq_len]
+        context = self.contexts[stage, weight_ports(stage.select(weights)), seq_len]
         return context(weights, inputs, self.scratch)
 
 
@@ -185,9 +186,6 @@ class EngineDecoder:
             return self.context(self.weights, [latents], scratch)
 
 
-WITHOUT_ENGINE = Message("PyTorch will decode the pictures")
-
-
 def wants_engine(setting: str, profiles: Profiles, size: Size) -> bool:
     """`setting` is the value of --trt-vae."""
     if setting == "engine" and size[0] * size[1] > MAX_AREA:
@@ -201,29 +199,20 @@ def wants_engine(setting: str, profiles: Profiles, size: Size) -> bool:
 
 def choose_decoder(loader: EngineLoader, setting: str, vae: VaeDecoder, size: Size) -> Decoder:
     signature = decoder_signature(vae, size)
+    load_engine = cache(partial(_engine_decoder, loader, signature, vae, size))
     if setting == "engine":
-        return _engine_decoder(loader, signature, vae, size)
-    try:
-        if not loader.builder.ensure_optional([(signature, ONE_SHAPE)], WITHOUT_ENGINE):
-            return vae
-        engine = _engine_decoder(loader, signature, vae, size)
-    except EngineError as error:
-        warn("{without_engine}, because {error}", without_engine=WITHOUT_ENGINE, error=error)
-        return vae
-
-    decoders: dict[str, Decoder] = {IN_ENGINE: engine, "torch": partial(decode_leanly, vae)}
-
-    entrants = {name: partial(_on_random_latents, decoder, vae, size) for name, decoder in decoders.items()}
-    times = contest(
-        loader.builder.store.folder,
-        timing_key(loader.builder, [signature], size),
-        entrants,
-        partial(time_ms, repeats=1, in_graph=False),
-    )
-    return decoders[next(iter(times), "torch")]
+        return load_engine()
+    loaders: dict[str, Callable[[], Decoder]] = {IN_ENGINE: load_engine, "torch": lambda: partial(decode_leanly, vae)}
+    entrants = {name: partial(_on_random_latents, load, vae, size) for name, load in loaders.items()}
+    key = timing_key(loader.builder, [signature], size)
+    for name in contest(loader.builder.store.folder, key, entrants, partial(time_ms, repeats=1, in_graph=False)):
+        with ruling_out(name):
+            return loaders[name]()
+    return vae
 
 
-def _on_random_latents(decoder: Decoder, vae: VaeDecoder, size: Size) -> Work:
+def _on_random_latents(load: Callable[[], Decoder], vae: VaeDecoder, size: Size) -> Work:
+    decoder = load()
     torch.cuda.empty_cache()
     return partial(decoder, random_latents(vae, size))
 
@@ -231,13 +220,7 @@ def _on_random_latents(decoder: Decoder, vae: VaeDecoder, size: Size) -> Work:
 def _engine_decoder(loader: EngineLoader, signature: Signature, vae: VaeDecoder, size: Size) -> EngineDecoder:
     engine = loader.load(signature, ONE_SHAPE)
     decoder = EngineDecoder(engine, vae)
-    check = partial(
-        require_decodes,
-        decoder,
-        vae,
-        size,
-        Message("the engine {engine}", engine=engine.name),
-        Message("Use --trt-vae torch"),
-    )
+    subject = Message("the engine {engine}", engine=engine.name)
+    check = partial(require_decodes, decoder, vae, size, subject, Message("Use --trt-vae torch"))
     loader.check_once(engine, [tensor_digest(decoder.weights)], check)
     return decoder

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import re
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -56,8 +55,6 @@ class Outcome:
     seconds: float = 0.0
     """The time of the build, without the export."""
     error: str | None = None
-    build_failed: bool = False
-    """Whether the error came from TensorRT, so that another variant may still build."""
     log: list[tuple[int, str]] = field(default_factory=list)
 
 
@@ -77,11 +74,7 @@ def _perform(task: Task, outcome: Outcome) -> None:
 
     def build() -> bytes:
         start = time.perf_counter()
-        try:
-            plan = build_plan(library, store, spec, graph, task.shapes)
-        except EngineError:
-            outcome.build_failed = True
-            raise
+        plan = build_plan(library, store, spec, graph, task.shapes)
         outcome.seconds = time.perf_counter() - start
         return plan
 
@@ -123,7 +116,6 @@ def serve_tasks() -> None:
 
 MAX_WORKERS = 8
 MEMORY_FOR_A_WORKER = 4e9  # Of the host's total. One takes about 1 GB, and the model loads meanwhile.
-_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT)
 
 
 def worker_count() -> int:
@@ -168,7 +160,7 @@ class _Worker:
         self._printed.seek(0)
         last_words = self._printed.read().decode(errors="replace").strip().splitlines()[-3:]
         error = "\n  ".join([f"the process that builds {task.graph_name} ended with status {status}", *last_words])
-        return Outcome(error=error, build_failed=status in _CRASHES)
+        return Outcome(error=error)
 
     def stop(self) -> None:
         with self._process, self._printed:

@@ -13,7 +13,7 @@ from hydit.catalog.layout import under
 from hydit.errors import InputError
 from hydit.families.common.dit import HEAD_DIM, BlockDiT, matrix_names
 from hydit.host.devices import upload
-from hydit.stages.layers import Weights
+from hydit.stages.layers import Weights, rope_halves
 from hydit.stages.ops import QkvLinear, qkv_dims
 from hydit.stages.quantization import GROUP_SIZE, INT8, quantize_weight
 from hydit.stages.stage import Shapes
@@ -51,12 +51,6 @@ _UNUSED = "norm_final.weight"  # Some of ComfyUI's files of Z-Image have it, and
 def _is_norm(name: str, tensor: Tensor) -> bool:
     """Norms are kept in float32, where 1 can be added to them."""
     return "norm" in name and tensor.ndim == 1
-
-
-def _as_halves(tensor: Tensor, qk_dim: int) -> Tensor:
-    """Checkpoints apply RoPE to adjacent channels of a head, and `apply_rope` to its first half and its second."""
-    reordered = tensor[:qk_dim].unflatten(0, (-1, HEAD_DIM // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return torch.cat([reordered, tensor[qk_dim:]])
 
 
 @dataclass(frozen=True)
@@ -138,7 +132,7 @@ class BlockCheckpoint(Checkpoint):
         for name in names:
             tensor = tensor_of(name)
             if name in qk_dims:
-                tensor = _as_halves(tensor, qk_dims[name])
+                tensor = rope_halves(tensor, qk_dims[name], HEAD_DIM)
             if _is_norm(name, tensor) and any(part in name for part in self.zero_centred):
                 tensor = tensor.float() + 1
             if name in quantized:

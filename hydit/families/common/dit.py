@@ -106,10 +106,10 @@ class Rope(NamedTuple):
         joined = torch.cat(angles, dim=-1)
         return joined.cos(), joined.sin()
 
-
-def grid_positions(frame: int, height: int, width: int) -> Tensor:
-    """Return the positions of an image's tokens, [height * width, 3], which all have this `frame` on the first axis."""
-    return torch.cartesian_prod(torch.tensor([frame]), torch.arange(height), torch.arange(width))
+    @staticmethod
+    def grid(frame: int, height: int, width: int) -> Tensor:
+        """Return the positions of an image's tokens, [height * width, 3], with this `frame` on the first axis."""
+        return torch.cartesian_prod(torch.tensor([frame]), torch.arange(height), torch.arange(width))
 
 
 class BlockDiT(DiT, ABC):

@@ -1,17 +1,15 @@
 """A DiT in another framework's sampling loop, and what the stand-ins for ComfyUI's models share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.families.common.checkpoint import BlockCheckpoint
 from hydit.families.common.dit import PURE_NOISE, BlockDiT
 from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
 from hydit.integrations.hosted import HostedDiT, predict_in_parts
-from hydit.request.settings import Settings
 from hydit.stages.layers import Weights
 
 
@@ -34,10 +32,7 @@ class HostedBlockDiT(HostedDiT):
 
 
 class BlockStandIn(StandIn):
-    checkpoint_class: ClassVar[type[BlockCheckpoint]]
-
-    def host(self, state: Weights, settings: Settings) -> None:
-        self.hosted = HostedBlockDiT(self.checkpoint_class.from_state(state, "the model"), settings)
+    hosted_class = HostedBlockDiT
 
     @property
     def base_weights(self) -> Weights:

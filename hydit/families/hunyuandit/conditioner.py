@@ -1,6 +1,6 @@
 """All that a job's steps are conditioned on: its prompts, a ControlNet's picture and an IP-Adapter's.
 
-Rows are the negative branch's images, if any, and then the prompt's. Chinese-CLIP turns a reference into one vector.
+Any samples of the negative branch come before the prompt's. Chinese-CLIP turns a reference into one vector.
 """
 
 import logging

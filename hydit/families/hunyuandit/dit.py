@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from hydit.backends.attention import HOPPER_KERNEL, suits_hopper
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH, Architecture
 from hydit.families.hunyuandit.hopper import HEAD_DIM, hopper_attention
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
-from hydit.stages.layers import Weights, linear
+from hydit.stages.layers import Weights, linear, rope_halves
 from hydit.stages.stage import Attention, DiT, Outputs, Runner, Sizes, Stage, Step, StepShape
 
 GRID = 32
@@ -25,6 +25,7 @@ REHEARSED = (999, 500, 50)  # Timesteps.
 _WITH_ROPE = {"attn1.Wqkv": 2, "attn2.q_proj": 1, "attn2.kv_proj": 1, "q_norm": 1, "k_norm": 1}
 
 
+@lru_cache(maxsize=2)  # ComfyUI asks at every step.
 def rope_tables(height: int, width: int, head_dim: int) -> tuple[Tensor, Tensor]:
     """Return cosines and sines, [height * width, head_dim / 2], for a grid of tokens centred in a 32 x 32 square."""
     pairs = head_dim // 4
@@ -50,13 +51,7 @@ def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = Fa
     """
     layer = name.rpartition(".")[0].removesuffix("_ip_adapter")
     parts = next((count for suffix, count in _WITH_ROPE.items() if layer.endswith(suffix)), 0)
-    if not parts:
-        return tensor
-    with_rope = tensor[: parts * arch.dim]
-    rest = tensor[parts * arch.dim :]
-    pairs = (2, arch.head_dim // 2) if undo else (arch.head_dim // 2, 2)
-    reordered = with_rope.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
-    return torch.cat([reordered, rest])
+    return rope_halves(tensor, parts * arch.dim, arch.head_dim, undo) if parts else tensor
 
 
 def _signal_and_noise(arch: Architecture, timestep: int) -> tuple[float, float]:

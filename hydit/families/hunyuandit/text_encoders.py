@@ -132,7 +132,7 @@ class TextEncoders:
         self.t5.warm_up(self.arch.t5_length)
 
     def __call__(self, *prompts: str) -> TextEmbeddings:
-        """Return one row for each prompt. Each is encoded alone, so that its states do not depend on the others."""
+        """Return one sample for each prompt. Each is encoded alone, so that its states do not depend on the others."""
         for prompt in prompts:
             self._warn_if_cut(bare(prompt))
         samples = [self._weighted(prompt) for prompt in prompts]

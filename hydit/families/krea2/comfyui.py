@@ -6,12 +6,9 @@ from torch import Tensor
 
 from hydit.errors import InputError
 from hydit.families.common.hosted import BlockStandIn
-from hydit.families.krea2.dit import Krea2Checkpoint
 
 
 class DiffusionModel(BlockStandIn):
-    checkpoint_class = Krea2Checkpoint
-
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, **others: Any) -> Tensor:
         """`x` may have an axis of frames, with one frame."""
         arch = self.hosted.checkpoint.arch

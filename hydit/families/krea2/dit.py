@@ -1,8 +1,8 @@
 """Krea 2's block, its sizes and tensors under diffusers' names and ComfyUI's, and the rest of its DiT."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -14,26 +14,16 @@ from hydit.families.common.dit import (
     Rope,
     block_names,
     count_blocks,
-    grid_positions,
     in_each,
-    require_text_length,
     with_biases,
 )
 from hydit.families.krea2 import FAMILY
 from hydit.families.single_stream import (
     DIFFUSERS_BLOCK,
-    DOWN,
-    GATE,
-    MAX_TEXT_TOKENS,
-    OUT,
-    UP,
     JoinedText,
     JoinedTextDiT,
+    Layers,
     SingleStreamArchitecture,
-    block_shapes,
-    block_sizes,
-    qkv_linear,
-    single_block,
 )
 from hydit.stages.block import Block, mask_port
 from hydit.stages.layers import FREQUENCIES, Weights, linear, rms_norm, timestep_embedding
@@ -48,7 +38,7 @@ ACROSS_LAYERS = "text_fusion.layerwise_blocks"
 ACROSS_TOKENS = "text_fusion.refiner_blocks"
 
 EPSILON = 1e-5
-QKV = qkv_linear(EPSILON)
+LAYERS = Layers.with_qk_norms(EPSILON)
 ATTENTION_GATE = Linear("attention.gate")
 ATTENTION_NORM = Norm(EPSILON, "attention_norm1.weight")
 MLP_NORM = Norm(EPSILON, "ffn_norm1.weight")
@@ -58,18 +48,20 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *at
     """A sigmoid of the attention's input gates its output."""
     attention, feed_forward = Modulation.unpack(modulation)
     h = ops.norm_modulate(x, ATTENTION_NORM, attention)
-    h = ops.sigmoid_gate(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *attn_mask), ops.linear(h, ATTENTION_GATE))
-    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, OUT), attention.gate, MLP_NORM, feed_forward)
-    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
-    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate),)
+    h = ops.sigmoid_gate(
+        ops.attend(*ops.project_qkv(h, LAYERS.qkv, cos, sin), *attn_mask), ops.linear(h, ATTENTION_GATE)
+    )
+    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, LAYERS.out), attention.gate, MLP_NORM, feed_forward)
+    h = ops.swiglu(ops.linear(h, LAYERS.gate), ops.linear(h, LAYERS.up))
+    return (ops.add_gated(x, ops.linear(h, LAYERS.down), feed_forward.gate),)
 
 
-BLOCK = single_block(block, (QKV, ATTENTION_GATE, OUT, GATE, UP, DOWN), mask_port("text"))
+BLOCK = Block.of_one_stream(block, (*LAYERS, ATTENTION_GATE), mask_port("text"))
 
 
 def _gated_block(dim: int, mlp_dim: int, kv_heads: int) -> Shapes:
-    norms = ("attention_norm1", "ffn_norm1")
-    return block_shapes(dim, mlp_dim, kv_heads, norms) | {"attention.gate.weight": (dim, dim)}
+    others = {"attention_norm1": (dim,), "ffn_norm1": (dim,), "attention.gate": (dim, dim)}
+    return Architecture.block_shapes(dim, mlp_dim, kv_heads, **others)
 
 
 @dataclass(frozen=True)
@@ -87,21 +79,18 @@ class Architecture(SingleStreamArchitecture):
     refiner_depth: int = 2
 
     version = "12B"
+    block = BLOCK
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes) -> "Architecture":
+    def from_shapes(cls, shapes: Shapes) -> Self:
         return cls(
             count_blocks(shapes, BLOCKS),
-            *block_sizes(shapes),
-            *block_sizes(shapes, f"{ACROSS_LAYERS}.0"),
+            *cls.block_sizes(shapes),
+            *cls.block_sizes(shapes, f"{ACROSS_LAYERS}.0"),
             text_layers=shapes["text_fusion.projector.weight"][-1],
             layerwise_depth=count_blocks(shapes, ACROSS_LAYERS),
             refiner_depth=count_blocks(shapes, ACROSS_TOKENS),
         )
-
-    @property
-    def stepped_blocks(self) -> dict[str, Block]:
-        return dict.fromkeys(block_names(BLOCKS, self.depth), BLOCK)
 
     @property
     def prompt_blocks(self) -> dict[str, Block]:
@@ -142,12 +131,8 @@ def _at_origin(count: int) -> Tensor:
 class Krea2DiT(JoinedTextDiT):
     rope = Rope((32, 48, 48), 1000.0)
 
-    def condition(self, states: Sequence[Tensor], latent_shape: Sequence[int]) -> JoinedText:
-        """Each of `states` is [tokens, text_layers, text_dim]. All of the text lies at the origin."""
-        require_text_length(states, MAX_TEXT_TOKENS)
-        image = grid_positions(0, latent_shape[-2] // PATCH, latent_shape[-1] // PATCH)
-        positions = [torch.cat([image, _at_origin(len(state))]) for state in states]
-        return JoinedText.of(list(map(self._fused, states)), positions, self.rope)
+    def positions(self, text_len: int, height: int, width: int) -> Tensor:
+        return torch.cat([Rope.grid(0, height, width), _at_origin(text_len)])
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: JoinedText) -> Tensor:
         w = self.weights
@@ -167,7 +152,8 @@ class Krea2DiT(JoinedTextDiT):
         patches = linear(normed.to(self.dtype), w, "final_layer.linear")
         return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (height // PATCH, width // PATCH)), PATCH)
 
-    def _fused(self, state: Tensor) -> Tensor:
+    def refine_text(self, state: Tensor) -> Tensor:
+        """`state` is [tokens, text_layers, text_dim]."""
         w = self.weights
         arch = self.arch
         x = state.to(self.device, self.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,23 +21,14 @@ from hydit.families.common.dit import (
     HEAD_DIM,
     BlockDiT,
     Rope,
-    block_names,
     count_blocks,
-    grid_positions,
     in_each,
 )
 from hydit.families.qwen_image import FAMILY
 from hydit.families.single_stream import (
     DIFFUSERS_BLOCK,
-    DOWN,
-    GATE,
-    OUT,
-    UP,
+    Layers,
     SingleStreamArchitecture,
-    block_shapes,
-    block_sizes,
-    qkv_linear,
-    single_block,
     without_shifts,
 )
 from hydit.stages.block import Block, mask_port
@@ -51,7 +42,7 @@ TOKENS_PER_SLOT = 4
 """The encoder has one token for so many of a picture's latents."""
 
 EPSILON = 1e-6
-QKV = qkv_linear(EPSILON)
+LAYERS = Layers.with_qk_norms(EPSILON)
 LAYER_NORM = Norm(EPSILON)
 
 
@@ -59,14 +50,14 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *pr
     """`prefix` is the mask, the keys and the values of the prefix."""
     attention, feed_forward = Modulation.unpack(modulation)
     h = ops.norm_modulate(x, LAYER_NORM, attention)
-    h = ops.linear_input(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *prefix))
-    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, OUT), attention.gate, LAYER_NORM, feed_forward)
-    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
-    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate),)
+    h = ops.linear_input(ops.attend(*ops.project_qkv(h, LAYERS.qkv, cos, sin), *prefix))
+    x, h = ops.add_gated_norm_modulate(x, ops.linear(h, LAYERS.out), attention.gate, LAYER_NORM, feed_forward)
+    h = ops.swiglu(ops.linear(h, LAYERS.gate), ops.linear(h, LAYERS.up))
+    return (ops.add_gated(x, ops.linear(h, LAYERS.down), feed_forward.gate),)
 
 
 _PREFIX_PORTS = (Port(name, ("batch", "prefix", "kv_heads", "head_dim")) for name in ("prefix_k", "prefix_v"))
-BLOCK = single_block(block, (QKV, OUT, GATE, UP, DOWN), mask_port("prefix"), *_PREFIX_PORTS)
+BLOCK = Block.of_one_stream(block, LAYERS, mask_port("prefix"), *_PREFIX_PORTS)
 
 
 @dataclass(frozen=True)
@@ -78,14 +69,11 @@ class Architecture(SingleStreamArchitecture):
     text_dim: int = 4096
 
     version = "7B"
+    block = BLOCK
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes) -> "Architecture":
-        return cls(count_blocks(shapes, BLOCKS), *block_sizes(shapes), shapes["txt_in.in_layer.weight"][1])
-
-    @property
-    def stepped_blocks(self) -> dict[str, Block]:
-        return dict.fromkeys(block_names(BLOCKS, self.depth), BLOCK)
+    def from_shapes(cls, shapes: Shapes) -> Self:
+        return cls(count_blocks(shapes, BLOCKS), *cls.block_sizes(shapes), shapes["txt_in.in_layer.weight"][1])
 
     def port_sizes(self) -> dict[str, int]:
         """The prefix is of any length in a step, and of this one in a check on random data."""
@@ -104,7 +92,7 @@ class Architecture(SingleStreamArchitecture):
             "norm_out.linear": (dim, dim),
             "proj_out": (CHANNELS, dim),
         }
-        blocks = in_each(self.stepped_blocks, block_shapes(dim, self.mlp_dim, self.kv_heads, norms=()))
+        blocks = in_each(self.stepped_blocks, self.block_shapes(dim, self.mlp_dim, self.kv_heads))
         return {f"{layer}.weight": shape for layer, shape in layers.items()} | blocks
 
 
@@ -144,7 +132,7 @@ class _Segment(NamedTuple):
 
 
 def _centred_grid(frame: int, height: int, width: int) -> Tensor:
-    return grid_positions(frame, height, width) - torch.tensor([0, height - height // 2, width - width // 2])
+    return Rope.grid(frame, height, width) - torch.tensor([0, height - height // 2, width - width // 2])
 
 
 def _attend_in_order(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[_Segment]) -> Tensor:

@@ -5,11 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from hydit.families.common.hosted import BlockStandIn
-from hydit.families.z_image.dit import ZImageCheckpoint
 
 
 class DiffusionModel(BlockStandIn):
-    checkpoint_class = ZImageCheckpoint
-
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, **others: Any) -> Tensor:
         return self.velocity(x, timesteps, context, others)

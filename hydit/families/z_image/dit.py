@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -15,24 +16,14 @@ from hydit.families.common.dit import (
     Rope,
     block_names,
     count_blocks,
-    grid_positions,
     in_each,
-    require_text_length,
     with_biases,
 )
 from hydit.families.single_stream import (
-    DOWN,
-    GATE,
-    MAX_TEXT_TOKENS,
-    OUT,
-    UP,
     JoinedText,
     JoinedTextDiT,
+    Layers,
     SingleStreamArchitecture,
-    block_shapes,
-    block_sizes,
-    qkv_linear,
-    single_block,
     without_shifts,
 )
 from hydit.families.z_image import FAMILY
@@ -52,7 +43,7 @@ MULTIPLE = 32
 NOISE_REFINER = "noise_refiner"
 
 EPSILON = 1e-5
-QKV = qkv_linear(EPSILON)
+LAYERS = Layers.with_qk_norms(EPSILON)
 ATTENTION_NORM = Norm(EPSILON, "attention_norm1.weight")
 ATTENTION_OUTPUT_NORM = Norm(EPSILON, "attention_norm2.weight")
 MLP_NORM = Norm(EPSILON, "ffn_norm1.weight")
@@ -63,15 +54,15 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *at
     """Each branch has an RMS norm before it and after it."""
     attention, feed_forward = Modulation.unpack(modulation)
     h = ops.norm_modulate(x, ATTENTION_NORM, attention)
-    h = ops.linear_input(ops.attend(*ops.project_qkv(h, QKV, cos, sin), *attn_mask))
+    h = ops.linear_input(ops.attend(*ops.project_qkv(h, LAYERS.qkv, cos, sin), *attn_mask))
     x, h = ops.add_gated_norm_modulate(
-        x, ops.linear(h, OUT), attention.gate, MLP_NORM, feed_forward, ATTENTION_OUTPUT_NORM
+        x, ops.linear(h, LAYERS.out), attention.gate, MLP_NORM, feed_forward, ATTENTION_OUTPUT_NORM
     )
-    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP))
-    return (ops.add_gated(x, ops.linear(h, DOWN), feed_forward.gate, MLP_OUTPUT_NORM),)
+    h = ops.swiglu(ops.linear(h, LAYERS.gate), ops.linear(h, LAYERS.up))
+    return (ops.add_gated(x, ops.linear(h, LAYERS.down), feed_forward.gate, MLP_OUTPUT_NORM),)
 
 
-BLOCK = single_block(block, (QKV, OUT, GATE, UP, DOWN), mask_port("text"))
+BLOCK = Block.of_one_stream(block, LAYERS, mask_port("text"))
 
 
 def _padded(tokens: int) -> int:
@@ -88,15 +79,18 @@ class Architecture(SingleStreamArchitecture):
     refiner_depth: int = 2
 
     version = "6B"
+    block = BLOCK
 
     @classmethod
-    def from_shapes(cls, shapes: Shapes) -> "Architecture":
+    def from_shapes(cls, shapes: Shapes) -> Self:
         text_dim = shapes["cap_embedder.1.weight"][1]
-        return cls(count_blocks(shapes, BLOCKS), *block_sizes(shapes), text_dim, count_blocks(shapes, NOISE_REFINER))
+        return cls(
+            count_blocks(shapes, BLOCKS), *cls.block_sizes(shapes), text_dim, count_blocks(shapes, NOISE_REFINER)
+        )
 
     @property
     def stepped_blocks(self) -> dict[str, Block]:
-        return dict.fromkeys(block_names(NOISE_REFINER, self.refiner_depth) + block_names(BLOCKS, self.depth), BLOCK)
+        return dict.fromkeys(block_names(NOISE_REFINER, self.refiner_depth), BLOCK) | super().stepped_blocks
 
     @property
     def prompt_blocks(self) -> dict[str, Block]:
@@ -115,7 +109,7 @@ class Architecture(SingleStreamArchitecture):
             **in_each(self.stepped_blocks, {"adaLN_modulation.0": (4 * dim, time_dim)}),
         }
         norms = ("attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2")
-        in_block = block_shapes(dim, self.mlp_dim, self.kv_heads, norms)
+        in_block = self.block_shapes(dim, self.mlp_dim, self.kv_heads, **dict.fromkeys(norms, (dim,)))
         others = {"x_pad_token": (1, dim), "cap_pad_token": (1, dim), "cap_embedder.0.weight": (self.text_dim,)}
         return with_biases(linears) | in_each(self.stepped_blocks | self.prompt_blocks, in_block) | others
 
@@ -130,16 +124,10 @@ class ZImageDiT(JoinedTextDiT):
     def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
         return super().step_shapes(batch, _padded(image))
 
-    def condition(self, states: Sequence[Tensor], latent_shape: Sequence[int]) -> JoinedText:
-        """Each of `states` is [tokens, text_dim]. The image follows its text. Its padding is at the origin."""
-        require_text_length(states, MAX_TEXT_TOKENS)
-        texts = list(map(self._refined, states))
-        positions = []
-        for text in texts:
-            grid = grid_positions(len(text) + 1, latent_shape[-2] // PATCH, latent_shape[-1] // PATCH)
-            image = F.pad(grid, (0, 0, 0, _padded(len(grid)) - len(grid)))
-            positions.append(torch.cat([image, _text_positions(len(text))]))
-        return JoinedText.of(texts, positions, self.rope)
+    def positions(self, text_len: int, height: int, width: int) -> Tensor:
+        """The image follows its text. Its padding is at the origin."""
+        grid = Rope.grid(text_len + 1, height, width)
+        return torch.cat([F.pad(grid, (0, 0, 0, _padded(len(grid)) - len(grid))), _text_positions(text_len)])
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: JoinedText) -> Tensor:
         w = self.weights
@@ -173,7 +161,7 @@ class ZImageDiT(JoinedTextDiT):
         grid = linear(normed, w, "final_layer.linear").view(batch, height // PATCH, width // PATCH, PATCH, PATCH, -1)
         return -grid.permute(0, 5, 1, 3, 2, 4).reshape(latents.shape)
 
-    def _refined(self, state: Tensor) -> Tensor:
+    def refine_text(self, state: Tensor) -> Tensor:
         w = self.weights
         normed = rms_norm(state.to(self.device), w["cap_embedder.0.weight"], EPSILON).to(self.dtype)
         padding = w["cap_pad_token"].expand(_padded(len(state)) - len(state), -1)

@@ -54,7 +54,7 @@ def accelerated_patcher(source: Any, family: Family, settings: Settings) -> Any:
     patcher.backup = {}
     patcher.object_patches_backup = {}
     patcher.hook_backup = {}
-    patcher.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, partial(_on_load, source, settings))
+    patcher.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, partial(_on_load, source, family, settings))
     patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
     patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, partial(_before_sampling, source))
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, _with_progress)
@@ -87,11 +87,11 @@ def _before_sampling(source: Any, executor: Any, patcher: Any, *arguments: Any, 
     return executor(patcher, *arguments, **options)
 
 
-def _on_load(source: Any, settings: Settings, patcher: Any, device: torch.device, *_: Any) -> None:
+def _on_load(source: Any, family: Family, settings: Settings, patcher: Any, device: torch.device, *_: Any) -> None:
     """ComfyUI loads a model again whenever its LoRAs change. The weights follow at the first step."""
     model = patcher.model.diffusion_model
     if model.hosted is None:
-        model.host(_unpatched_state(source), settings)
+        model.hosted = model.hosted_class(family.checkpoint(_unpatched_state(source), "the model"), settings)
     model.change(_PatchedWeights(model.base_weights, patcher.patches, device))
     patcher.model.model_loaded_weight_memory = patcher.model_size()
 

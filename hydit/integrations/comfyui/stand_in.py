@@ -1,17 +1,19 @@
 """What stands in the place of one of ComfyUI's DiTs. Whatever it cannot do is refused by name."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from hydit.errors import InputError
-from hydit.request.settings import Settings
+from hydit.integrations.hosted import HostedDiT
 from hydit.stages.layers import Weights
 
 
 class StandIn(torch.nn.Module):
     """It has no parameters, so ComfyUI moves none to the GPU. The stock model's stay on the host."""
+
+    hosted_class: ClassVar[type[HostedDiT]]
 
     def __init__(self, stock: torch.nn.Module) -> None:
         super().__init__()
@@ -25,10 +27,6 @@ class StandIn(torch.nn.Module):
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         return self.stock.state_dict(*arguments, **options)
-
-    def host(self, state: Weights, settings: Settings) -> None:
-        """Make `hosted`, from the stock model's state dict."""
-        raise NotImplementedError
 
     @property
     def base_weights(self) -> Weights:

@@ -7,7 +7,6 @@ from support import needs_hopper
 from hydit.backends.checks import relative_error
 from hydit.errors import EngineError
 from hydit.stages.layers import MASKED, attend
-from hydit.stages.stage import StepShape
 
 pytest.importorskip("cuda.bindings")
 from hydit.backends.hopper import nvrtc
@@ -25,7 +24,7 @@ def arguments(batch, tokens, heads, kv_heads, length, has_prefix, gain):
 
     q, k, v = draw(batch, tokens, heads + 2 * kv_heads, 128).split([heads, kv_heads, kv_heads], dim=2)
     q *= gain
-    k *= torch.linspace(0.2, StepShape(1, tokens), device="cuda")[:, None, None]  # So the peak rises from tile to tile.
+    k *= torch.linspace(0.2, 1, tokens, device="cuda")[:, None, None]  # So the peak rises from tile to tile.
     v += 3
     attn_mask = torch.where(draw(batch, length) > 0, MASKED, draw(batch, length).float())
     return q, k, v, attn_mask, *(draw(2, batch, length, kv_heads, 128) if has_prefix else ())

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import psutil
@@ -15,12 +16,12 @@ from support import CPU, TINY, run, until
 from hydit import Request
 from hydit.backends.findings import store_timings
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import attention_timing_key, buildable, choose_profile, contenders
+from hydit.backends.tensorrt.choices import attention_timing_key, choose_profile, contenders
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Use, record_use
-from hydit.backends.tensorrt.signature import decoder_signature, signatures
+from hydit.backends.tensorrt.signature import decoder_signature, engine_calls, signatures
 from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.components.vae import VaeDecoder
-from hydit.errors import BuildError, EngineError, StoppedError
+from hydit.errors import EngineError, StoppedError
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.host.activity import watching
 from hydit.models.locate import locate
@@ -42,8 +43,7 @@ SECOND_STEP = StepProfile(StepShape(2, 384), SECOND)
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     builder = Builder(tmp_path_factory.mktemp("engines"), GPU)
-    assert buildable(builder, DIT, FIRST_STEP, BOTH) == BOTH
-    assert builder.built == 6
+    assert builder.ensure(FIRST_STEP.engines(engine_calls(DIT, *BOTH))) == 6
     return builder.store.folder
 
 
@@ -64,20 +64,22 @@ def test_a_new_size_exports_nothing_and_rebuilds_no_other(builder):
     assert {path.suffix for path in after.keys() - before.keys()} == {".plan"}
 
 
-def test_a_variant_that_tensorrt_rejects_is_dropped_once(builder, caplog):
+def test_a_variant_that_tensorrt_rejects_is_ruled_out(builder, tiny_root, caplog, monkeypatch):
     name = builder.graph_source(BLOCK).name
     model = onnx.load_from_string(builder.store.read_graph(name))
     next(node for node in model.graph.node if node.op_type == "Softmax").op_type = "FromALaterOpset"
     builder.store.write_graph(name, model.SerializeToString())
 
-    assert buildable(builder, DIT, SECOND_STEP, BOTH) == ("split",)
-    assert re.search(r"(?s)--trt-attention engine is dropped, because .*FromALaterOpset", caplog.text)
-    caplog.clear()
-    with caplog.at_level("INFO", "hydit"):
-        assert buildable(Builder(builder.store.folder, GPU), DIT, SECOND_STEP, BOTH) == ("split",)
-    assert caplog.text == ""
-    with pytest.raises(BuildError, match="could not build the block engine"):
-        buildable(builder, DIT, SECOND_STEP, ("engine",))
+    monkeypatch.setattr(early, "DiTProfiles", lambda *_: SimpleNamespace(dynamic=SECOND_STEP, fixed=[]))
+
+    def build(attention):
+        settings = Settings(precision="fp16", attention=attention, vae="torch", engine_dir=builder.store.folder)
+        return {manifest.spec.stage for manifest in early.build_ahead(settings, Profiles(), locate(tiny_root))[1]}
+
+    assert build("auto") & {"block", "final"} == {"final"}
+    assert re.search(r"(?s)block is ruled out: .*FromALaterOpset", caplog.text)
+    with pytest.raises(EngineError, match="could not build the block engine"):
+        build("engine")
 
 
 @pytest.mark.parametrize(
@@ -99,26 +101,26 @@ def test_a_variant_that_lost_is_not_built_for_like_shapes(timed, card, times, ex
     assert contenders(builder, "engine", DIT, SECOND_STEP) == ("engine",)
 
 
-def test_a_workers_crash_is_not_held_against_the_next_process(builder, monkeypatch):
+def test_a_workers_crash_is_reported_and_the_next_build_succeeds(builder):
     with builder.store.lock(builder.spec(BLOCK, SECOND).name):  # So that the worker is still there.
         others = psutil.Process().children()
         builder.start([(BLOCK, SECOND)])
         (worker,) = until(lambda: set(psutil.Process().children()) - set(others))
         worker.send_signal(signal.SIGSEGV)
-        assert not builder.ensure_optional([(BLOCK, SECOND)], "It is dropped")
-    monkeypatch.setattr("hydit.backends.tensorrt.build._failed", set())
-    assert builder.ensure_optional([(BLOCK, SECOND)], "It is dropped")
+        with pytest.raises(EngineError, match="ended with status -11"):
+            builder.ensure([(BLOCK, SECOND)])
+    assert builder.ensure([(BLOCK, SECOND)]) == 1
 
 
-def test_an_accident_is_not_taken_for_a_rejection(builder):
+def test_a_failed_export_is_reported_and_the_next_build_succeeds(builder):
     graph = builder.store.graph_path(builder.graph_source(BLOCK).name)
     lock = builder.store.folder / ".locks" / graph.name
     lock.unlink(missing_ok=True)
     lock.mkdir()
     with pytest.raises(EngineError, match="could not be exported or stored"):
-        builder.ensure_optional([(BLOCK, SECOND)], "It is dropped")
+        builder.ensure([(BLOCK, SECOND)])
     lock.rmdir()
-    assert builder.ensure_optional([(BLOCK, SECOND)], "It is dropped")
+    assert builder.ensure([(BLOCK, SECOND)])
 
 
 def test_one_rule_chooses_a_profile_however_often_a_size_is_used(builder, monkeypatch):

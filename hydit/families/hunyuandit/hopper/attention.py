@@ -8,22 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hydit.backends.hopper import nvrtc
 from hydit.backends.hopper.nvrtc import (
-    MACROS,
     SPARE_BYTES,
     STRIP_QUERIES,
     THREADS,
     TILE_KEYS,
-    Grid,
     Kernel,
-    cached_cubin,
-    driver_context,
-    load_module,
-    multiprocessors,
-    persistent_grid,
     require_layout,
     tensor_map,
-    token_stride,
 )
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.hopper import HEAD_DIM
@@ -88,7 +81,7 @@ def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
         "CHUNK_CHANNELS": CHUNK_CHANNELS,
         "STAGES": STAGES,
         "RESIDENT_TILES": RESIDENT_TILES,
-        **MACROS,
+        **nvrtc.MACROS,
     }
 
 
@@ -118,14 +111,14 @@ def attend(
         value_epilogue=_epilogue_addresses(epilogues.value, v),
         output_factor=1 / quantization.step,
         rate=math.log2(math.e) / math.sqrt(HEAD_DIM),
-        query_stride=token_stride(q),
+        query_stride=nvrtc.token_stride(q),
         batch=batch,
         heads=heads,
         tokens=seq_len,
         keys=k.shape[1],
     )
     stream = torch.cuda.current_stream(q.device)
-    with driver_context(q.device):
+    with nvrtc.driver_context(q.device):
         kernels = _kernels(engine_dir, q.device, q.dtype, out.dtype)
         k = _prepared_keys(kernels.prepare_keys, k, epilogues.key, key_norm)
         arguments = (
@@ -137,7 +130,7 @@ def attend(
         if k.shape[1] <= RESIDENT_TILES * TILE_KEYS:
             kernels.attention_to_few_keys.launch(_grid_for_few_keys(q), stream, *arguments)
         else:
-            grid = persistent_grid(math.ceil(seq_len / STRIP_QUERIES), heads * batch, q.device)
+            grid = nvrtc.persistent_grid(math.ceil(seq_len / STRIP_QUERIES), heads * batch, q.device)
             kernels.attention.launch(grid, stream, *arguments)
     return out
 
@@ -145,7 +138,9 @@ def attend(
 def _kernels(engine_dir: Path, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
     key = (device, dtype, output_dtype)
     if key not in _loaded:
-        module = load_module(cached_cubin(engine_dir, __package__, "attention.cu", macros(dtype, output_dtype)))
+        module = nvrtc.load_module(
+            nvrtc.cached_cubin(engine_dir, __package__, "attention.cu", macros(dtype, output_dtype))
+        )
         _loaded[key] = _Kernels(
             Kernel(module, "attention", THREADS, SHARED_BYTES),
             Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
@@ -154,10 +149,10 @@ def _kernels(engine_dir: Path, device: torch.device, dtype: torch.dtype, output_
     return _loaded[key]
 
 
-def _grid_for_few_keys(q: Tensor) -> Grid:
+def _grid_for_few_keys(q: Tensor) -> nvrtc.Grid:
     batch, seq_len, heads, _ = q.shape
     strips = math.ceil(seq_len / BLOCK_QUERIES)
-    to_fill_the_gpu = min(strips, multiprocessors(q.device) // (heads * batch))
+    to_fill_the_gpu = min(strips, nvrtc.multiprocessors(q.device) // (heads * batch))
     return max(math.ceil(strips / STRIPS_TO_A_BLOCK), to_fill_the_gpu), heads, batch
 
 
@@ -190,7 +185,7 @@ def _prepared_keys(kernel: Kernel, k: Tensor, epilogue: Epilogue | None, norm: H
     padded = k.new_empty(batch, seq_len, heads, PADDED_HEAD_DIM)
     pointers = map(ctypes.c_void_p, (k.data_ptr(), padded.data_ptr()))
     operations = (_epilogue_addresses(epilogue, k), _addresses(norm, k) if norm else _HeadNorm())
-    sizes = map(ctypes.c_int, (token_stride(k), batch, seq_len, heads))
+    sizes = map(ctypes.c_int, (nvrtc.token_stride(k), batch, seq_len, heads))
     grid = (math.ceil(batch * seq_len / KEY_WARPS), 1, 1)
     kernel.launch(grid, torch.cuda.current_stream(k.device), *pointers, *operations, *sizes)
     return padded
