@@ -6,11 +6,14 @@ Each trait is offset where a trained model would offset it, so that the predicti
 import math
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from hydit.families.hunyuandit.conditioning import TextEmbeddings, condition
-from hydit.families.hunyuandit.dit import reorder_heads
+from hydit.families.hunyuandit.dit import HunyuanDiT, reorder_heads
 from hydit.families.hunyuandit.random_model import random_dit
+from hydit.families.hunyuandit.stages.layers import EPSILON
+from hydit.stages.layers import apply_rope, attend
 
 STREAM = 3.0  # The root mean square of an ordinary residual channel.
 MASSIVE = 1000 * STREAM
@@ -102,3 +105,20 @@ def random_conditioning(dit, batch):
     bert = torch.randn(batch, dit.arch.bert_length, dit.arch.bert_dim, generator=generator, device=dit.device)
     t5 = torch.randn(batch, dit.arch.t5_length, dit.arch.t5_dim, generator=generator, device=dit.device)
     return condition(dit, TextEmbeddings(bert, bert[..., 0] > 0, t5, t5[..., 0] > 0))
+
+
+def normed_attention(q, k, v, query_norm, key_norm=None, quantization=None, epilogues=(None, None, None)):
+    """What a `NormedAttention` does, in PyTorch."""
+
+    def finished(heads, epilogue, norm):
+        heads = epilogue.apply(heads.flatten(2)).view(heads.shape) if epilogue else heads
+        if norm is None:
+            return heads
+        return apply_rope(F.layer_norm(heads, heads.shape[-1:], norm.weight, norm.bias, EPSILON), norm.cos, norm.sin)
+
+    attended = attend(*map(finished, (q, k, v), epilogues, (query_norm, key_norm, None)))
+    return quantization.apply(attended) if quantization else attended
+
+
+def converted(dit, dtype):
+    return HunyuanDiT(dit.arch, {name: tensor.to(dtype) for name, tensor in dit.weights.items()})

@@ -13,8 +13,7 @@ from diffusers.models.transformers.transformer_qwenimage import QwenImageTransfo
 from hydit.backends.checks import random_like
 from hydit.families.common.checkpoint import BlockCheckpoint
 from hydit.families.common.dit import HEAD_DIM, BlockArchitecture, BlockDiT, in_each, with_biases
-from hydit.stages.block import Block, stream_ports
-from hydit.stages.ops import Linear, MlpLinear, Modulation, Norm, QkvLinear
+from hydit.stages.block import Block, Linear, MlpLinear, Modulation, Norm, QkvLinear, stream_ports
 from hydit.stages.stage import StepShape
 
 HEADS = 2

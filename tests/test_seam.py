@@ -10,9 +10,9 @@ from support import CPU, onnx_session
 from hydit.backends.checks import compare_stages, relative_error
 from hydit.backends.choose import choose_backend
 from hydit.backends.loaded_dit import LoadedDiT
+from hydit.backends.tensorrt.choices import DiTProfiles
 from hydit.backends.tensorrt.profiles import Profiles
 from hydit.backends.tensorrt.signature import Signature, engine_calls
-from hydit.backends.tensorrt.step_profiles import DiTProfiles
 from hydit.request.settings import Settings
 from hydit.stages.stage import StepShape, run_eagerly
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hydit.stages.block import Block
+from hydit.stages.block import Block, Ops
 from hydit.stages.layers import Weights, attend
-from hydit.stages.ops import Ops
 from hydit.stages.quantization import FORMATS
 from hydit.stages.stage import Outputs, Stage
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from hydit.catalog.layout import CARD
+from hydit.catalog.layout import CARD, DIFFUSERS_DIT, SCHEDULER, Layout
 from hydit.errors import InputError
 from hydit.host.records import read_json, read_record, write_record
 from hydit.messages import Message, joined
@@ -188,3 +188,30 @@ def require_size_of(what: str, source: Path, given: int, needed: int) -> None:
         fault = Message("{what} in {source} is {given}", what=what, source=source, given=given)
         remedy = Message("give the model's own, or the --model-root that this DiT belongs to")
         raise InputError("{fault}, and the model needs {needed}; {remedy}", fault=fault, needed=needed, remedy=remedy)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """What a family reads to tell its releases apart. The paths are absolute, whatever the working folder becomes."""
+
+    root: Path
+    layout: Layout
+    dit: Path
+    load_key: str | None
+    own_dit: bool
+    """False when the DiT comes from elsewhere, so that the folder's steps and schedule do not describe it."""
+    card: Card
+
+    @property
+    def folder_of_dit(self) -> Path | None:
+        """The model that the DiT belongs to. A lone file has none."""
+        if self.own_dit:
+            return self.root
+        return self.dit.parent.parent if self.dit.parent.name == DIFFUSERS_DIT else None
+
+    def scheduler_config(self, is_flow_matching: bool) -> SchedulerConfig:
+        """Return the config of the folder which the DiT belongs to. It is empty if there is none."""
+        folder = self.folder_of_dit
+        if not (folder and (folder / SCHEDULER).is_file()):
+            return SchedulerConfig()
+        return SchedulerConfig.read(folder / SCHEDULER, is_flow_matching)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from hydit.catalog.folder import ModelFolder
+from hydit.catalog.configs import ModelFolder
 from hydit.catalog.layout import Layout, read_header, tensor_names
 from hydit.errors import InputError
 from hydit.messages import Message

@@ -26,7 +26,6 @@ def run(options: argparse.Namespace) -> None:
     else:
         require_writable(options.engine_dir, "--engine-dir")
 
-    from hydit.components.precision import eight_bit_precisions
     from hydit.host.devices import enough_memory, resolve_device
     from hydit.pipeline.loaded_model import ModelConfig
 
@@ -35,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     features = files.family.features
     if not features.calibrates:
         raise InputError(f"{features.title} needs no calibration; run it with --precision int8")
-    precision = options.precision or next(iter(eight_bit_precisions(device, features)), "int8")
+    precision = options.precision or "int8"
     features.require("precision", precision, features.precisions)
     config = ModelConfig.resolve(files, Settings(mode="torch", engine_dir=options.engine_dir), device, {})
     with enough_memory(device, "the model"):

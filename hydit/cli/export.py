@@ -11,7 +11,7 @@ from hydit.request.settings import ATTENTIONS, PRECISIONS, Settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="where to write STAGE.onnx")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: the model's 16 bits")
-    attention_help = "the whole block, its two halves, or its three stages without attention (default: the first two)"
+    attention_help = "whose graphs to write, as docs/engines.md lists them (default: those that run on every GPU)"
     parser.add_argument("--trt-attention", choices=ATTENTIONS, default="auto", help=attention_help)
     parser.add_argument("--ip-adapter", action="store_true", help="add the blocks that attend to a reference picture")
     size_help = "the size that the VAE decoder's graph is for (default: the model's)"

@@ -16,13 +16,9 @@ from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, locate
 from hydit.request.kinds import height_and_width
 from hydit.request.request import Request
 from hydit.request.settings import (
-    ATTENTIONS,
-    DECODERS,
-    MODES,
+    CHOICES,
     NOISE_SCHEDULES,
-    PRECISIONS,
     PREDICTIONS,
-    PROFILES,
     SCHEDULE_OPTIONS,
     SETTING_FLAGS,
     SPACINGS,
@@ -131,28 +127,20 @@ def add_engine_dir(parser: Parser | argparse._ArgumentGroup) -> None:
 
 def add_runtime(parser: Parser, with_mode: bool = True) -> None:
     group = parser.add_argument_group("running")
+
+    def add(name: str, help_text: str, default: str | None = "auto") -> None:
+        group.add_argument(f"--{SETTING_FLAGS[name]}", choices=CHOICES[name], default=default, help=help_text)
+
     if with_mode:
-        group.add_argument("--infer-mode", choices=MODES, default=Unstated("auto"), help="the backend (default: auto)")
+        add("mode", "the backend (default: auto)", Unstated("auto"))
     add_device(group)
     preset_help = "exact (the default), or one that changes the picture a little: fast, turbo or one from `hydit tune`"
     group.add_argument("--preset", default=Unstated("exact"), metavar="NAME", help=preset_help)
-    group.add_argument("--precision", choices=PRECISIONS, help="default: the model's 16 bits on a GPU, fp32 on the CPU")
+    add("precision", "default: the model's 16 bits on a GPU, fp32 on the CPU", None)
     group.add_argument("--scales", type=Path, metavar="FILE", help="from `hydit calibrate --output`, for fp8 and int8")
-    group.add_argument(
-        "--trt-attention",
-        choices=ATTENTIONS,
-        default="auto",
-        help="self-attention inside the engine, split out to PyTorch's fastest kernel, on a Hopper GPU all attention "
-        "by hydit's own kernel, or fused, which leaves the engines only a newer family's products (default: the "
-        "fastest)",
-    )
-    group.add_argument("--trt-vae", choices=DECODERS, default="auto", help="how to decode (default: the faster)")
-    group.add_argument(
-        "--trt-profiles",
-        choices=PROFILES,
-        default="auto",
-        help="build a new size a fixed profile, or draw it on the slower dynamic one (default: fixed on TensorRT-RTX)",
-    )
+    add("attention", "between engines run nothing, PyTorch, a kernel for Hopper, or Triton (default: the fastest)")
+    add("vae", "how to decode (default: the faster)")
+    add("profiles", "build a new size a fixed profile, or use the slower dynamic one (default: fixed on TensorRT-RTX)")
     memory_help = "stream the text encoders and decode in tiles (default: on where the card is small for the model)"
     group.add_argument("--low-vram", action=argparse.BooleanOptionalAction, help=memory_help)
     add_engine_dir(group)

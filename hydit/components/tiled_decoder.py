@@ -3,8 +3,7 @@
 The result is that of diffusers' `tiled_decode`, which needs more memory and blends a row of pixels at a time.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -52,7 +51,12 @@ def decode_leanly(vae: VaeDecoder, latents: Tensor) -> tuple[Tensor, Tensor]:
 def _lean_pixels(vae: VaeDecoder, latents: Tensor) -> Tensor:
     if not (latents.is_cuda and vae.upsamplers):
         return vae.pixels(latents)
-    with _lean_upsamplers(vae.upsamplers):
+    # The last upsampler sets the peak. Given channels first, cuDNN would copy both its input and its output.
+    with ExitStack() as hooks:
+        for upsampler in vae.upsamplers:
+            hooks.enter_context(upsampler.register_forward_pre_hook(_to_channels_last))
+            hooks.enter_context(upsampler.register_forward_hook(_to_channels_first))
+        hooks.enter_context(vae.upsamplers[-1].register_forward_pre_hook(_free_smaller_blocks))
         return vae.pixels(latents)
 
 
@@ -65,17 +69,6 @@ def _fade_in(tile: Tensor, neighbor: Tensor, dim: int) -> None:
     rising = (ours * ramp.float()).to(tile.dtype)
     falling = (theirs * (1 - ramp).float()).to(tile.dtype)
     ours.copy_(rising + falling)
-
-
-@contextmanager
-def _lean_upsamplers(upsamplers: list[torch.nn.Module]) -> Iterator[None]:
-    """The last upsampler sets the peak. Given channels first, cuDNN would copy both its input and its output."""
-    with ExitStack() as hooks:
-        for upsampler in upsamplers:
-            hooks.enter_context(upsampler.register_forward_pre_hook(_to_channels_last))
-            hooks.enter_context(upsampler.register_forward_hook(_to_channels_first))
-        hooks.enter_context(upsamplers[-1].register_forward_pre_hook(_free_smaller_blocks))
-        yield
 
 
 def _to_channels_last(_module: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:

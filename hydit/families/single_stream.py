@@ -20,9 +20,8 @@ from hydit.families.common.dit import (
     block_names,
     require_text_length,
 )
-from hydit.stages.block import Block
+from hydit.stages.block import Block, Linear, MlpLinear, Norm, QkvLinear
 from hydit.stages.layers import MASKED
-from hydit.stages.ops import Linear, MlpLinear, Norm, QkvLinear
 from hydit.stages.stage import Runner, Shapes, StepShape, run_eagerly
 
 PATCH = 2

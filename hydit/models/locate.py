@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydit.catalog import every_family, family_named, family_of_folder, family_of_tensors
-from hydit.catalog.configs import Card
+from hydit.catalog.configs import Card, ModelFolder
 from hydit.catalog.family import Family
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import (
     CARD,
     DIFFUSERS_DIT,

@@ -14,12 +14,11 @@ import torch
 from hydit.backends.base import ruling_out
 from hydit.backends.choose import runnable_modes
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import candidates, choose_profile, contenders
+from hydit.backends.tensorrt.choices import DiTProfiles, candidates, choose_profile, contenders
 from hydit.backends.tensorrt.engine import decoder_sizes, wants_engine
 from hydit.backends.tensorrt.export import GraphSource, export
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles
 from hydit.backends.tensorrt.signature import decoder_signature, decoder_source, engine_calls, signatures
-from hydit.backends.tensorrt.step_profiles import DiTProfiles
 from hydit.backends.tensorrt.store import Manifest
 from hydit.catalog.family import Family
 from hydit.components.memory import card_bytes, needs_low_vram, require_room
@@ -95,7 +94,7 @@ def check_and_start_building(
 def _decoder_graph(builder: Builder, files: ModelFiles, size: Size, dtype: torch.dtype) -> GraphSource:
     config = read_json(files.vae / "config.json")
     dtype = vae_dtype(dtype, config.get("force_upcast", True))
-    return GraphSource.of_decoder(decoder_source(config), size, dtype, builder.float32_products)
+    return GraphSource.of_decoder(decoder_source(config), size, dtype, builder.float32_matmuls)
 
 
 def _checkpoint(model: ModelFiles | Family) -> Checkpoint:

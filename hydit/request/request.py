@@ -9,29 +9,19 @@ from typing import TYPE_CHECKING, Any
 from hydit.errors import InputError, require_at_most
 from hydit.messages import Message
 from hydit.prompts import spans, take_lora_tags
+from hydit.request import table
 from hydit.request.features import Defaults
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
 from hydit.request.settings import EXACT, Preset
 from hydit.request.sizes import MAX_EDITED_RATIO, MAX_SIDE, MIN_SIDE, Size, require_enlargeable
-from hydit.request.table import (
-    GROUPS,
-    MAX_SEED,
-    OUTPAINT_STRENGTH,
-    SAMPLERS,
-    SOFT_EDGE,
-    USUAL_STRENGTH,
-    RequestFields,
-    check_options,
-    edit_names,
-)
 
 if TYPE_CHECKING:
     from PIL import Image
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(RequestFields):
+class Job(table.RequestFields):
     """These fields are declared again, with narrower types. One that needs no resolving is simply inherited."""
 
     negative: str
@@ -98,7 +88,7 @@ class Job(RequestFields):
         photo = (self.image.height, self.image.width)
         result = self.size if self.size_asked else canvas_size(self)
         shares = (side / whole for side, whole in zip(photo, canvas_size(self), strict=True))
-        return round(SOFT_EDGE * max(share * side for share, side in zip(shares, result, strict=True)))
+        return round(table.SOFT_EDGE * max(share * side for share, side in zip(shares, result, strict=True)))
 
     @property
     def guided(self) -> bool:
@@ -123,7 +113,7 @@ class Job(RequestFields):
         return [replace(self, seed=seed, images=1) for seed in self.seeds]
 
 
-def canvas_size(opened: RequestFields) -> Size:
+def canvas_size(opened: table.RequestFields) -> Size:
     """Return the size of the input picture, with all that `outpaint` adds to it."""
     image: Any = opened.image
     top, right, bottom, left = opened.outpaint or (0, 0, 0, 0)
@@ -131,7 +121,7 @@ def canvas_size(opened: RequestFields) -> Size:
 
 
 def offset_seed(seed: int, offset: int) -> int:
-    return (seed + offset) % (MAX_SEED + 1)
+    return (seed + offset) % (table.MAX_SEED + 1)
 
 
 def running_steps(steps: int, strength: float) -> int:
@@ -148,17 +138,17 @@ def _plain_name(lora: str) -> str:
 
 
 @dataclass(frozen=True)
-class Request(RequestFields):
+class Request(table.RequestFields):
     """One to four pictures of a prompt. None leaves a choice to the model."""
 
     def __post_init__(self) -> None:
-        check_options(self)
+        table.check_options(self)
         self._read_prompts()
         object.__setattr__(self, "outpaint", (tuple(self.outpaint) * 4)[:4] if self.outpaint else None)
         object.__setattr__(self, "edit", tuple(self.edit))
         if self.edit and self.mask is not None and self.image is None:
             object.__setattr__(self, "image", self.edit[0])  # The edit is then laid into it, as in inpainting.
-        for name, record in GROUPS.items():
+        for name, record in table.GROUPS.items():
             value = getattr(self, name)
             if value is not None and not isinstance(value, record):
                 raise InputError(
@@ -184,41 +174,36 @@ class Request(RequestFields):
 
     def opened(self) -> "Request":
         """With its pictures read, so that it no longer depends on their files."""
-        from hydit.pictures.reading import (
-            read_control,
-            read_for_inpainting,
-            read_photo,
-            read_to_edit,
-            read_to_enlarge,
-            read_to_keep,
-        )
+        from hydit.pictures import reading
 
         opened: dict[str, Any] = {}
         adjusts_levels = self.levels == "auto"
         if self.image is not None and self.mask is not None:
             is_whole = self.size is None or bool(self.outpaint)
-            opened["image"], opened["mask"] = read_for_inpainting(self.image, self.mask, is_whole, adjusts_levels)
+            opened["image"], opened["mask"] = reading.read_for_inpainting(
+                self.image, self.mask, is_whole, adjusts_levels
+            )
         elif self.image is not None and self.outpaint:
-            opened["image"] = read_to_keep(self.image, full_size=True)
+            opened["image"] = reading.read_to_keep(self.image, full_size=True)
         elif self.only_enlarges:
             assert self.image is not None
-            opened["image"] = read_to_enlarge(self.image)
+            opened["image"] = reading.read_to_enlarge(self.image)
         elif self.image is not None:
-            opened["image"] = read_photo(self.image, Message("the image"))
+            opened["image"] = reading.read_photo(self.image, Message("the image"))
         if self.control:
-            opened["control"] = read_control(self.control.image, self.control.type == "depth", adjusts_levels)
+            opened["control"] = reading.read_control(self.control.image, self.control.type == "depth", adjusts_levels)
         if self.reference:
-            opened["reference"] = read_photo(self.reference.image, Message("the reference image"))
-        opened.update(zip(edit_names(len(self.edit)), map(read_to_edit, self.edit), strict=True))
+            opened["reference"] = reading.read_photo(self.reference.image, Message("the reference image"))
+        opened.update(zip(table.edit_names(len(self.edit)), map(reading.read_to_edit, self.edit), strict=True))
         return self.with_pictures(opened)
 
     def with_pictures(self, pictures: Mapping[str, Any]) -> "Request":
         """Return the request with others in the place of its `input_pictures`."""
         fields = dict(pictures)
         fields["edit"] = [
-            fields.pop(name, own) for name, own in zip(edit_names(len(self.edit)), self.edit, strict=True)
+            fields.pop(name, own) for name, own in zip(table.edit_names(len(self.edit)), self.edit, strict=True)
         ]
-        for name in GROUPS.keys() & fields.keys():
+        for name in table.GROUPS.keys() & fields.keys():
             fields[name] = replace(getattr(self, name), image=fields[name])
         return replace(self, **fields)
 
@@ -234,11 +219,11 @@ class Request(RequestFields):
         steps = self.steps or defaults.steps
         strength = self.strength or self._usual_strength()
         sampler = self.sampler or defaults.sampler
-        if sampler not in SAMPLERS:
+        if sampler not in table.SAMPLERS:
             raise InputError(
                 "the model asks for {sampler}, which hydit lacks; choose a sampler: {samplers}",
                 sampler=sampler,
-                samplers=", ".join(SAMPLERS),
+                samplers=", ".join(table.SAMPLERS),
             )
         guidance = defaults.guidance if self.guidance is None else self.guidance
         usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip=not self.cache_interval)
@@ -270,8 +255,8 @@ class Request(RequestFields):
         if self.only_enlarges:
             return 0.0
         if self.outpaint:
-            return OUTPAINT_STRENGTH
-        return USUAL_STRENGTH if self.image is not None and self.mask is None else 1.0
+            return table.OUTPAINT_STRENGTH
+        return table.USUAL_STRENGTH if self.image is not None and self.mask is None else 1.0
 
     def _default_size(self, defaults: Defaults) -> Size:
         """Return the size of an opened request, which follows its input picture if it has one."""

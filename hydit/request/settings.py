@@ -156,8 +156,8 @@ FLOAT_PRECISIONS = ("fp16", "bf16", "fp32")
 EIGHT_BIT_PRECISIONS = ("fp8", "int8")
 PRECISIONS = FLOAT_PRECISIONS + EIGHT_BIT_PRECISIONS
 ATTENTIONS = ("auto", "engine", "split", "hopper", "fused")
-DECODERS = ("auto", "engine", "torch")
-PROFILES = ("auto", "fixed", "dynamic")
+CHOICES: dict[str, tuple[str, ...]] = {"mode": MODES, "precision": PRECISIONS, "attention": ATTENTIONS}
+CHOICES |= {"vae": ("auto", "engine", "torch"), "profiles": ("auto", "fixed", "dynamic")}
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
 SPACINGS = ("leading", "trailing", "linspace")
@@ -251,7 +251,7 @@ class Settings:
     """A file from `hydit calibrate`. None is the one in `engine_dir`, made when it is missing."""
     engine_dir: str | Path = field(default_factory=default_engine_dir)
     attention: str = "auto"
-    """In trt mode: self-attention inside the block's engine, split out between two engines, or the faster."""
+    """In trt mode: what runs between the engines. docs/engines.md has the variants."""
     vae: str = "auto"
     """In trt mode: decode in an engine, in PyTorch, or the faster."""
     profiles: str = "auto"
@@ -265,8 +265,8 @@ class Settings:
                 object.__setattr__(self, name, user_path(getattr(self, name)).absolute())
         require_choice(Message("the mode"), self.mode, MODES)
         require_choice(Message("attention"), self.attention, ATTENTIONS)
-        require_choice(Message("vae"), self.vae, DECODERS)
-        require_choice(Message("profiles"), self.profiles, PROFILES)
+        require_choice(Message("vae"), self.vae, CHOICES["vae"])
+        require_choice(Message("profiles"), self.profiles, CHOICES["profiles"])
         tuned = None if self.preset in BUILT_IN_PRESETS else read_preset(self.preset).precision
         for precision in (tuned, self.precision):
             if precision is not None:

@@ -1,15 +1,183 @@
-"""A block that is written once, over `Ops`, and the ports that such blocks share."""
+"""A block that is written once, and its operations as PyTorch does them. `backends.fused.ops` has Triton's.
 
-from collections.abc import Callable
+Hidden states are [batch, seq_len, dim]. A block names its layers, and the operations look up their weights.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.layers import MASKED, Weights, attend
-from hydit.stages.ops import Linear, Ops
-from hydit.stages.quantization import INT8
-from hydit.stages.stage import Attention, Outputs, Port, Runner, Stage
+from hydit.stages.layers import MASKED, Weights, apply_rope, attend, rms_norm
+from hydit.stages.quantization import GROUP_SIZE, INT8, matmul, quantize_tokens
+from hydit.stages.stage import MATMUL, WEIGHT, Attention, Outputs, Port, Runner, Stage
+
+
+class Norm(NamedTuple):
+    eps: float
+    rms_weight: str | None = None
+    """The name of the weight of an RMS norm. None makes it a layer norm with no weights."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer of a block, which INT8 quantises."""
+
+    name: str
+    streams: tuple[str, ...] = ("seq_len",)
+    """The sizes of a `StepShape` that are the lengths of its inputs."""
+    has_bias: bool = False
+
+    def slices(self, weight: Tensor) -> Sequence[Tensor]:
+        """Split the weight by its outputs, for engines. TensorRT-RTX is faster with one that stays in the cache."""
+        return [weight]
+
+
+class MlpLinear(Linear):
+    """The first layer of an MLP."""
+
+    def slices(self, weight: Tensor) -> Sequence[Tensor]:
+        wanted = 2 * weight.element_size()
+        count = math.gcd(wanted * GROUP_SIZE, len(weight)) // GROUP_SIZE  # Each slice has whole groups.
+        return weight.chunk(max(count, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class QkvLinear(Linear):
+    """The fused projection to queries, keys and values. The queries are as wide as its input."""
+
+    q_norm: Norm
+    k_norm: Norm
+
+    def slices(self, weight: Tensor) -> Sequence[Tensor]:
+        return weight.split(qkv_dims(weight.shape))
+
+
+def qkv_dims(weight_shape: Sequence[int]) -> list[int]:
+    outputs, q_dim = weight_shape
+    kv_dim = (outputs - q_dim) // 2
+    return [q_dim, kv_dim, kv_dim]
+
+
+class Modulation(NamedTuple):
+    """That of one residual branch. Each is [batch, dim], in float32."""
+
+    scale: Tensor
+    shift: Tensor
+    gate: Tensor
+
+    @classmethod
+    def unpack(cls, packed: Tensor) -> list["Modulation"]:
+        """`packed` is [batch, 3 * branches, dim]."""
+        vectors = packed.unbind(dim=1)
+        return [cls(*vectors[start : start + 3]) for start in range(0, len(vectors), 3)]
+
+
+class LinearInput(NamedTuple):
+    values: Tensor
+    """[batch, seq_len, inputs]. In a quantised block they are rotated, and in INT8."""
+    token_scale: Tensor | None = None
+    """[batch, seq_len, 1], in a quantised block."""
+
+
+class LinearOutput(NamedTuple):
+    """It stands for `cat(slices) * token_scale * channel_scale + bias`, which its reader works out in passing."""
+
+    slices: tuple[Tensor, ...]
+    """Each is [batch, seq_len, some of the outputs]."""
+    token_scale: Tensor | None = None
+    channel_scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The operations for one call of a block."""
+
+    weights: Weights
+    dtype: torch.dtype
+    is_quantized: bool
+    attend: Attention
+    """It does what `layers.attend` does."""
+    run: Runner | None
+    """If given, it does each matmul, as the stage MATMUL."""
+
+    def linear_input(self, x: Tensor) -> LinearInput:
+        return LinearInput(*quantize_tokens(x)) if self.is_quantized else LinearInput(x)
+
+    def linear(self, x: LinearInput, layer: Linear) -> LinearOutput:
+        weight = self.weights[f"{layer.name}.weight"]
+        if self.run:
+            slices = tuple(self.run(MATMUL, {WEIGHT: part}, x.values)[0] for part in layer.slices(weight))
+        else:
+            slices = (matmul(x.values, weight, self.dtype),)
+        channel_scale = self.weights[f"{layer.name}.channel_scale"] if self.is_quantized else None
+        return LinearOutput(slices, x.token_scale, channel_scale, self._bias(layer))
+
+    def norm_modulate(self, x: Tensor, norm: Norm, modulation: Modulation) -> LinearInput:
+        modulated = self._norm(x, norm) * modulation.scale[:, None] + modulation.shift[:, None]
+        return self.linear_input(modulated.to(self.dtype))
+
+    def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
+        """Return q, k and v as `attend` takes them. The first two get their norms, and then RoPE.
+
+        `cos` and `sin` are [batch, seq_len, head_dim / 2].
+        """
+        dims = qkv_dims(self.weights[f"{layer.name}.weight"].shape)
+        parts = self._value(self.linear(x, layer)).split(dims, dim=-1)
+        q, k, v = (part.unflatten(-1, (-1, 2 * cos.shape[-1])) for part in parts)
+        q = apply_rope(self._norm(q, layer.q_norm), cos, sin).to(self.dtype)
+        k = apply_rope(self._norm(k, layer.k_norm), cos, sin).to(self.dtype)
+        return q, k, v
+
+    def sigmoid_gate(self, x: Tensor, gate: LinearOutput) -> LinearInput:
+        """It may overwrite `x`."""
+        return self.linear_input(x * self._value(gate).sigmoid())
+
+    def swiglu(self, gate: LinearOutput, up: LinearOutput) -> LinearInput:
+        return self.linear_input(F.silu(self._value(gate)) * self._value(up))
+
+    def gelu(self, up: LinearOutput) -> LinearInput:
+        return self.linear_input(F.gelu(self._value(up), approximate="tanh"))
+
+    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Tensor, branch_norm: Norm | None = None) -> Tensor:
+        """Return `x + branch_norm(branch) * gate`."""
+        added = self._value(branch)
+        if branch_norm:
+            added = self._norm(added, branch_norm)
+        return x + (added * gate[:, None]).to(self.dtype)
+
+    def add_gated_norm_modulate(
+        self,
+        x: Tensor,
+        branch: LinearOutput,
+        gate: Tensor,
+        norm: Norm,
+        modulation: Modulation,
+        branch_norm: Norm | None = None,
+    ) -> tuple[Tensor, LinearInput]:
+        """End one branch and begin the next, which a kernel can do in one pass."""
+        x = self.add_gated(x, branch, gate, branch_norm)
+        return x, self.norm_modulate(x, norm, modulation)
+
+    def _bias(self, layer: Linear) -> Tensor | None:
+        return self.weights[f"{layer.name}.bias"] if layer.has_bias else None
+
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.rms_weight:
+            return rms_norm(x, self.weights[norm.rms_weight], norm.eps)
+        return F.layer_norm(x.float(), x.shape[-1:], eps=norm.eps)
+
+    def _value(self, output: LinearOutput) -> Tensor:
+        y = torch.cat(output.slices, dim=-1) if len(output.slices) > 1 else output.slices[0]
+        y = y.to(self.dtype)
+        if output.token_scale is not None and output.channel_scale is not None:
+            y = y * output.token_scale * output.channel_scale
+        return y if output.bias is None else y + output.bias
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -22,16 +22,8 @@ from PIL import Image, ImageDraw
 from hydit.errors import InputError, require_range
 from hydit.messages import Message
 from hydit.pictures.reading import read_photo, require_picture
+from hydit.request import table
 from hydit.request.kinds import MAX_EDITED
-from hydit.request.table import (
-    CONTROL_TYPES,
-    FITS,
-    HIRES_STRENGTH,
-    OUTPAINT_STRENGTH,
-    USUAL_STRENGTH,
-    Control,
-    Reference,
-)
 from hydit.server.limits import MAX_UPLOAD, MB
 from hydit.web.controls import QUIETLY, Fold, Values, choice, script, slider
 from hydit.web.translator import Translator
@@ -133,18 +125,18 @@ class PictureInputs:
 
         self._fold("edit", say("Editing"), say("Pictures that the prompt says how to change"), most=MAX_EDITED)
         with self._fold("image", say("Image to image"), say("Picture to start from")):
-            self.strength = slider(strength, 0.01, 1, USUAL_STRENGTH, 0.01)
-            self.fit = choice(say("Fit input pictures by"), say.choices(FITS), "crop")
+            self.strength = slider(strength, 0.01, 1, table.USUAL_STRENGTH, 0.01)
+            self.fit = choice(say("Fit input pictures by"), say.choices(table.FITS), "crop")
         with self._fold("mask", say("Inpainting"), say("Paint over what should change"), paints=True):
             self.mask_strength = slider(strength, 0.01, 1, 1, 0.01)
         with self._fold("outpaint", say("Extending"), say("Picture to extend, by these pixels")):
             with gr.Row():
                 sides = (say("Above"), say("On the right"), say("Below"), say("On the left"))
                 self.margins = [slider(side, 0, 1024, 128, 8) for side in sides]
-            self.outpaint_strength = slider(strength, 0.01, 1, OUTPAINT_STRENGTH, 0.01)
+            self.outpaint_strength = slider(strength, 0.01, 1, table.OUTPAINT_STRENGTH, 0.01)
         self._lay_out_enlarging()
         with self._fold("control", say("ControlNet"), say("Picture to follow")), gr.Row():
-            self.control_type = choice(say("Type"), say.choices(CONTROL_TYPES), CONTROL_TYPES[0])
+            self.control_type = choice(say("Type"), say.choices(table.CONTROL_TYPES), table.CONTROL_TYPES[0])
             self.control_weight = slider(strength, 0, 2, 1, 0.05)
         with self._fold("reference", say("Reference image"), say("Reference image")):
             gr.Markdown(say("Upstream's examples use the module weights, guidance 3 and 100 steps."))
@@ -165,7 +157,7 @@ class PictureInputs:
         self.accordions["hires"] = fold.accordion
         with fold.accordion:
             self.hires = slider(say("Times as large (1 is off)"), 1, 4, 1, 0.25)
-            self.hires_strength = slider(say("Strength"), 0.01, 1, HIRES_STRENGTH, 0.01)
+            self.hires_strength = slider(say("Strength"), 0.01, 1, table.HIRES_STRENGTH, 0.01)
             self.boxes["hires"] = PictureBox(say("A picture to enlarge, if not a new one"), "hires", say)
         self.boxes["hires"].html.clear(None, outputs=self.hires, js="() => 1", **QUIETLY)
         fold.mark_when("values[0] > 1 || values[1]", [self.hires, self.boxes["hires"].html])
@@ -190,9 +182,11 @@ class PictureInputs:
         if paths["edit"]:
             fields["edit"] = self.boxes["edit"].paths(values)
         if paths["control"]:
-            fields["control"] = Control(paths["control"], values[self.control_type], weight=values[self.control_weight])
+            fields["control"] = table.Control(
+                paths["control"], values[self.control_type], weight=values[self.control_weight]
+            )
         if paths["reference"]:
-            fields["reference"] = Reference(paths["reference"], values[self.reference_scale])
+            fields["reference"] = table.Reference(paths["reference"], values[self.reference_scale])
         starts = [paths[field] for field in STARTS if paths[field]]
         if len(starts) > 1:
             raise InputError("only one of image to image, inpainting, extending and enlarging can have a picture")

@@ -15,19 +15,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hydit.catalog import family_of_tensors
+from hydit.catalog import family_of_tensors, layout
 from hydit.catalog.configs import require_settings
 from hydit.catalog.family import Family
-from hydit.catalog.layout import (
-    config_of,
-    is_gguf,
-    is_index,
-    is_safetensors,
-    require_whole,
-    shards,
-    stamped_network,
-    weight_map,
-)
 from hydit.errors import InputError
 from hydit.host.file_index import keep_digest, known_digest
 from hydit.host.records import read_json
@@ -171,12 +161,12 @@ class Checkpoint(ABC):
 
 def read_checkpoint(path: Path, load_key: str | None = None, expected: Family | None = None) -> Checkpoint:
     """Read a DiT of any family. `load_key` chooses between the `ema` and `module` states of a training checkpoint."""
-    source = stamped_network(path)
+    source = layout.stamped_network(path)
     content = read_shards(path)
     state_key = _state_key(content, path, load_key)
     state = _tensors(content, state_key)
     checkpoint: Checkpoint = family_of_tensors(state, path, expected).checkpoint(state, str(path))
-    if config := config_of(path):
+    if config := layout.config_of(path):
         checkpoint.require_config(read_json(config), config)
         checkpoint.require_blocks(config, path)
     flags = {name: getattr(content.get("args"), flag, None) for name, flag in SCHEDULE_OPTIONS.items()}
@@ -202,13 +192,13 @@ def read_state(path: Path) -> Weights:
 
 def read_shards(path: Path) -> dict[str, Any]:
     """Read a file, or the shards of an index. Those must hold each tensor once, where the index says."""
-    if not is_index(path.name):
+    if not layout.is_index(path.name):
         if _ONE_OF_SEVERAL.search(path.stem):
             raise InputError("{path} is one shard of several; give the folder that holds them all", path=path)
         return read_file(path)
     content: dict[str, Any] = {}
-    places = weight_map(path)
-    for shard in shards(path):
+    places = layout.weight_map(path)
+    for shard in layout.shards(path):
         held = read_file(shard)
         if absent := {name for name, place in places.items() if place == shard} - held.keys():
             fault = Message("{shard} lacks {names}, which its index puts there", shard=shard, names=name_a_few(absent))
@@ -241,11 +231,11 @@ def _tensors(content: dict[str, Any], state_key: str | None) -> Weights:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    require_whole(path)
+    layout.require_whole(path)
     try:
-        if is_gguf(path):
+        if layout.is_gguf(path):
             return read_gguf(path)
-        if is_safetensors(path):
+        if layout.is_safetensors(path):
             return load_file(path) | formats_in_header(path)
         with torch.serialization.safe_globals([argparse.Namespace]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hard_model import converted
 from support import TINY, built_plan, needs_hopper, pixels
 
 from hydit import Pipeline, accelerate
@@ -64,7 +65,7 @@ def block_error(variant, engine_dir, change, shape=(2, 4096)):
 @every_variant
 def test_a_full_size_step_is_close_to_float32(variant, engine_dir):
     dit = random_dit(FULL, GPU, torch.float16)
-    exact = dit.to(GPU, torch.float32)
+    exact = converted(dit, torch.float32)
     draw = torch.Generator(GPU).manual_seed(1)
     bert, t5, latents = (
         torch.randn(2, *shape, device=GPU, generator=draw) for shape in ((77, 1024), (256, 2048), (4, 128, 128))
@@ -138,7 +139,7 @@ def test_a_wrong_engine_is_refused(tmp_path, monkeypatch):
     builder = Builder(tmp_path, GPU)
     signature = signatures(meta, "engine", "split")[-1]
     ranges = Ranges.exactly((2, 256))
-    graph = export(replace(signature, stage=replace(FINAL, function=final)), builder.float32_products)
+    graph = export(replace(signature, stage=replace(FINAL, function=final)), builder.float32_matmuls)
     other = Builder(tmp_path / "other", GPU)
     other.store.ensure_graph(other.graph_source(signature).name, lambda: graph)
     plan = built_plan(other, signature, ranges)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hard_model import CROSS_ATTENTION_MEAN, hard_dit, random_conditioning
+from hard_model import CROSS_ATTENTION_MEAN, converted, hard_dit, random_conditioning
 from support import needs_hopper
 
 from hydit.backends.checks import WeightCheck, relative_error
@@ -43,7 +43,7 @@ def exact():
 
 @pytest.fixture(scope="module")
 def dit(exact):
-    return exact.to(GPU, torch.float16)
+    return converted(exact, torch.float16)
 
 
 def step_arguments(dit, side, batch, picture=False):
@@ -93,8 +93,8 @@ def test_in_eight_bits_the_hopper_kernel_adds_little_error(settings, form, exact
         dit.step(run_eagerly, *arguments)
     weights = dict(dit.weights)
     for index, block in enumerate(dit.blocks):
-        converted = quantize_block(block, index, seen.amax, [], form)
-        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in converted.items()}
+        quantized = quantize_block(block, index, seen.amax, [], form)
+        weights |= {f"blocks.{index}.{name}": tensor for name, tensor in quantized.items()}
     narrow = HunyuanDiT(dit.arch, weights)
 
     expected = exact.step(run_eagerly, *step_arguments(exact, 1024, 2)).output
@@ -123,7 +123,7 @@ def test_a_graph_that_overflows_is_caught_and_remembered(dit, tmp_path, monkeypa
         pytest.skip("only TensorRT-RTX is known to sum the plain pattern in fp16")
     block = signatures(dit, "engine")[1]
     monkeypatch.setattr("hydit.backends.tensorrt.translations.attention", attention_summed_in_fp16)
-    builder.store.write_graph(builder.graph_source(block).name, export(block, builder.float32_products))
+    builder.store.write_graph(builder.graph_source(block).name, export(block, builder.float32_matmuls))
     arguments = step_arguments(dit, 1024, 2)
     fault = "trt with self-attention in the engine is wrong on these weights: block 0 overflows at timestep 999"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hard_model import hard_dit, random_conditioning
+from hard_model import converted, hard_dit, random_conditioning
 from support import CPU, TINY
 
 from hydit.backends.base import Backend, Variant, backend_failures
@@ -24,7 +24,7 @@ SHAPE = (2, 4, 16, 16)
 
 @pytest.fixture
 def dit():
-    return hard_dit(ARCH, CPU).to(CPU, torch.float16)
+    return converted(hard_dit(ARCH, CPU), torch.float16)
 
 
 def fault_of(dit, run):
@@ -102,7 +102,7 @@ def test_a_verdict_stands_for_its_weights_variant_and_size(dit, tmp_path):
     assert later.known_verdict(dit, variant, 4096) is None
     assert later.known_verdict(dit, variant._replace(title="another"), 256) is None
     assert later.known_verdict(dit, variant._replace(code="new code"), 256) is None
-    assert later.known_verdict(dit.to(CPU, torch.bfloat16), variant, 256) is None
+    assert later.known_verdict(converted(dit, torch.bfloat16), variant, 256) is None
     assert WeightCheck(tmp_path, lambda: "other weights").known_verdict(dit, variant, 256) is None
 
 

@@ -5,6 +5,7 @@ import ast
 import pytest
 import torch
 import torch.nn.functional as F
+from hard_model import normed_attention
 from support import CPU, ROOT, TINY
 
 from hydit.backends import float32
@@ -14,7 +15,6 @@ from hydit.families.hunyuandit.calibration import quantize_block, quantize_meta_
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER
-from hydit.families.hunyuandit.stages.layers import normed_attention
 from hydit.stages.layers import attend
 from hydit.stages.quantization import FP8, INT8
 from hydit.stages.stage import Stage, StepShape, run_eagerly

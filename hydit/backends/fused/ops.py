@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hydit.backends.fused.matmul import quantized_matmul
 from hydit.backends.fused.token_kernels import activation_kernel, qk_norm_rope_kernel, residual_norm_kernel
-from hydit.stages.ops import Linear, LinearInput, LinearOutput, Modulation, Norm, Ops, QkvLinear, qkv_dims
+from hydit.stages.block import Linear, LinearInput, LinearOutput, Modulation, Norm, Ops, QkvLinear, qkv_dims
 from hydit.stages.quantization import INT8, OutputQuantization
 from hydit.stages.stage import Outputs
 

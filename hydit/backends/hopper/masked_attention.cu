@@ -2,7 +2,7 @@
 //
 // A block has one producer warp and two consumer warpgroups, as in `attention.cu`. The two blocks of a cluster take
 // queries that read the same head of keys, and share each load. Under sustained load it is the card's power that limits
-// it, so it saves work: a row's peak is sought only in the first tile, and where the weights come out too large.
+// it, so it saves work: a row's max is sought only in the first tile, and where the weights come out too large.
 //
 // `masked_attention.py` sets the constants in capitals that these files do not define.
 
@@ -12,8 +12,8 @@ struct Problem {
   const Element* queries;
   Element* out;       // [batch, tokens, heads, HEAD]
   const float* bias;  // [batch, biased_tiles * TILE_KEYS], for the last tiles.
-  float rate;         // From a product to a power of two.
-  float bias_factor;  // From a bias to a product.
+  float rate;         // From a logit to a power of two.
+  float bias_factor;  // From a bias to a logit.
   int query_stride;
   int batch;
   int kv_heads;
@@ -64,20 +64,20 @@ struct Job {
 
 constexpr int SCORES = TILE_KEYS / 2;
 
-// The running softmax of Dao's FlashAttention, over a lane's two rows. bf16 has the range for a peak that lags far.
+// The running softmax of Dao's FlashAttention, over a lane's two rows. bf16 has the range for a max that lags far.
 struct Softmax {
   static constexpr float LARGEST_SUM = 1e9;
 
   const float rate;
-  float peak[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
+  float row_max[2] = {NEGATIVE_INFINITY, NEGATIVE_INFINITY};
   float total[2] = {0, 0};  // Of this lane's columns, in the tiles before.
   float sum[2];             // And in this tile.
 
   INLINE void weigh(Pair (&weights)[SCORES / 2], const float (&scores)[SCORES]) {
 #pragma unroll
     for (int i = 0; i < SCORES; i += 2) {
-      const float first = exp2_approximate(fmaf(scores[i], rate, -peak[row_of(i)]));
-      const float second = exp2_approximate(fmaf(scores[i + 1], rate, -peak[row_of(i)]));
+      const float first = exp2_approximate(fmaf(scores[i], rate, -row_max[row_of(i)]));
+      const float second = exp2_approximate(fmaf(scores[i + 1], rate, -row_max[row_of(i)]));
       weights[i / 2] = pack(first, second);
       sum[row_of(i)] = i < 4 ? first + second : sum[row_of(i)] + (first + second);
     }
@@ -94,9 +94,9 @@ struct Softmax {
       }
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-      top = fmaxf(top * rate, peak[row]);
-      decay[row] = exp2_approximate(peak[row] - top);
-      peak[row] = top;
+      top = fmaxf(top * rate, row_max[row]);
+      decay[row] = exp2_approximate(row_max[row] - top);
+      row_max[row] = top;
       total[row] *= decay[row];
     }
 #pragma unroll
@@ -119,7 +119,7 @@ struct Softmax {
   }
 };
 
-// As a product's left operand. Rows past the last token are zeros, which cost the least power.
+// As a matmul's left operand. Rows past the last token are zeros, which cost the least power.
 INLINE void load_queries(const Problem& problem, const Job& job, Pair (&queries)[HEAD / 4]) {
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -165,7 +165,7 @@ INLINE void store(const Problem& problem, const Job& job, const float (&output)[
   }
 }
 
-// One warpgroup's softmax runs while the tensor cores do the other's products.
+// One warpgroup's softmax runs while the tensor cores do the other's matmuls.
 INLINE void consume(const Problem& problem, const Ring& keys, const Ring& values) {
   uint32 n = 0;
   for (int index = blockIdx.x; index < Job::count(problem); index += gridDim.x) {

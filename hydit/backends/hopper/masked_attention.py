@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -36,7 +37,10 @@ class _Problem(ctypes.Structure):
     )
 
 
-_loaded: dict[torch.device, Kernel] = {}
+@cache
+def _kernel(engine_dir: Path, device: torch.device) -> Kernel:
+    module = load_module(engine_dir, __package__, "masked_attention.cu", MACROS)
+    return Kernel(module, "masked_attention", nvrtc.THREADS, SHARED_BYTES)
 
 
 def masked_attention(engine_dir: Path, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor, *prefix: Tensor) -> Tensor:
@@ -72,11 +76,8 @@ def masked_attention(engine_dir: Path, q: Tensor, k: Tensor, v: Tensor, attn_mas
     strips = math.ceil(seq_len / nvrtc.STRIP_QUERIES) * problem.group_size
     grid = nvrtc.persistent_grid(strips, kv_heads * batch, q.device)
     with driver_context(q.device):
-        if q.device not in _loaded:
-            module = load_module(nvrtc.cached_cubin(engine_dir, __package__, "masked_attention.cu", MACROS))
-            _loaded[q.device] = Kernel(module, "masked_attention", nvrtc.THREADS, SHARED_BYTES)
         maps = (_Maps(*(tensor_map(tensor, CHUNK_CHANNELS) for tensor in pair)) for pair in (image, prompt))
-        _loaded[q.device].launch(grid, torch.cuda.current_stream(q.device), *maps, problem)
+        _kernel(engine_dir, q.device).launch(grid, torch.cuda.current_stream(q.device), *maps, problem)
     return out
 
 

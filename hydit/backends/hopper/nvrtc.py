@@ -65,9 +65,9 @@ def cached_cubin(engine_dir: Path, package: str, file_name: str, macros: Mapping
     return cubin
 
 
-def load_module(cubin: bytes) -> Any:
-    """Call this within `driver_context`."""
-    return checked(driver.cuModuleLoadData(cubin))
+def load_module(engine_dir: Path, package: str, file_name: str, macros: Mapping[str, object]) -> Any:
+    """Call this within `driver_context`. The engine folder keeps what it compiles."""
+    return checked(driver.cuModuleLoadData(cached_cubin(engine_dir, package, file_name, macros)))
 
 
 @cache

@@ -105,7 +105,7 @@ INLINE void arrive(uint32 barrier) {
 }
 
 // The warp arrives once at the barrier with this address in each of the cluster's blocks. It has no branch, after
-// which the compiler would not keep the products' descriptors in uniform registers.
+// which the compiler would not keep the matmuls' descriptors in uniform registers.
 INLINE void arrive_in_cluster(uint32 barrier, uint32 blocks) {
   asm volatile(
       "{.reg .b32 remote; .reg .pred acts; setp.lt.u32 acts, %1, %2; @acts mapa.shared::cluster.u32 remote, %0, %1;"
@@ -138,7 +138,7 @@ INLINE void multicast_box(const TensorMap* map, uint32 destination, uint32 barri
       : "memory");
 }
 
-// Warpgroup products. They run in the background, from `wgmma_commit` until `wgmma_wait`.
+// Warpgroup matmuls. They run in the background, from `wgmma_commit` until `wgmma_wait`.
 
 // For a matrix whose rows have CHUNK_CHANNELS elements, and are swizzled in groups of 8.
 INLINE uint64 matrix_descriptor(uint32 address, uint32 leading_bytes) {

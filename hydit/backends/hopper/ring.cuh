@@ -1,7 +1,7 @@
 // The tiles of keys or values on their way from a cluster's producers to its consumers.
 #pragma once
 
-#include "products.cuh"
+#include "matmuls.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
 

@@ -11,12 +11,12 @@ from hydit.backends.attention import ANY_KERNEL, HOPPER_KERNEL, attend_with, usa
 from hydit.backends.base import Backend, Variant, can_run_triton, fused_code, missing_toolchain
 from hydit.backends.checks import check_kernels
 from hydit.backends.contest import Work, blocks_on_noise, contest
+from hydit.backends.tensorrt import choices
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import NEEDS, attention_timing_key, choose_profile, contenders, variant_of
+from hydit.backends.tensorrt.choices import NEEDS, DiTProfiles, StepProfile, contenders, variant_of
 from hydit.backends.tensorrt.engine import IN_ENGINE, Engine, EngineLoader, EngineRunner, choose_decoder, wants_engine
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Use, record_use
 from hydit.backends.tensorrt.signature import EngineCall, decoder_signature, engine_calls, shared_calls
-from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.backends.tensorrt.store import graph_code, trim_fixed_plans
 from hydit.components.graphs import side_stream
 from hydit.components.vae import Decoder, VaeDecoder
@@ -70,7 +70,7 @@ class TensorRTBackend(Backend):
                 profiles=settled,
                 remedy=remedy,
             )
-        profile, reason = choose_profile(self._builder, self.settings, profiles, dit, shape)
+        profile, reason = choices.choose_profile(self._builder, self.settings, profiles, dit, shape)
         if reason:
             log.info(
                 "Batch %d x %d tokens runs on the slower, dynamic profile: %s.", shape.batch, shape.seq_len, reason
@@ -173,7 +173,7 @@ class TensorRTBackend(Backend):
             held.extend(runner.engines)  # So that the faster variant need not load them again.
             return blocks_on_noise(runner, dit, profile.shape, self.device)
 
-        key = attention_timing_key(self._builder, self.settings.attention, dit, profile)
+        key = choices.attention_timing_key(self._builder, self.settings.attention, dit, profile)
         entrants = {name: partial(blocks, name) for name in names}
         times = contest(self._builder.store.folder, key, entrants)
         return times or {names[0]: 0.0}  # Loading that one raises its error.

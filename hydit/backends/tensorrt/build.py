@@ -62,7 +62,7 @@ class Builder:
                 library=self.library.title,
                 command=tensorrt_command("rtx"),
             )
-        self.float32_products = self.target != TURING_TARGET
+        self.float32_matmuls = self.target != TURING_TARGET
 
     def spec(self, signature: Signature, ranges: Ranges) -> EngineSpec:
         types = {port.dtype for port in signature.weights}
@@ -81,7 +81,7 @@ class Builder:
         )
 
     def graph_source(self, signature: Signature) -> GraphSource:
-        return GraphSource.of(signature, self.float32_products)
+        return GraphSource.of(signature, self.float32_matmuls)
 
     def is_built(self, signature: Signature, ranges: Ranges) -> bool:
         return self.store.damage(self.spec(signature, ranges).name) is None

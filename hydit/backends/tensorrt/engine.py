@@ -16,12 +16,11 @@ from hydit.backends.checks import random_latents, require_correct, require_decod
 from hydit.backends.contest import Work, contest
 from hydit.backends.findings import Verdicts
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import timing_key
+from hydit.backends.tensorrt.choices import StepProfile, timing_key
 from hydit.backends.tensorrt.library import Library, Refused, checked, reporting
 from hydit.backends.tensorrt.plans import LoadedPlan
 from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, named_sizes
 from hydit.backends.tensorrt.signature import EngineCall, Signature, decoder_signature
-from hydit.backends.tensorrt.step_profiles import StepProfile
 from hydit.backends.tensorrt.store import Store, mark_used
 from hydit.components.graphs import side_stream, time_ms
 from hydit.components.tiled_decoder import decode_leanly

@@ -33,7 +33,7 @@ class _Module(torch.nn.Module):
         return self.signature.stage(weights, *tensors[:count])
 
 
-def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
+def _translation_table(stage: Stage, float32_matmuls: bool) -> dict[Any, Any]:
     from hydit.backends.tensorrt import translations
 
     table: dict[Any, Any] = {
@@ -41,15 +41,15 @@ def _translation_table(stage: Stage, float32_products: bool) -> dict[Any, Any]:
         torch.ops.hydit.quantize.default: translations.quantize,
         torch.ops.hydit.dequantize.default: translations.dequantize,
     }
-    if stage.is_light and float32_products:
+    if stage.is_light and float32_matmuls:
         table[torch.ops.aten.linear.default] = translations.float32_linear
-    elif stage.name != DECODE:  # Its queries, keys and values would share a cast, and become float32 products.
+    elif stage.name != DECODE:  # Its queries, keys and values would share a cast, and become float32 matmuls.
         table[torch.ops.aten.linear.default] = translations.linear
     return table
 
 
-def export(signature: Signature, float32_products: bool = True) -> bytes:
-    """`float32_products` is false for Turing, where TensorRT-RTX has none."""
+def export(signature: Signature, float32_matmuls: bool = True) -> bytes:
+    """`float32_matmuls` is false for Turing, where TensorRT-RTX has none."""
     ports = signature.inputs + signature.weights
     example = dict(zip(DIMENSIONS, (3, 20), strict=True))
     dims = {name: torch.export.Dim(name) for name in DIMENSIONS}
@@ -65,7 +65,7 @@ def export(signature: Signature, float32_products: bool = True) -> bytes:
             output_names=[port.name for port in signature.outputs],
             dynamic_shapes=(tuple(dynamic_axes),),
             opset_version=OPSET,
-            custom_translation_table=_translation_table(signature.stage, float32_products),
+            custom_translation_table=_translation_table(signature.stage, float32_matmuls),
             dynamo=True,
             verbose=False,
         )
@@ -101,22 +101,22 @@ class GraphSource:
     """Like `outputs`, empty for a decoder: they follow from `source`, but only once diffusers is imported."""
     outputs: PlainPorts
     source: str
-    float32_products: bool
+    float32_matmuls: bool
 
     @classmethod
-    def of(cls, signature: Signature, float32_products: bool) -> "GraphSource":
+    def of(cls, signature: Signature, float32_matmuls: bool) -> "GraphSource":
         stage = signature.stage
         inputs = _plain(signature.inputs)
         if stage.name == DECODE:
-            return cls(DECODE, _DECODER, False, inputs, [], [], signature.source, float32_products)
+            return cls(DECODE, _DECODER, False, inputs, [], [], signature.source, float32_matmuls)
         function = f"{stage.function.__module__}:{stage.function.__qualname__}"
         ports = (inputs, _plain(signature.weights), _plain(signature.outputs))
-        return cls(stage.name, function, stage.is_light, *ports, signature.source, float32_products)
+        return cls(stage.name, function, stage.is_light, *ports, signature.source, float32_matmuls)
 
     @classmethod
-    def of_decoder(cls, source: str, size: Size, dtype: torch.dtype, float32_products: bool) -> "GraphSource":
+    def of_decoder(cls, source: str, size: Size, dtype: torch.dtype, float32_matmuls: bool) -> "GraphSource":
         inputs = decoder_input_ports(json.loads(source)["config"], size, dtype)
-        return cls(DECODE, _DECODER, False, _plain(inputs), [], [], source, float32_products)
+        return cls(DECODE, _DECODER, False, _plain(inputs), [], [], source, float32_matmuls)
 
     @property
     def name(self) -> str:
@@ -124,7 +124,7 @@ class GraphSource:
         return f"{self.stage}-{digest(json.dumps([code, asdict(self)]))[:12]}"
 
     def export(self) -> bytes:
-        return export(self.signature(), self.float32_products)
+        return export(self.signature(), self.float32_matmuls)
 
     def signature(self) -> Signature:
         inputs = _ports(self.inputs)

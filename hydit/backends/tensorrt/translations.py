@@ -1,6 +1,6 @@
 """The ONNX for operators whose usual translation TensorRT would sum in 16 bits, or would not know.
 
-TensorRT reads casts to float32 around a product as a request: it keeps the 16-bit operands, and sums in float32. The
+TensorRT reads casts to float32 around a matmul as a request: it keeps the 16-bit operands, and sums in float32. The
 result has to be cast back before anything is added to it, or the operands are widened too, at half the speed.
 """
 
@@ -32,17 +32,17 @@ def _matmul_summed_in_float32(left: Value, right: Value) -> Value:
 
 
 def linear(x: Value, weight: Value, bias: Value = None) -> Value:
-    product = _matmul_summed_in_float32(x, op.Transpose(weight, perm=[1, 0]))
-    return product if bias is None else op.Add(product, bias)
+    y = _matmul_summed_in_float32(x, op.Transpose(weight, perm=[1, 0]))
+    return y if bias is None else op.Add(y, bias)
 
 
 def float32_linear(x: Value, weight: Value, bias: Value) -> Value:
-    """Multiply in float32, which suits products too small to cost time.
+    """Multiply in float32, which suits matmuls too small to cost time.
 
     Unlike `linear`, it sums in float32 on TensorRT-RTX 1.5 too.
     """
-    product = op.MatMul(_float32(x), _float32(op.Transpose(weight, perm=[1, 0])))
-    return op.CastLike(op.Add(product, _float32(bias)), x)
+    y = op.MatMul(_float32(x), _float32(op.Transpose(weight, perm=[1, 0])))
+    return op.CastLike(op.Add(y, _float32(bias)), x)
 
 
 def attention(query: Value, key: Value, value: Value) -> Value:
@@ -50,7 +50,7 @@ def attention(query: Value, key: Value, value: Value) -> Value:
 
     Tensors are [batch, heads, tokens, head size].
 
-    Scaling comes first, so that products stay in range. The cast before the softmax makes the kernel keep its logits in
+    Scaling comes first, so that the logits stay in range. The cast before the softmax makes the kernel keep its logits in
     float32; without it, large logits round so coarsely that a block is 5% wrong.
 
     The kernel sums the weighted values before it divides by the weights' sum. In fp16, even attention over 4096 values

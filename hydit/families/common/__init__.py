@@ -6,9 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from hydit.catalog.configs import Card
+from hydit.catalog.configs import Card, ModelFolder
 from hydit.catalog.family import Family
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import Header, read_header
 from hydit.errors import InputError
 from hydit.messages import Message, joined

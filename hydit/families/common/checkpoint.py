@@ -13,8 +13,8 @@ from hydit.catalog.layout import under
 from hydit.errors import InputError
 from hydit.families.common.dit import HEAD_DIM, BlockDiT, matrix_names
 from hydit.host.devices import upload
+from hydit.stages.block import QkvLinear, qkv_dims
 from hydit.stages.layers import Weights, rope_halves
-from hydit.stages.ops import QkvLinear, qkv_dims
 from hydit.stages.quantization import GROUP_SIZE, INT8, quantize_weight
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import Checkpoint, require_shapes

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import Adapter, Family, VaeKind
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import CONTROLNETS, IP_ADAPTER, LORAS, TRAINING_NAMES, Layout
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults, Features, Memory

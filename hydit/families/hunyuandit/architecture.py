@@ -1,25 +1,22 @@
 """The sizes of a HunyuanDiT, and the name and shape of each of its tensors."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hydit.errors import InputError
+from hydit.stages.layers import FREQUENCIES
+from hydit.stages.stage import Shapes
 
 PATCH = 2
 LATENT_CHANNELS = 4
-FREQUENCIES = 256  # Of a timestep's embedding.
 POOLER_HEADS = 8
 IP_ADAPTER_TOKENS = 8
 
 
-_Shapes = dict[str, tuple[int, ...]]
-
-
-def _linear(name: str, inputs: int, outputs: int) -> _Shapes:
+def _linear(name: str, inputs: int, outputs: int) -> Shapes:
     return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
 
 
-def _norm(name: str, size: int) -> _Shapes:
+def _norm(name: str, size: int) -> Shapes:
     return {f"{name}.weight": (size,), f"{name}.bias": (size,)}
 
 
@@ -98,7 +95,7 @@ class Architecture:
         }
 
     @classmethod
-    def from_shapes(cls, shapes: Mapping[str, Sequence[int]]) -> "Architecture":
+    def from_shapes(cls, shapes: Shapes) -> "Architecture":
         """Read the sizes off a state dict with upstream's names. Raises KeyError if a telling tensor is absent."""
         mlp_dim, dim = shapes["blocks.0.mlp.fc1.weight"]
         text_length, bert_dim = shapes["text_embedding_padding"]
@@ -118,13 +115,13 @@ class Architecture:
             style="style_embedder.weight" in shapes,
         )
 
-    def shapes(self) -> _Shapes:
+    def shapes(self) -> Shapes:
         dim = self.dim
         t5 = self.t5_dim
         extra = self.pooled_dim
         if self.style:
             extra += 6 * FREQUENCIES + dim  # The size condition's six numbers, and the style's embedding.
-        shapes: _Shapes = {
+        shapes: Shapes = {
             "text_embedding_padding": (self.text_length, self.bert_dim),
             **_linear("mlp_t5.0", t5, 4 * t5),
             **_linear("mlp_t5.2", 4 * t5, self.bert_dim),
@@ -148,7 +145,7 @@ class Architecture:
             shapes |= {f"blocks.{index}.{name}": shape for name, shape in self._block_shapes(index).items()}
         return shapes
 
-    def controlnet_shapes(self) -> _Shapes:
+    def controlnet_shapes(self) -> Shapes:
         """Return the DiT's embedders and its blocks up to the last skip, and the ControlNet's own linear layers."""
         absent = ("final_layer.", *(f"blocks.{index}." for index in range(self.skips, self.depth)))
         shapes = {name: shape for name, shape in self.shapes().items() if not name.startswith(absent)}
@@ -157,7 +154,7 @@ class Architecture:
             shapes |= _linear(f"after_proj_list.{index}", self.dim, self.dim)
         return shapes
 
-    def ip_adapter_shapes(self, embedding: int) -> _Shapes:
+    def ip_adapter_shapes(self, embedding: int) -> Shapes:
         shapes = _linear("ip_adapter_clip_len_trans_block", embedding, IP_ADAPTER_TOKENS * self.bert_dim)
         shapes |= _norm("ip_adapter_img_norm_cond", self.bert_dim)
         for index in range(self.depth):
@@ -165,7 +162,7 @@ class Architecture:
             shapes |= _norm(f"blocks.{index}.attn2.k_norm_ip_adapter", self.head_dim)
         return shapes
 
-    def _block_shapes(self, index: int) -> _Shapes:
+    def _block_shapes(self, index: int) -> Shapes:
         dim = self.dim
         shapes = {
             **_linear("default_modulation.1", dim, dim),

@@ -5,7 +5,7 @@ Any samples of the negative branch come before the prompt's. Chinese-CLIP turns 
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -47,7 +47,6 @@ from hydit.sampling.schedule import RunNoise
 from hydit.stages.layers import Weights
 from hydit.stages.quantization import BY_NAME
 from hydit.weights.checkpoint import dit_digest, read_state
-from hydit.weights.lora import Updates
 from hydit.weights.quantized import Dequantized
 
 log = logging.getLogger(__name__)
@@ -65,12 +64,8 @@ class Conditioner:
         self.encoders = TextEncoders(config.files, config.checkpoint.arch, config.device, config.dtype, config.low_vram)
         self._low_vram = config.low_vram
         self._reference: _EmbeddedReference | None = None
-
-    def change(self, updates: Mapping[str, Updates]) -> None:
-        self.encoders.change(updates)
-
-    def warm_up(self) -> None:
-        self.encoders.warm_up()
+        self.change = self.encoders.change
+        self.warm_up = self.encoders.warm_up
 
     def condition(self, job: Job, dit: HunyuanDiT, adapters: AdapterFiles, vae: FullVae) -> HunyuanConditioning:
         text = self.encoders(*job.prompts)

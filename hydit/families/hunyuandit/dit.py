@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hydit.backends.attention import HOPPER_KERNEL, suits_hopper
+from hydit.catalog.layout import Value
 from hydit.families.hunyuandit.architecture import LATENT_CHANNELS, PATCH, Architecture
-from hydit.families.hunyuandit.hopper import HEAD_DIM, hopper_attention
+from hydit.families.hunyuandit.hopper import HEAD_DIM
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, EMBED, FINAL, MERGE
 from hydit.stages.layers import Weights, linear, rope_halves
 from hydit.stages.stage import Attention, DiT, Outputs, Runner, Sizes, Stage, Step, StepShape
@@ -47,7 +48,7 @@ def reorder_heads(name: str, tensor: Tensor, arch: Architecture, undo: bool = Fa
     """Return a checkpoint's tensor in the order that the stages expect, or with `undo` the reverse.
 
     Checkpoints apply RoPE to adjacent channels, and the stages to a head's first half and its second, which TensorRT
-    does several times as fast. Queries and keys are reordered alike, so their products do not change.
+    does several times as fast. Queries and keys are reordered alike, so the logits do not change.
     """
     layer = name.rpartition(".")[0].removesuffix("_ip_adapter")
     parts = next((count for suffix, count in _WITH_ROPE.items() if layer.endswith(suffix)), 0)
@@ -71,9 +72,6 @@ def sample_plainly(
         epsilon = noise * latents + signal * velocity
         signal, noise = _signal_and_noise(arch, following)
         latents = signal * clean + noise * epsilon
-
-
-Value = TypeVar("Value")
 
 
 class HunyuanConditioning(NamedTuple):
@@ -144,6 +142,12 @@ def unpatchify(patches: Tensor, height: int, width: int) -> Tensor:
     return grid.permute(0, 5, 1, 3, 2, 4).reshape(batch, -1, height, width)
 
 
+def hopper_attention(engine_dir: Path, *arguments: Any, **options: Any) -> Tensor:
+    from hydit.families.hunyuandit.hopper.attention import attend  # It needs CUDA's bindings.
+
+    return attend(engine_dir, *arguments, **options)
+
+
 class Network:
     """Tensors under upstream's names, on one device, in the order of `reorder_heads`."""
 
@@ -192,9 +196,6 @@ class HunyuanDiT(Network, DiT):
         """Return a DiT of meta tensors: shapes and types with no data, which is all that building engines needs."""
         weights = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in arch.shapes().items()}
         return cls(arch, weights)
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> "HunyuanDiT":
-        return HunyuanDiT(self.arch, {name: t.to(device, dtype).contiguous() for name, t in self.weights.items()})
 
     def calls(self) -> Iterator[tuple[Stage, Weights]]:
         yield EMBED, self.weights

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import VaeKind
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import Layout
 from hydit.errors import InputError
 from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features

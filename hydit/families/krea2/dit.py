@@ -25,9 +25,8 @@ from hydit.families.single_stream import (
     Layers,
     SingleStreamArchitecture,
 )
-from hydit.stages.block import Block, mask_port
+from hydit.stages.block import Block, Linear, Modulation, Norm, Ops, mask_port
 from hydit.stages.layers import FREQUENCIES, Weights, linear, rms_norm, timestep_embedding
-from hydit.stages.ops import Linear, Modulation, Norm, Ops
 from hydit.stages.stage import Outputs, Runner, Shapes
 from hydit.weights.naming import Naming
 

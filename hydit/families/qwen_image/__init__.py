@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hydit.catalog.configs import require_settings
+from hydit.catalog.configs import ModelFolder, require_settings
 from hydit.catalog.family import VaeKind
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import Layout
 from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features
 from hydit.host.records import read_json

@@ -31,9 +31,8 @@ from hydit.families.single_stream import (
     SingleStreamArchitecture,
     without_shifts,
 )
-from hydit.stages.block import Block, mask_port
+from hydit.stages.block import Block, Modulation, Norm, Ops, mask_port
 from hydit.stages.layers import FREQUENCIES, MASKED, attend, rms_norm, timestep_embedding
-from hydit.stages.ops import Modulation, Norm, Ops
 from hydit.stages.stage import Outputs, Port, Runner, Shapes
 from hydit.weights.naming import Naming
 

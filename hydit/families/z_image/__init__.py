@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import VaeKind
-from hydit.catalog.folder import ModelFolder
 from hydit.catalog.layout import CARD, Layout
 from hydit.errors import InputError
 from hydit.families.common import PROMPTS, QWEN3, SIZES, FlowFamily, flow_features

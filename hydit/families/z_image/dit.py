@@ -27,9 +27,8 @@ from hydit.families.single_stream import (
     without_shifts,
 )
 from hydit.families.z_image import FAMILY
-from hydit.stages.block import Block, mask_port
+from hydit.stages.block import Block, Modulation, Norm, Ops, mask_port
 from hydit.stages.layers import FREQUENCIES, MASKED, linear, mlp, rms_norm, timestep_embedding
-from hydit.stages.ops import Modulation, Norm, Ops
 from hydit.stages.stage import Outputs, Runner, Shapes, StepShape
 from hydit.weights.naming import OWN_NAMING, Naming
 

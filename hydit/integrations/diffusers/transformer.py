@@ -16,25 +16,14 @@ from torch import Tensor
 from hydit.errors import HyditError
 from hydit.integrations.diffusers.placed import PlacedModule, StockMethods, stock_model
 from hydit.integrations.hosted import HostedDiT
-from hydit.request.settings import (
-    ALL_TIMESTEPS,
-    ATTENTIONS,
-    BUILT_IN_PRESETS,
-    DECODERS,
-    MODES,
-    PRECISIONS,
-    PROFILES,
-    SETTING_FLAGS,
-    Preset,
-    find_preset,
-)
+from hydit.request.settings import ALL_TIMESTEPS, BUILT_IN_PRESETS, CHOICES, SETTING_FLAGS, Preset, find_preset
 from hydit.sampling.step_kinds import StepKind, evaluated_kinds
 from hydit.stages.layers import Weights
 
 log = logging.getLogger(__name__)
 
 _KEYWORDS = {flag: name for name, flag in SETTING_FLAGS.items()} | {"load-key": "load_key"}
-_VALUES = sorted({*MODES, *PRECISIONS, *ATTENTIONS, *DECODERS, *PROFILES}, key=len, reverse=True)
+_VALUES = sorted({value for values in CHOICES.values() for value in values}, key=len, reverse=True)
 _FLAG = re.compile(rf"--({'|'.join(_KEYWORDS)})(?: ({'|'.join(_VALUES)})\b)?")
 
 

@@ -11,6 +11,7 @@ from hydit.families.hunyuandit.calibration import quantize_meta_dit
 from hydit.families.hunyuandit.dit import HunyuanDiT, rope_tables
 from hydit.families.hunyuandit.stages import BLOCK, BLOCK_IP_ADAPTER, MERGE, layers
 from hydit.models.locate import DEMO_ROOT
+from hydit.stages.layers import apply_rope
 from hydit.stages.quantization import FP8, INT8
 from hydit.stages.stage import StepShape
 
@@ -70,7 +71,7 @@ def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
     before = fused.clone()
     (cos, sin) = (table.to(DEVICE) for table in rope_tables(5, 7, size))
     norm_and_rope_(fused[:, :, 1], w, "l", cos, sin)
-    expected = layers.apply_rope(layers.norm(before[:, :, 1], w, "l"), cos, sin)
+    expected = apply_rope(layers.norm(before[:, :, 1], w, "l"), cos, sin)
     assert relative_error(fused[:, :, 1], expected) < 1e-3
     assert torch.equal(fused[:, :, ::2], before[:, :, ::2])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hard_model import random_conditioning
+from hard_model import normed_attention, random_conditioning
 from support import needs_hopper, run
 
 from hydit.backends.checks import relative_error
@@ -15,9 +15,9 @@ from hydit.backends.choose import choose_backend
 from hydit.backends.denoiser import Denoiser
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.architecture import Architecture
-from hydit.families.hunyuandit.hopper import hopper_attention
+from hydit.families.hunyuandit.dit import hopper_attention
 from hydit.families.hunyuandit.random_model import random_dit
-from hydit.families.hunyuandit.stages.layers import Epilogue, Epilogues, HeadNorm, normed_attention
+from hydit.families.hunyuandit.stages.layers import Epilogue, Epilogues, HeadNorm
 from hydit.request.settings import Settings
 from hydit.stages.layers import attend
 from hydit.stages.quantization import FP8, INT8, OutputQuantization

@@ -16,10 +16,9 @@ from support import CPU, TINY, run, until
 from hydit import Request
 from hydit.backends.findings import store_timings
 from hydit.backends.tensorrt.build import Builder
-from hydit.backends.tensorrt.choices import attention_timing_key, choose_profile, contenders
+from hydit.backends.tensorrt.choices import DiTProfiles, StepProfile, attention_timing_key, choose_profile, contenders
 from hydit.backends.tensorrt.profiles import Profiles, Ranges, Use, record_use
 from hydit.backends.tensorrt.signature import decoder_signature, engine_calls, signatures
-from hydit.backends.tensorrt.step_profiles import DiTProfiles, StepProfile
 from hydit.components.vae import VaeDecoder
 from hydit.errors import EngineError, StoppedError
 from hydit.families.hunyuandit.dit import HunyuanDiT

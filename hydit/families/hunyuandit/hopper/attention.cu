@@ -14,13 +14,13 @@
 #include "job.cuh"
 #include "keys.cuh"
 #include "output.cuh"
-#include "products.cuh"
+#include "matmuls.cuh"
 #include "ptx.cuh"
 #include "queries.cuh"
 #include "ring.cuh"
 #include "softmax.cuh"
 
-// One warpgroup's softmax runs while the tensor cores do the other's products.
+// One warpgroup's softmax runs while the tensor cores do the other's matmuls.
 INLINE void consume(const Problem& problem, const QueryStrip& strip, const Ring& keys, const Ring& values) {
   const int warp = threadIdx.x / 32 - 4;
   uint32 n = 0;

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from hydit.backends.hopper.nvrtc import (
 )
 from hydit.errors import EngineError
 from hydit.families.hunyuandit.hopper import HEAD_DIM
-from hydit.families.hunyuandit.stages.layers import EPSILON, NO_EPILOGUES, Epilogue, Epilogues, HeadNorm
+from hydit.families.hunyuandit.stages.layers import EPSILON, Epilogue, Epilogues, HeadNorm
 from hydit.stages.quantization import FP8, INT8, OutputQuantization
 
 PADDED_HEAD_DIM = 96
@@ -33,6 +34,7 @@ BLOCK_QUERIES = THREADS // 2
 FEW_KEYS_SHARED_BYTES = 2 * RESIDENT_TILES * TILE_BYTES + BLOCK_QUERIES * HEAD_DIM * 2 + SPARE_BYTES
 STRIPS_TO_A_BLOCK = 6  # With fewer, loading the keys counts for more.
 KEY_WARPS = 4
+NO_EPILOGUES = Epilogues()
 
 
 class _HeadNorm(ctypes.Structure):
@@ -66,10 +68,6 @@ class _Kernels(NamedTuple):
     prepare_keys: Kernel
 
 
-_loaded: dict[tuple[torch.device, torch.dtype, torch.dtype], _Kernels] = {}
-"""For good, since CUDA graphs hold their addresses."""
-
-
 def macros(dtype: torch.dtype, output_dtype: torch.dtype) -> dict[str, object]:
     return {
         "BFLOAT16": int(dtype == torch.bfloat16),
@@ -95,7 +93,7 @@ def attend(
     quantization: OutputQuantization | None = None,
     epilogues: Epilogues = NO_EPILOGUES,
 ) -> Tensor:
-    """Do what `normed_attention` does. The engine folder keeps what it compiles."""
+    """The text's keys have no `key_norm`: they are normalised once for a prompt."""
     quantization = quantization or OutputQuantization(q.dtype)
     batch, seq_len, heads, _ = q.shape
     require_layout(q, (batch, seq_len, heads, HEAD_DIM), q.dtype)
@@ -135,18 +133,14 @@ def attend(
     return out
 
 
+@cache  # For good, since CUDA graphs hold their addresses.
 def _kernels(engine_dir: Path, device: torch.device, dtype: torch.dtype, output_dtype: torch.dtype) -> _Kernels:
-    key = (device, dtype, output_dtype)
-    if key not in _loaded:
-        module = nvrtc.load_module(
-            nvrtc.cached_cubin(engine_dir, __package__, "attention.cu", macros(dtype, output_dtype))
-        )
-        _loaded[key] = _Kernels(
-            Kernel(module, "attention", THREADS, SHARED_BYTES),
-            Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
-            Kernel(module, "prepare_keys", 32 * KEY_WARPS),
-        )
-    return _loaded[key]
+    module = nvrtc.load_module(engine_dir, __package__, "attention.cu", macros(dtype, output_dtype))
+    return _Kernels(
+        Kernel(module, "attention", THREADS, SHARED_BYTES),
+        Kernel(module, "attention_to_few_keys", THREADS, FEW_KEYS_SHARED_BYTES),
+        Kernel(module, "prepare_keys", 32 * KEY_WARPS),
+    )
 
 
 def _grid_for_few_keys(q: Tensor) -> nvrtc.Grid:

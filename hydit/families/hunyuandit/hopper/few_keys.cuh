@@ -5,7 +5,7 @@
 #pragma once
 
 #include "output.cuh"
-#include "products.cuh"
+#include "matmuls.cuh"
 #include "queries.cuh"
 
 constexpr int BLOCK_QUERIES = THREADS / 32 * WARP_QUERIES;

@@ -10,7 +10,7 @@ struct Problem {
   Epilogue query_epilogue;
   Epilogue value_epilogue;  // A row's weights sum to 1, so it can come after the mixing.
   float output_factor;
-  float rate;  // From a product to a power of two.
+  float rate;  // From a logit to a power of two.
   int query_stride;
   int batch;
   int heads;

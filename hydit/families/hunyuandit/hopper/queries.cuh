@@ -14,7 +14,7 @@ INLINE int row_in_pass(int pass) {
   return pass * PASS_ROWS + threadIdx.x % 32 / 8;
 }
 
-// As a product's left operand, in which pair `2 * group + row` has this lane's two of channels 8 * group and on.
+// As a matmul's left operand, in which pair `2 * group + row` has this lane's two of channels 8 * group and on.
 INLINE void read_queries(const Element* rows, int warp, Pair (&queries)[PADDED_HEAD / 4]) {
 #pragma unroll
   for (int i = 0; i < PADDED_HEAD / 4; i++) {

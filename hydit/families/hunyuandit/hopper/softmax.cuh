@@ -1,21 +1,21 @@
-// The running softmax of Dao's FlashAttention, over the two rows that a lane has of a warpgroup's product.
+// The running softmax of Dao's FlashAttention, over the two rows that a lane has of a warpgroup's matmul.
 //
-// A score is a power of two, less its row's peak: the queries are scaled, and their padding holds the peak. A tile's
+// A score is a power of two, less its row's max: the queries are scaled, and their padding holds the max. A tile's
 // own maximum is looked for only in the first tile, and where the weights come out too large for fp16.
 #pragma once
 
 #include "head_norm.cuh"
-#include "products.cuh"
+#include "matmuls.cuh"
 
 struct Softmax {
   static constexpr int SCORES = TILE_KEYS / 2;
   static constexpr float LARGEST_SUM = 32768;
   static constexpr float LARGEST_SCORE = 15;
 
-  float peak[2] = {0, 0};
+  float row_max[2] = {0, 0};
   float total[2] = {0, 0};  // Of this lane's columns, in the tiles that were accepted.
   float sum[2];             // And in this tile.
-  float decay[2];           // What the last move of the peak does to earlier weights.
+  float decay[2];           // What the last move of the max does to earlier weights.
 
   INLINE void weigh(Pair (&weights)[SCORES / 2], const float (&scores)[SCORES]) {
 #pragma unroll
@@ -62,11 +62,11 @@ struct Softmax {
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
 
-      const Pair addend = padding_that_adds(-(peak[row] + top));
-      const float new_peak = -added_by_padding(addend);
-      const float rise = new_peak - peak[row];
+      const Pair addend = padding_that_adds(-(row_max[row] + top));
+      const float new_max = -added_by_padding(addend);
+      const float rise = new_max - row_max[row];
       padding[row] = threadIdx.x % 4 == 0 ? addend : 0;
-      peak[row] = new_peak;
+      row_max[row] = new_max;
       decay[row] = exp2_approximate(-rise);
 #pragma unroll
       for (int i = 2 * row; i < SCORES; i += 4) {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.layers import Weights, apply_rope, attend, linear, working_dtype_of
+from hydit.stages.layers import Weights, linear, working_dtype_of
 from hydit.stages.quantization import FORMATS, OutputQuantization, matmul
 
 EPSILON = 1e-6
@@ -77,9 +77,6 @@ class HeadNorm(NamedTuple):
     def of(cls, w: Weights, name: str, cos: Tensor, sin: Tensor) -> "HeadNorm":
         return cls(w[f"{name}.weight"], w[f"{name}.bias"], cos, sin)
 
-    def apply(self, x: Tensor) -> Tensor:
-        return apply_rope(F.layer_norm(x, x.shape[-1:], self.weight, self.bias, EPSILON), self.cos, self.sin)
-
 
 class Epilogues(NamedTuple):
     """For each of attention's inputs that comes from `bare_linear`."""
@@ -89,26 +86,5 @@ class Epilogues(NamedTuple):
     value: Epilogue | None = None
 
 
-NO_EPILOGUES = Epilogues()
-
 NormedAttention = Callable[..., Tensor]
-"""What `normed_attention` does, by any means."""
-
-
-def normed_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_norm: HeadNorm,
-    key_norm: HeadNorm | None = None,
-    quantization: OutputQuantization | None = None,
-    epilogues: Epilogues = NO_EPILOGUES,
-) -> Tensor:
-    """The shapes are those of `attend`. The text's keys have no `key_norm`: they are normalised once for a prompt."""
-    q, k, v = map(_with_epilogue, (q, k, v), epilogues)
-    attended = attend(query_norm.apply(q), key_norm.apply(k) if key_norm else k, v)
-    return quantization.apply(attended) if quantization else attended
-
-
-def _with_epilogue(heads: Tensor, epilogue: Epilogue | None) -> Tensor:
-    return epilogue.apply(heads.flatten(2)).view(heads.shape) if epilogue else heads
+"""`attend`, which also does its inputs' epilogues, their `HeadNorm`s, and its output's quantisation."""

@@ -1,4 +1,4 @@
-// A warpgroup's two products with a tile of keys or values, which is named by its address in shared memory.
+// A warpgroup's two matmuls with a tile of keys or values, which is named by its address in shared memory.
 #pragma once
 
 #include "ptx.cuh"
