@@ -102,7 +102,7 @@ def test_the_plan_is_whole_within_the_models_range_and_in_the_drafts_tiles_past_
 
 
 @pytest.mark.parametrize("name", ["Z-Image", KREA, QWEN])
-def test_each_newer_family_enlarges_and_extends(name, z_pipeline, small_model):
+def test_each_flow_family_enlarges_and_extends(name, z_pipeline, small_model):
     pipeline = z_pipeline if name == "Z-Image" else small_model(name).pipeline
     assert pipeline("a fox", **QUICK, hires=1.4).pictures[0].image.size == (358, 358)
     wider = pipeline("a fox", **QUICK, image=photo(256, 200), outpaint=[0, 56, 0, 0]).pictures[0].image

@@ -78,14 +78,7 @@ def test_verify_tune_and_bench(z_root, capsys):
 @pytest.mark.slow
 def test_export_needs_no_weights():
     assert hydit("export", "graphs", "--model-root", "z-image-turbo", "--precision", "int8") == 0
-    assert {path.stem for path in Path("graphs").iterdir()} == {
-        "stream_before",
-        "stream_after",
-        "decode",
-        "product",
-        "product-2",
-        "product-3",
-    }
+    assert {path.stem for path in Path("graphs").iterdir()} == {"decode", "matmul", "matmul-2", "matmul-3"}
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def attention(query: Value, key: Value, value: Value) -> Value:
 
     Tensors are [batch, heads, tokens, head size].
 
-    Scaling comes first, so that the logits stay in range. The cast before the softmax makes the kernel keep its logits in
+    Scaling comes first, so that the logits stay in range. The cast before the softmax makes the kernel keep them in
     float32; without it, large logits round so coarsely that a block is 5% wrong.
 
     The kernel sums the weighted values before it divides by the weights' sum. In fp16, even attention over 4096 values

@@ -65,7 +65,7 @@ def test_norm_of_two_halves(width):
 
 
 @pytest.mark.parametrize(("heads", "size"), [(3, 88), (1, 24), (5, 64), (2, 72)])
-def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
+def test_head_norm_with_rope_touches_its_slice_alone(heads, size):
     fused = draw(3, 35, 3, heads, size)
     w = layer(size)
     before = fused.clone()
@@ -77,7 +77,7 @@ def test_head_norm_with_rotation_touches_its_slice_alone(heads, size):
 
 
 @pytest.mark.parametrize("form", WRITTEN_FORMS)
-def test_rounding_to_eight_bits_saturates(form):
+def test_quantizing_saturates(form):
     x = draw(2, 3, 2100)
     scale = draw(2100).abs()
     x[..., :8] *= 10_000
@@ -90,7 +90,7 @@ def test_rounding_to_eight_bits_saturates(form):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 48, 16), (67, 208, 144), (131, 96, 400)])
 @pytest.mark.parametrize("tma", [False, True])
-def test_eight_bit_product_with_each_epilogue(form, tokens, inputs, outputs, tma, monkeypatch):
+def test_the_quantized_matmul_with_each_epilogue(form, tokens, inputs, outputs, tma, monkeypatch):
     monkeypatch.setattr("hydit.backends.fused.matmul.is_hopper", lambda device: tma)
     x = draw(2, tokens, inputs)
     residual = draw(2, tokens, outputs)

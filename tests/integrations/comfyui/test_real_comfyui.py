@@ -234,7 +234,7 @@ def sample_stream(flow, name, model, **options):
 
 @pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
 @pytest.mark.parametrize("name", STREAMS)
-def test_the_newer_families_with_a_lora_and_from_a_quantised_file(comfyui, name, mode):
+def test_z_image_and_krea_2_with_a_lora_and_from_a_quantised_file(comfyui, name, mode):
     """On a GPU both run in bf16, so hydit must be as near its float32, which the CPU checks, as ComfyUI is."""
     flow = Workflow()
     for kind, loaded in {"plain": flow.load(name), "fp8": flow.load(f"{name} fp8")}.items():
