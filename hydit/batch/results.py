@@ -21,15 +21,14 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from hydit.batch.conventions import Conventions
-from hydit.batch.rows import Row, RowInspector
-from hydit.catalog import family_named
+from hydit.batch.rows import PromptRows, Row, RowInspector
 from hydit.errors import HyditError, InputError
 from hydit.host.files import naming_folder, staged
 from hydit.host.records import DIGEST_LENGTH, loads_finite, require_format
 from hydit.pictures.png import Picture, is_whole_png, read_settings
 from hydit.request.recipe import IDENTITY_FORMAT, format_of
 from hydit.request.request import Request, offset_seed
-from hydit.request.settings import Preset
+from hydit.request.settings import ShortCuts
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +146,7 @@ class ResultsFolder:
         self._index = index
         self._lock = threading.Lock()
         self._taken_on_trust = 0
-        self._first_preset: Preset | None = None
-        """Set if the batch was begun by a hydit whose presets skipped no steps."""
+        self._began_before_skipping = False
         # `found` is the folder as this run began, and `current` is the record that this run will leave.
         index.execute("CREATE TABLE found (name PRIMARY KEY, key, image, line, is_current)")
         index.execute("CREATE INDEX keys ON found (key)")
@@ -175,8 +173,7 @@ class ResultsFolder:
             settings = None if image in claimed else self._settings_if_current(name, row, recorded, inspect)
             if settings is not None:
                 claimed.add(image)
-                if "evaluations" not in settings.get("request", {}):
-                    self._first_preset = family_named(None).features.presets.get(str(settings.get("preset")))
+                self._began_before_skipping |= "evaluations" not in settings.get("request", {})
                 self._query("UPDATE found SET is_current = 1 WHERE name = ?", name)
                 self._record(row, status="done", file=name, settings=settings, unless=line)
         return len(claimed) == row.request.images
@@ -184,12 +181,15 @@ class ResultsFolder:
     def is_done(self, row: Row) -> bool:
         return len(self._claimed(row)) == row.request.images
 
-    def remaining(self, row: Row) -> Request:
-        """A row with a random seed that was stopped half way goes on with the seed that it drew."""
+    def remaining(self, row: Row, rows: PromptRows) -> Request:
+        """A batch goes on as it began. So does a row with a random seed, with the seed that it drew."""
         request = self._conventions.with_soft_edge(row.request)
-        if self._first_preset and not request.cache_interval:  # The batch goes on as it began.
-            interval = request.guidance_interval or self._first_preset.guidance_interval
-            request = replace(request, cache_interval=self._first_preset.cache_interval, guidance_interval=interval)
+        if preset := rows.older_preset:
+            if self._began_before_skipping:
+                preset = replace(preset, skipping=None, intervals_up_to=None)
+            with suppress(InputError):  # Making the row meets it again.
+                job = request.resolve(rows.inspect.defaults, preset)
+                request = replace(request, **{name: getattr(job, name) for name in ShortCuts._fields})
         claimed = self._claimed(row)
         if request.seed != -1 or not claimed:
             return request

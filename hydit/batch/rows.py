@@ -20,7 +20,7 @@ from hydit.request.fields import Values, request_arguments
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Identity
 from hydit.request.request import Request
-from hydit.request.settings import recorded_schedule
+from hydit.request.settings import Preset, recorded_schedule
 from hydit.request.sizes import MIN_SIDE
 from hydit.request.table import SAMPLERS, Control, Reference
 
@@ -36,7 +36,7 @@ class RowInspector:
         from hydit.models.adapters import AdapterReader
         from hydit.models.identity import model_identity
 
-        self._defaults = (files or family_named(None)).defaults
+        self.defaults = (files or family_named(None)).defaults
         self._features = files.family.features if files else None
         self._pictures = lru_cache(maxsize=100_000)(self._inspect_pictures)
         self._adapters = None
@@ -53,7 +53,7 @@ class RowInspector:
         if self._features:
             self._features.require_request(request)
             if request.hires and (request.size or not request.input_pictures()):  # The limit on the enlarged size.
-                Request("", size=request.size, hires=request.hires, sampler=SAMPLERS[0]).resolve(self._defaults)
+                Request("", size=request.size, hires=request.hires, sampler=SAMPLERS[0]).resolve(self.defaults)
         identity: Identity = {}
         for part in _picture_requests(request):
             digests = self._pictures(part)
@@ -71,7 +71,7 @@ class RowInspector:
 
     def _inspect_pictures(self, request: Request) -> Identity | str:
         try:
-            return replace(request, sampler=SAMPLERS[0]).resolve(self._defaults).picture_digests()
+            return replace(request, sampler=SAMPLERS[0]).resolve(self.defaults).picture_digests()
         except InputError as error:
             return str(error)
 
@@ -132,8 +132,10 @@ class PromptRows:
         inspect: RowInspector,
         setting: object,
         conventions: Conventions = Conventions.CURRENT,
+        older_preset: Preset | None = None,
     ) -> None:
         self.conventions = conventions
+        self.older_preset = older_preset
         self._path = path
         self._defaults = defaults
         self.inspect = inspect

@@ -54,7 +54,9 @@ def run_batch(
     if earlier == prompt_rows.size:
         results.finish()
         return Tally(earlier, 0, 0)
-    rows = (row._replace(request=results.remaining(row)) for row in prompt_rows if not results.is_done(row))
+    rows = (
+        row._replace(request=results.remaining(row, prompt_rows)) for row in prompt_rows if not results.is_done(row)
+    )
     with (
         start() as make,
         tqdm(total=prompt_rows.size, initial=earlier, desc="Batch", unit="row", smoothing=0.05) as bar,

@@ -62,7 +62,7 @@ def _prompt_rows(options: argparse.Namespace) -> PromptRows:
     read = partial(PromptRows, options.file, defaults, RowInspector(files, options.scales, schedule), setting)
     begun = begun_rows(options.results_dir)
     for conventions in sorted({row.conventions for row in begun.values()}):
-        prompt_rows = read(conventions)
+        prompt_rows = read(conventions, files.family.features.older_presets.get(options.preset))
         earlier = [begun[row.key] for row in prompt_rows if row.key in begun]
         if any(row.conventions == conventions for row in earlier):
             log.info("%s", conventions.notice)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from hydit.errors import InputError
@@ -46,6 +46,8 @@ class Features:
     weights_words: bool = False
     """Whether its text encoders take a weight for each word."""
     draws_alpha: bool = False
+    older_presets: Mapping[str, Preset] = field(default_factory=dict)
+    """What they meant up to commit d240530, for the batches that began then."""
 
     def require(self, what: str, value: str | None, choices: Collection[str]) -> None:
         if value is not None and value not in choices:
@@ -61,15 +63,15 @@ class Features:
 
     def require_request(self, request: RequestFields) -> None:
         """Raise if the request asks for anything that the family lacks."""
-        for field in fields(request):
-            value = getattr(request, field.name)
+        for option in fields(request):
+            value = getattr(request, option.name)
             value = tuple(value) if isinstance(value, list) else value
-            is_idle = value == field.default or (field.name, value) == ("cache_interval", 1)  # As pictures record it.
-            if field.name not in self.fields and not is_idle:
+            is_idle = value == option.default or (option.name, value) == ("cache_interval", 1)  # As pictures record it.
+            if option.name not in self.fields and not is_idle:
                 raise InputError(
                     "{title} does not take {field}; leave it out, or use another model",
                     title=self.title,
-                    field=field.name,
+                    field=option.name,
                 )
         self.require("sampler", request.sampler, self.samplers)
         if request.background == "transparent" and not self.draws_alpha:

@@ -104,6 +104,20 @@ def test_a_batch_that_turbo_began_in_fp8_goes_on_in_it():
     assert options.precision == "fp8"
 
 
+def test_a_batch_that_turbo_began_keeps_what_turbo_skipped_then():
+    Path("results").mkdir()
+    shutil.copy(THIRD / "turbo.jsonl", "results/batch.jsonl")
+    Path("rows.csv").write_text("prompt,steps,guidance_interval\na red star,,\nlong,40,\nown,,1 999\n")
+    skipped = {}
+    for folder in ("results", "new"):
+        assert hydit("batch", "rows.csv", *QUICK, "--preset", "turbo", "--results-dir", folder) == 0
+        requests = [entry["settings"]["request"] for entry in record(folder)]
+        skipped[folder] = {one["prompt"]: (one["guidance_interval"], one["evaluations"]) for one in requests}
+    unchanged = {"long": ([200, 1000], 20), "own": ([1, 999], None)}
+    assert skipped["results"] == {"a red star": ([200, 900], None), **unchanged}
+    assert skipped["new"] == {"a red star": ([200, 1000], None), **unchanged}
+
+
 def test_a_calibration_and_a_tuned_preset_still_know_their_weights(caplog):
     Path("ckpts/presets").mkdir()
     shutil.copy(THIRD / "tuned.json", "ckpts/presets")

@@ -99,8 +99,8 @@ def test_presets_change_nothing_else_and_yield_to_a_request(tiny_root):
     [
         ("turbo", {"steps": 50}, (1, (200, 1000), 20)),
         ("turbo", {"steps": 100}, (1, (200, 1000), 40)),
-        ("turbo", {"steps": 25}, (3, (200, 900), None)),
-        ("turbo", {"steps": 50, "cache_interval": 2}, (2, (200, 900), None)),
+        ("turbo", {"steps": 25}, (3, (200, 1000), None)),
+        ("turbo", {"steps": 50, "cache_interval": 2}, (2, (200, 1000), None)),
         ("fast", {"steps": 50, "sampler": "ddim"}, (1, (0, 1000), 21)),
         ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 2}, (1, (500, 1000), None)),
         ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 6}, (1, (0, 1000), 40)),
@@ -144,12 +144,13 @@ def test_a_strongly_guided_picture_keeps_the_interval_that_fast_had(steps, tiny_
 def test_a_picture_and_a_batch_from_before_skipping_keep_their_pictures(tiny_root):
     flags = ("--model-root", tiny_root, "--device", "cpu", "--image-size", 256, "--steps", 40, "--preset", "turbo")
     Path("p.txt").write_text("a\n")
-    assert hydit("batch", "p.txt", *flags) == 0
+    assert hydit("batch", "p.txt", *flags, "--seed", 42) == 0
     (path,) = Path("results").glob("*.png")
     assert read_settings(path)["request"]["evaluations"] == 20
+    Path("results/batch.jsonl").unlink()
     turbo = Pipeline(tiny_root, device="cpu", preset="turbo")
-    (old,) = turbo("a", size=(256, 256), steps=40, cache_interval=3).pictures
-    del old.settings["request"]["evaluations"]
+    (old,) = turbo("a", size=(256, 256), steps=40, cache_interval=3, guidance_interval=(200, 900)).pictures
+    del old.settings["request"]["evaluations"], old.settings["prompt_syntax"]
     old.write(path)
 
     assert turbo.generate(Request(**read_settings(path)["request"])).pictures[0].image == old.image
@@ -158,4 +159,5 @@ def test_a_picture_and_a_batch_from_before_skipping_keep_their_pictures(tiny_roo
     Path("p.txt").write_text("a\nb\n")
     assert hydit("batch", "p.txt", *flags) == 0
     made = [read_settings(path)["request"] for path in Path("results").glob("*.png")]
-    assert [(request["cache_interval"], request.get("evaluations")) for request in made] == [(3, None)] * 2
+    skipped = [(one["cache_interval"], one["guidance_interval"], one.get("evaluations")) for one in made]
+    assert skipped == [(3, [200, 900], None)] * 2

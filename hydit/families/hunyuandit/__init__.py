@@ -112,7 +112,7 @@ PRESETS = {
     "turbo": Preset(
         eight_bit=True,
         cache_interval=3,
-        guidance_interval=(200, 900),
+        guidance_interval=(200, 1000),
         skipping=Skipping(share=0.4, least=20, guidance_interval=(200, 1000), from_steps=40),
     ),
 }
@@ -123,6 +123,7 @@ FEATURES = Features(
     precisions=PRECISIONS,
     sides=range(MIN_SIDE, MAX_SIDE + 1, PIXELS_PER_TOKEN),
     presets=PRESETS,
+    older_presets=PRESETS | {"turbo": replace(PRESETS["turbo"], cache_interval=3, guidance_interval=(200, 900))},
     # A plain run takes 11 GB, which a 12 GB card that also drives a screen may not have.
     memory=dict.fromkeys(PRECISIONS, Memory(plain=14e9)),
     calibrates=True,
