@@ -43,7 +43,7 @@ def test_with_no_c_compiler_auto_runs_on_tensorrt_and_the_others_name_the_packag
 
 
 def test_a_backend_that_fails_after_it_was_chosen_gives_way(tmp_path, monkeypatch, caplog):
-    def broken(*_):
+    def broken(*_, **__):
         raise RuntimeError("ptxas is gone")
 
     monkeypatch.setattr("hydit.backends.choose.installed_flavors", list)

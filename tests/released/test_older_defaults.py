@@ -15,6 +15,7 @@ from hydit.cli import batch, make_parser
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
 from hydit.prompts import bare
+from hydit.request.settings import ShortCuts
 
 FIRST = FILES / "batch"
 SECOND = FILES / "7ead8dc"
@@ -112,10 +113,10 @@ def test_a_batch_that_turbo_began_keeps_what_turbo_skipped_then():
     for folder in ("results", "new"):
         assert hydit("batch", "rows.csv", *QUICK, "--preset", "turbo", "--results-dir", folder) == 0
         requests = [entry["settings"]["request"] for entry in record(folder)]
-        skipped[folder] = {one["prompt"]: (one["guidance_interval"], one["evaluations"]) for one in requests}
-    unchanged = {"long": ([200, 1000], 20), "own": ([1, 999], None)}
-    assert skipped["results"] == {"a red star": ([200, 900], None), **unchanged}
-    assert skipped["new"] == {"a red star": ([200, 1000], None), **unchanged}
+        skipped[folder] = {one["prompt"]: [one[name] for name in ShortCuts._fields] for one in requests}
+    unchanged = {"long": [1, [200, 1000], 20]}
+    assert skipped["results"] == {"a red star": [3, [200, 900], None], "own": [3, [1, 999], None], **unchanged}
+    assert skipped["new"] == {"a red star": [2, [200, 1000], None], "own": [2, [1, 999], None], **unchanged}
 
 
 def test_a_calibration_and_a_tuned_preset_still_know_their_weights(caplog):

@@ -99,8 +99,8 @@ def test_presets_change_nothing_else_and_yield_to_a_request(tiny_root):
     [
         ("turbo", {"steps": 50}, (1, (200, 1000), 20)),
         ("turbo", {"steps": 100}, (1, (200, 1000), 40)),
-        ("turbo", {"steps": 25}, (3, (200, 1000), None)),
-        ("turbo", {"steps": 50, "cache_interval": 2}, (2, (200, 1000), None)),
+        ("turbo", {"steps": 25}, (2, (200, 1000), None)),
+        ("turbo", {"steps": 50, "cache_interval": 3}, (3, (200, 1000), None)),
         ("fast", {"steps": 50, "sampler": "ddim"}, (1, (0, 1000), 21)),
         ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 2}, (1, (500, 1000), None)),
         ("fast", {"steps": 50, "sampler": "ddpm", "guidance": 6}, (1, (0, 1000), 40)),

@@ -111,7 +111,7 @@ PRESETS = {
     ),
     "turbo": Preset(
         eight_bit=True,
-        cache_interval=3,
+        cache_interval=2,
         guidance_interval=(200, 1000),
         skipping=Skipping(share=0.4, least=20, guidance_interval=(200, 1000), from_steps=40),
     ),
