@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from hydit import Control, Pipeline, Reference
 from hydit.backends.checks import relative_error
-from hydit.backends.tensorrt.store import Store
+from hydit.backends.tensorrt.pool import WorkerPool
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tensorrt]
 TOLERANCE = 1e-2
@@ -48,10 +48,11 @@ def test_one_step_agrees_with_eager(feature, mode, full, features):
     assert error < TOLERANCE
 
 
-def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, engine_dir, tmp_path):
+def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, tmp_path, monkeypatch):
     full.switch(mode="trt")
     base = full("a cat", steps=2).latents
-    names = Store(engine_dir).names()
+    built = []
+    monkeypatch.setattr(WorkerPool, "submit", lambda self, task: built.append(task))
     assert not torch.equal(full("a cat", steps=2, **features["lora"]).latents, base)
     weights = {name: tensor.contiguous() for name, tensor in full.config.files.read_checkpoint().weights.items()}
     weights["blocks.0.mlp.fc2.weight"] = -weights["blocks.0.mlp.fc2.weight"]
@@ -63,4 +64,4 @@ def test_a_lora_or_a_checkpoint_changes_with_no_build(full, features, engine_dir
     full.load()
     full.switch(mode="trt")
     assert torch.equal(full("a cat", steps=2).latents, base)
-    assert Store(engine_dir).names() == names
+    assert not built
