@@ -53,6 +53,10 @@ class EncoderWeights:
     def is_on_device(self) -> bool:
         return set(self.places.values()) <= {DEVICE}
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.is_on_device and self._device.type == "cuda"
+
     def bytes_at(self, place: str) -> int:
         return sum(slab_bytes(self.layers[layer].values()) for layer, own in self.places.items() if own == place)
 

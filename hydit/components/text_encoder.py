@@ -1,6 +1,6 @@
-"""A text encoder of a fixed length, and its CUDA graph."""
+"""The CUDA graphs of text encoders, and an encoder of a fixed length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hydit.components.encoder_weights import EncoderWeights
-from hydit.components.graphs import Replay, can_capture, capture
+from hydit.components.graphs import Graph, Replay, can_capture, capture
 from hydit.host.stamps import Stamp, require_not_rewritten
 from hydit.weights.pretrained import load_pretrained, reading
 
@@ -23,6 +23,34 @@ def load_mapped(model_class: Any, folder: Path, **options: Any) -> Any:
     return load_pretrained(model_class, folder, config=config, dtype="auto", **options)
 
 
+class EncoderGraphs:
+    """An encoder's forward pass. Python takes longer to launch its kernels than a GPU to run them, so graphs do it."""
+
+    def __init__(self, weights: EncoderWeights) -> None:
+        self._weights = weights
+        self._moves = weights.moves
+        self._graphs: dict[torch.Size, Replay] = {}
+
+    def record(self, forward: Replay, examples: Iterable[Sequence[Tensor]]) -> None:
+        """Record a graph for each of these inputs, unless there are graphs, or can be none. They share their memory."""
+        if self._current() or not (self._weights.is_on_gpu and can_capture()):
+            return
+        # Buffers made in inference mode could not be refilled outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            for inputs in examples:
+                pool = next((graph.pool for graph in self._graphs.values() if isinstance(graph, Graph)), None)
+                self._graphs[inputs[0].shape] = capture(forward, inputs, "a text encoder", pool)
+
+    def run(self, forward: Replay, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._current().get(inputs[0].shape, forward)(*inputs)
+
+    def _current(self) -> dict[torch.Size, Replay]:
+        if self._moves != self._weights.moves:
+            self._graphs = {}
+            self._moves = self._weights.moves
+        return self._graphs
+
+
 class TextEncoder:
     """One of transformers' encoders. Its embedding table stays on the host, since a prompt reads few of its rows."""
 
@@ -35,25 +63,18 @@ class TextEncoder:
         self._dtype = dtype
         model.set_input_embeddings(None)
         self._prompts = 0
-        self._graph: Replay | None = None
-        self._graphs_moves = 0
         self.weights = EncoderWeights(model, dict(model.named_parameters()), files, device, dtype)
+        self._graphs = EncoderGraphs(self.weights)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Python takes longer to launch the kernels than a GPU to run them, so a graph does it."""
         rows = self._table(ids).to(self._device, self._dtype)
         require_not_rewritten(self._files)
         mask = mask.to(self._device)
         self._prompts += 1
-        if self._graphs_moves != self.weights.moves:
-            self._graph = None
-            self._graphs_moves = self.weights.moves
-        if self._prompts <= EAGER_PROMPTS or not (rows.is_cuda and self.weights.is_on_device and can_capture()):
-            return self._forward(rows, mask)[0], mask
-        # Buffers made in inference mode could not be refilled outside it.
-        with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
-            self._graph = self._graph or capture(self._forward, (rows, mask), "a text encoder")
-            return self._graph(rows, mask)[0], mask
+        with torch.cuda.device(self._device if rows.is_cuda else -1):
+            if self._prompts > EAGER_PROMPTS:
+                self._graphs.record(self._forward, [(rows, mask)])
+            return self._graphs.run(self._forward, rows, mask)[0], mask
 
     def warm_up(self, length: int) -> None:
         rows = torch.zeros(1, length, self._table.embedding_dim, device=self._device, dtype=self._dtype)

@@ -188,6 +188,8 @@ def _prepare(model: LoadedModel, job: Job, shapes: list[tuple[int, ...]], tiled:
     """Every build starts before any is waited for."""
     model.use_adapters(job)
     backend = model.backend
+    if model.denoiser.graphs and backend.graphs:
+        model.conditioner.record_graphs()
     reference = model.config.files.family.reference_tokens(job)
     with backend_failures(backend.name):
         is_the_backends = model.vae.kind.has_engine and not tiled

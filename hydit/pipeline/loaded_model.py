@@ -192,6 +192,9 @@ class Conditioner(Protocol):
     def warm_up(self) -> None:
         """Load the kernels that a first prompt will need."""
 
+    def record_graphs(self) -> None:
+        """Prepare for many prompts. It is called for each job whose steps are graphs."""
+
     def condition(self, job: Job, dit: Any, adapters: AdapterFiles, vae: FullVae) -> Conditioning:
         """Return a sample for each image of the negative branch, if there is one, and then for each of the prompt's."""
 
@@ -376,7 +379,7 @@ def _load_beside_imports(config: ModelConfig, plan: MemoryPlan) -> Conditioner:
                 stack.enter_context(beside_imports(triton_key_function()))
         import_classes("transformers", *family.encoders.values())
         conditioner = _load_conditioner(config, plan)
-    is_resident = config.device.type == "cuda" and all(one.is_on_device for one in conditioner.weights)
+    is_resident = all(one.is_on_gpu for one in conditioner.weights)
     with beside_imports(conditioner.warm_up) if is_resident else nullcontext():
         import_classes("diffusers", family.vae.class_name)
     return conditioner

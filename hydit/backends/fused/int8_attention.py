@@ -30,6 +30,7 @@ ZERO_POINT = tl.constexpr(128)
 FAINTEST = tl.constexpr(40.0)
 """In powers of two below a query's largest probability. A fainter tile is scaled as if it were so bright."""
 HIDDEN = tl.constexpr(-1e30)
+ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -177,7 +178,7 @@ def _quantize_keys(
         value = to_int8(value * (1 / tl.load(centres + 2 * HEAD_DIM)))
         tl.store(v_out + (tile * HEAD_DIM + within[:, None]) * BLOCK_N + in_tile[None, :], _in_operand_order(value.T))
         sums += value
-    tl.store(v_offsets + tile * HEAD_DIM + within, (tl.sum(sums, 0) * ZERO_POINT).to(tl.float32) - ROUNDER)
+    tl.store(v_offsets + tile * HEAD_DIM + within, tl.sum(sums, 0) * ZERO_POINT + ROUNDER_BITS)
 
 
 @triton.jit
@@ -200,9 +201,9 @@ def _quantize_queries(
 
 
 @triton.jit
-def _dot_plus_rounder(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def _dot_plus_rounder(left: tl.tensor, right: tl.tensor, start: tl.tensor = ROUNDER_BITS) -> tl.tensor:
     """An INT32 sum that starts from ROUNDER's bits is, as a float32, ROUNDER and that sum, with no conversion."""
-    start = tl.full([left.shape[0], right.shape[1]], ROUNDER, tl.float32).to(tl.int32, bitcast=True)
+    start = tl.zeros([left.shape[0], right.shape[1]], tl.int32) + start
     return tl.dot(left, right, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
 
 
@@ -250,6 +251,7 @@ def _attend(
     v_offsets += kv_head * tiles * HEAD_DIM
     running_max = tl.full([BLOCK_M], HIDDEN, tl.float32)
     last_max = running_max
+    rounders = tl.zeros([BLOCK_M], tl.float32)  # The accumulators hold these too, until the end.
     totals = tl.zeros([BLOCK_M, 8], tl.float32)  # A matmul with ones sums faster, and gives 8 columns at least.
     in_part = tl.arange(0, HEAD_DIM // PARTS)
     accumulators = (tl.zeros([BLOCK_M, HEAD_DIM // PARTS], tl.float32),) * PARTS
@@ -266,12 +268,13 @@ def _attend(
         operand = _in_operand_order((probabilities + (ROUNDER - ZERO_POINT)).to(tl.int32, bitcast=True).to(tl.int8))
         mass = _dot_plus_rounder(operand, tl.full([BLOCK_N, 8], 1, tl.int8)) + (ZERO_POINT * BLOCK_N - ROUNDER)
         totals = tl.fma(totals, decay[:, None], mass)
+        rounders = tl.fma(rounders, decay, ROUNDER)
         offsets = _quarters(tl.load(v_offsets + within))
         updated = ()  # type: tuple[tl.tensor, ...]
         for part in tl.static_range(PARTS):
             channels = part * (HEAD_DIM // PARTS) + in_part
             value = tl.load(v + channels[:, None] * BLOCK_N + in_tile[None, :])
-            mixed = _dot_plus_rounder(operand, value.T) + offsets[part][None, :]
+            mixed = _dot_plus_rounder(operand, value.T, offsets[part][None, :])
             updated += (tl.fma(accumulators[part], decay[:, None], mixed),)
         accumulators = updated
         k += BLOCK_N * HEAD_DIM
@@ -282,7 +285,8 @@ def _attend(
     total = tl.max(totals, 1)
     for part in tl.static_range(PARTS):
         own = part * (HEAD_DIM // PARTS) + in_part[None, :]
-        attended = accumulators[part] * (1 / total)[:, None] * tl.load(centres + 2 * HEAD_DIM + own)
+        attended = (accumulators[part] - rounders[:, None]) * (1 / total)[:, None]
+        attended *= tl.load(centres + 2 * HEAD_DIM + own)
         attended += tl.load(centres + HEAD_DIM + own)
         tl.store(
             out + first * HEAD_DIM + queries[:, None] * HEADS * HEAD_DIM + own, attended, queries[:, None] < seq_len
@@ -314,7 +318,7 @@ def attend_in_int8(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = N
     centres = q.new_empty(batch, kv_heads, 3, head_dim, dtype=torch.float32)
     k_out, v_out = q.new_empty(2, batch, kv_heads, tiles, block_n * head_dim, dtype=torch.int8)
     k_scales = q.new_empty(batch, kv_heads, tiles, 2, block_n, dtype=torch.float32)
-    v_offsets = q.new_empty(batch, kv_heads, tiles, head_dim, dtype=torch.float32)
+    v_offsets = q.new_empty(batch, kv_heads, tiles, head_dim, dtype=torch.int32)
     q_out = q.new_empty(q.shape, dtype=torch.int8)
     q_scales = q.new_empty(q.shape[:-1], dtype=torch.float32)
     out = q.new_empty(batch, seq_len, heads * head_dim)

@@ -1,5 +1,6 @@
 """Qwen's language models as text encoders, from transformers' folders, ComfyUI's files or llama.cpp's."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from hydit.catalog.configs import require_size_of
 from hydit.catalog.layout import ENCODER_WEIGHTS, first_file, under
 from hydit.components.chat import tokenize_in_template
 from hydit.components.encoder_weights import EncoderWeights
+from hydit.components.text_encoder import EncoderGraphs
 from hydit.components.vae import FullVae
 from hydit.errors import InputError, NonFiniteError
 from hydit.families.common.dit import BlockDiT
@@ -29,6 +31,9 @@ from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
 
 CACHED_PROMPTS = 8  # Each takes at most 32 MB.
+PADDING = 128
+"""On a GPU a prompt is padded to a multiple of this. cuBLAS takes 30 ms or more to choose kernels for a new length."""
+GRAPH_LENGTHS = range(5 * PADDING, 0, -PADDING)  # The longest first, so that the others fit in its memory.
 TABLE = "embed_tokens.weight"
 _FROM_LLAMA_CPP = {
     "token_embd.": "embed_tokens.",
@@ -122,7 +127,8 @@ class QwenConditioner(Conditioner):
         )
         return stored
 
-    def place_language_model(self, model: Any) -> None:
+    def place_language_model(self, model: Any, hidden_layers: Sequence[int] = ()) -> None:
+        """`hidden_layers` are those of transformers' `hidden_states` that the DiT takes, if not the last alone."""
         config = self.config
         stored = self.stored_part(model, TABLE)
         if stored is None:
@@ -133,6 +139,9 @@ class QwenConditioner(Conditioner):
         require_size_of(Message("the width of the encoder"), self.folder, dim, config.checkpoint.arch.text_dim)
         model.set_input_embeddings(_HostTable(stored[TABLE].to(config.dtype), config.device))
         self.add_weights(model, stored)
+        self._language_model = model
+        self._hidden_layers = hidden_layers
+        self._graphs = EncoderGraphs(self.weights[0])
 
     def add_weights(self, model: Any, stored: Weights) -> None:
         config = self.config
@@ -142,14 +151,38 @@ class QwenConditioner(Conditioner):
         """Return the tokens of a template, with the user's `prompt` in the place of its PLACEHOLDER."""
         return tokenize_in_template(self.tokenizer, template, prompt)
 
-    def run(self, model: Any, ids: Sequence[int], **options: Any) -> Any:
-        """Each token sees only those before it, so the padding that diffusers adds changes nothing."""
-        with torch.no_grad(), without_plans():
-            outputs = model(input_ids=torch.tensor([ids], device=self.config.device), use_cache=False, **options)
+    def record_graphs(self) -> None:
+        self._graphs.record(self._forward, (self._inputs([0] * length) for length in GRAPH_LENGTHS))
+
+    @torch.no_grad()
+    def hidden_states(self, ids: Sequence[int]) -> Tensor:
+        """Return [tokens, hidden_layers, dim]. Each token sees only those before it, so padding changes nothing."""
+        (states,) = self._graphs.run(self._forward, *self._inputs(ids))
+        return self.checked(states[: len(ids)])
+
+    def checked(self, states: Tensor) -> Tensor:
         require_not_rewritten(self.config.stamps.components)  # The embedding table is mapped.
-        if not outputs.last_hidden_state.isfinite().all():
-            raise NonFiniteError("the text encoder gave a NaN or an infinity; download its weights again")
-        return outputs
+        if not states.isfinite().all():
+            raise NonFiniteError("the text encoder gave a NaN or an infinity")
+        return states
+
+    def _inputs(self, ids: Sequence[int]) -> tuple[Tensor]:
+        length = PADDING * math.ceil(len(ids) / PADDING) if self.config.device.type == "cuda" else len(ids)
+        return (self._language_model.get_input_embeddings()(torch.tensor([[*ids] + [0] * (length - len(ids))])),)
+
+    def _forward(self, embeds: Tensor) -> tuple[Tensor]:
+        """transformers takes a 4D mask as it is. Without one it would choose another kernel within a graph."""
+        length = embeds.shape[1]
+        mask = embeds.new_full((1, 1, length, length), torch.finfo(embeds.dtype).min).triu(1)
+        with without_plans():
+            outputs = self._language_model(
+                inputs_embeds=embeds,
+                attention_mask=mask,
+                use_cache=False,
+                output_hidden_states=bool(self._hidden_layers),
+            )
+        states = [outputs.hidden_states[layer] for layer in self._hidden_layers] or [outputs.last_hidden_state]
+        return (torch.stack(states, dim=2)[0],)
 
 
 def cut_tokens(ids: list[int], limit: int, prompt: str) -> tuple[int, ...]:

@@ -44,15 +44,11 @@ class Conditioner(QwenConditioner):
             )
         del self._model.layers[max(self._layers) :]
         self._model.norm = torch.nn.Identity()
-        self.place_language_model(self._model)
-        self._states = lru_cache(CACHED_PROMPTS)(self._run)
+        self.place_language_model(self._model, self._layers)
+        self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.hidden_states(ids)[DROPPED:])
 
     def encode(self, prompt: str) -> Tensor:
         ids = self.ids(BEFORE + PLACEHOLDER, prompt)
         after = self.ids(AFTER)
         kept = cut_tokens(ids[DROPPED:], MAX_TEXT_TOKENS - len(after), prompt)
         return self._states((*ids[:DROPPED], *kept, *after))
-
-    def _run(self, ids: tuple[int, ...]) -> Tensor:
-        states = self.run(self._model, ids, output_hidden_states=True).hidden_states
-        return torch.stack([states[layer][0, DROPPED:] for layer in self._layers], dim=1)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from hydit.backends.attention import without_plans
 from hydit.components.chat import PLACEHOLDER
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
@@ -88,8 +89,11 @@ class Conditioner(QwenConditioner):
         ids = self.ids(SYSTEM + USER.format(" ".join(pictures) + PLACEHOLDER), prompt or " ")
         is_slot = torch.tensor(ids, device=self.config.device) == self.tokenizer.convert_tokens_to_ids(SLOT)
         if latents:
-            outputs = self.run(self._model, ids, mm_token_type_ids=is_slot[None].long(), **seen)
+            input_ids = torch.tensor([ids], device=self.config.device)
+            with torch.no_grad(), without_plans():
+                outputs = self._model(input_ids, use_cache=False, mm_token_type_ids=is_slot[None].long(), **seen)
+            states = self.checked(outputs.last_hidden_state[0])
         else:
-            outputs = self.run(self._model.language_model, ids)
+            states = self.hidden_states(ids)[:, 0]
         dropped = len(self.ids(SYSTEM))
-        return EncodedPrompt(outputs.last_hidden_state[0, dropped:], is_slot[dropped:], latents)
+        return EncodedPrompt(states[dropped:], is_slot[dropped:], latents)

@@ -24,7 +24,7 @@ class Conditioner(QwenConditioner):
         del self._model.layers[-1]
         self._model.norm = torch.nn.Identity()
         self.place_language_model(self._model)
-        self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.run(self._model, ids).last_hidden_state[0])
+        self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.hidden_states(ids)[:, 0])
 
     def tokens(self, prompt: str) -> list[int]:
         return self.ids(render_chat(self.tokenizer, enable_thinking=True), prompt)
