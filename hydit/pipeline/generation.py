@@ -188,7 +188,7 @@ def _prepare(model: LoadedModel, job: Job, shapes: list[tuple[int, ...]], tiled:
     """Every build starts before any is waited for."""
     model.use_adapters(job)
     backend = model.backend
-    if model.denoiser.graphs and backend.graphs:
+    if model.denoiser.graphs:
         model.conditioner.record_graphs()
     reference = model.config.files.family.reference_tokens(job)
     with backend_failures(backend.name):

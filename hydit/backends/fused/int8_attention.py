@@ -80,7 +80,7 @@ def _statistics(
     count = tl.zeros([KEYS_AT_ONCE], tl.float32)
     above = tl.full([KEYS_AT_ONCE, HEAD_DIM], HIDDEN, tl.float32)
     below = tl.full([KEYS_AT_ONCE, HEAD_DIM], HIDDEN, tl.float32)
-    for start in tl.range(0, STATISTICS_KEYS, KEYS_AT_ONCE, loop_unroll_factor=2):
+    for start in tl.range(0, STATISTICS_KEYS, KEYS_AT_ONCE, num_stages=3):
         keys = tl.program_id(0) * STATISTICS_KEYS + start + tl.arange(0, KEYS_AT_ONCE)
         key, is_seen = _load_keys(k, k_strides, attn_mask, sample, keys, channels, own_len, text_len, kv_len)
         value, _ = _load_keys(v, v_strides, attn_mask, sample, keys, channels, own_len, text_len, kv_len)
@@ -162,20 +162,23 @@ def _quantize_keys(
     tile = head * tl.num_programs(0) + tl.program_id(0)
     # With a row for each key, they are loaded in the keys' layout, and not the keys in theirs.
     centres = tl.broadcast_to(centres + head * 3 * HEAD_DIM + within[None, :], KEYS_AT_ONCE, HEAD_DIM)
+    key_mean = tl.load(centres)
+    value_mean = tl.load(centres + HEAD_DIM)
+    value_factor = 1 / tl.load(centres + 2 * HEAD_DIM)
     sums = tl.zeros([KEYS_AT_ONCE, HEAD_DIM], tl.int32)
-    for start in range(0, BLOCK_N, KEYS_AT_ONCE):
+    for start in tl.range(0, BLOCK_N, KEYS_AT_ONCE, num_stages=3):
         in_tile = start + tl.arange(0, KEYS_AT_ONCE)
         keys = tl.program_id(0) * BLOCK_N + in_tile
         key, is_seen = _load_keys(k, k_strides, attn_mask, sample, keys, channels, own_len, text_len, kv_len)
         value, _ = _load_keys(v, v_strides, attn_mask, sample, keys, channels, own_len, text_len, kv_len)
 
-        key, scale = _rotate_and_quantize(key - tl.load(centres))
+        key, scale = _rotate_and_quantize(key - key_mean)
         tl.store(k_out + (tile * BLOCK_N + in_tile[:, None]) * HEAD_DIM + within[None, :], key)
         tl.store(k_scales + 2 * (tile * BLOCK_N + in_tile), scale)
         tl.store(k_scales + 2 * (tile * BLOCK_N + in_tile) + 1, tl.where(is_seen, scale * -ROUNDER, HIDDEN))
 
-        value = tl.where(is_seen[:, None], value - tl.load(centres + HEAD_DIM), 0.0)
-        value = to_int8(value * (1 / tl.load(centres + 2 * HEAD_DIM)))
+        value = tl.where(is_seen[:, None], value - value_mean, 0.0)
+        value = to_int8(value * value_factor)
         tl.store(v_out + (tile * HEAD_DIM + within[:, None]) * BLOCK_N + in_tile[None, :], _in_operand_order(value.T))
         sums += value
     tl.store(v_offsets + tile * HEAD_DIM + within, tl.sum(sums, 0) * ZERO_POINT + ROUNDER_BITS)
@@ -332,7 +335,7 @@ def attend_in_int8(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = N
         HEAD_DIM=head_dim,
         SCALE=math.log2(math.e) / math.sqrt(head_dim) / ROTATION_GROUP.value,
     )
-    _statistics[parts, kv_heads, batch](**sources, out=statistics, num_warps=8)
+    _statistics[parts, kv_heads, batch](**sources, out=statistics, maxnreg=255)  # With fewer it spills.
     _centres[batch * kv_heads,](statistics=statistics, out=centres, parts=parts, HEAD_DIM=head_dim)
     _quantize_keys[tiles, kv_heads, batch](
         **sources, centres=centres, k_out=k_out, v_out=v_out, k_scales=k_scales, v_offsets=v_offsets, BLOCK_N=block_n

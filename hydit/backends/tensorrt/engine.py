@@ -38,6 +38,7 @@ ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
 
 class Engine(LoadedPlan):
     def __init__(self, library: Library, store: Store, name: str, signature: Signature) -> None:
+        torch.cuda.empty_cache()  # TensorRT allocates beside PyTorch, whose cache may hold all of a small card.
         with reporting(f"{library.title} could not load the engine {name} on {torch.cuda.get_device_name()}"):
             super().__init__(library, store, name)
         self.signature = signature
@@ -56,6 +57,7 @@ class Context:
         self.engine = engine
         self.sizes = sizes
         self._failure = f"the engine {engine.name} failed" + "".join(f", {name} {size}" for name, size in sizes.items())
+        torch.cuda.empty_cache()
         with reporting(self._failure):
             self._context = checked(engine.engine.create_execution_context(engine.config), "create_execution_context")
             for port in engine.signature.inputs:

@@ -67,6 +67,9 @@ class Conditioner:
         self.change = self.encoders.change
         self.warm_up = self.encoders.warm_up
 
+    def record_graphs(self) -> None:
+        """Each encoder records its own, at its third prompt."""
+
     def condition(self, job: Job, dit: HunyuanDiT, adapters: AdapterFiles, vae: FullVae) -> HunyuanConditioning:
         text = self.encoders(*job.prompts)
         conditioning = prompt_conditioning(job, dit, text)

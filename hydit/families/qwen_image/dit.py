@@ -207,8 +207,9 @@ class QwenImageDiT(BlockDiT):
         time = self._time(timestep)
         modulation = self._modulation(time)
         x = self._linear(latents.flatten(2).transpose(1, 2), "img_in")
+        own = slice(None) if keys.shape[1] == len(prompt) == 1 else prompt  # A slice copies nothing.
         for (_, _, weights), k, v in zip(self.streamed(self.arch.stepped_blocks), keys, values, strict=True):
-            (x,) = run(BLOCK, weights, x, modulation, cos, sin, attn_mask, k[prompt], v[prompt])
+            (x,) = run(BLOCK, weights, x, modulation, cos, sin, attn_mask, k[own], v[own])
         scale = 1 + self._linear(time, "norm_out.linear")
         normed = F.layer_norm(x, x.shape[-1:], eps=EPSILON) * scale[:, None]
         return self._linear(normed, "proj_out").transpose(1, 2).reshape(latents.shape)
