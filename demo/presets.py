@@ -12,7 +12,7 @@ from hydit import Pipeline
 from hydit.families.hunyuandit import PRESETS
 from hydit.request.settings import MODES, NOISY_SAMPLERS
 from hydit.request.sizes import MAX_IMAGES
-from hydit.request.table import SAMPLERS
+from hydit.request.table import DIFFUSION_SAMPLERS
 
 FIRST_SEED = 1000  # Beyond those of the sweeps.
 
@@ -30,7 +30,7 @@ def draw(pipeline: Pipeline, prompts: Prompts, images: int, **options: Any) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["ddpm", "ddim", "dpmms"])
+    parser.add_argument("--samplers", nargs="+", choices=DIFFUSION_SAMPLERS, default=["ddpm", "ddim", "dpmms"])
     parser.add_argument("--guidances", nargs="+", type=float, default=[2.0, 6.0])
     parser.add_argument("--presets", nargs="+", choices=("fast", "turbo"), default=["fast", "turbo"])
     parser.add_argument("--seeds", type=int, default=3, help="for each of 32 prompts")

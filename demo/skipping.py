@@ -15,7 +15,7 @@ from demo.captions import Scene, chinese, combinations, english
 from demo.checker import read_scene
 from hydit import Pipeline
 from hydit.pictures.metrics import psnr
-from hydit.request.table import SAMPLERS
+from hydit.request.table import DIFFUSION_SAMPLERS
 from hydit.sampling import step_kinds as forecast
 
 STEPS = 50
@@ -60,7 +60,7 @@ def main() -> None:
     tasks = {"sweep": sweep, "report": report}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=SAMPLERS)
+    parser.add_argument("--samplers", nargs="+", choices=DIFFUSION_SAMPLERS, default=DIFFUSION_SAMPLERS)
     parser.add_argument("--guidances", nargs="+", type=float, default=[2.0, 6.0])
     options = parser.parse_args()
     pipeline = Pipeline(demo=True, mode="torch")

@@ -125,16 +125,28 @@ def warn_if_cut(name: str, prompt: str, count: int, limit: int) -> None:
 
 
 def take_lora_tags(prompt: str) -> tuple[str, list[tuple[str, float]]]:
-    """Return the prompt without its tags, and the name and the strength in each."""
+    """Return the prompt without its tags, and the name and the strength in each.
+
+    Forge's tags may have two strengths, the text encoder's and then the DiT's.
+    """
     loras: list[tuple[str, float]] = []
     while tag := _TAG.search(prompt):
         require_at_most(Message("the number of LoRA tags"), len(loras) + 1, MAX_LORAS, Message("give fewer"))
-        parts = re.fullmatch(rf"\s*([^:/\\\s][^:/\\]*?)\s*(?::\s*({_NUMBER})\s*)?", tag[2])
-        if parts is None:
+        parts = re.fullmatch(rf"\s*([^:/\\~\s][^:]*?)\s*(?::\s*({_NUMBER})\s*(?::\s*({_NUMBER})\s*)?)?", tag[2])
+        if parts is None or ".." in re.split(r"[/\\]", parts[1]):
             raise InputError(
-                "the prompt has the tag <lora:{tag:.80}>; write <lora:NAME:STRENGTH>, with no folder", tag=tag[2]
+                "the prompt has the tag <lora:{tag:.80}>; write <lora:NAME:STRENGTH>, with a name or a path within a "
+                "folder of LoRAs",
+                tag=tag[2],
             )
-        loras.append((parts[1], float(parts[2] or 1)))
+        strength = float(parts[3] or parts[2] or 1)
+        if parts[3] and float(parts[2]) != strength:
+            warn(
+                "{name} has one strength here, so its part for the text encoder takes {strength} too.",
+                name=parts[1],
+                strength=strength,
+            )
+        loras.append((parts[1], strength))
         before = prompt[: tag.end(1)].rstrip()
         after = prompt[tag.end() :].lstrip()
         prompt = f"{before} {after}".strip()

@@ -6,7 +6,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from hydit.backends.checks import random_like
-from hydit.weights.lora import PEFT_WEIGHTS
+from hydit.catalog.layout import PEFT_WEIGHTS
 
 ATTENTION_LAYERS = ("Wqkv", "q_proj", "kv_proj", "out_proj")
 

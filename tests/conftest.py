@@ -25,6 +25,7 @@ from hydit.models.locate import DEMO_ROOT
 
 os.environ["HYDIT_HOME"] = "ckpts"  # In each test's own folder, and never the user's.
 os.environ.pop("HYDIT_KEEP_WARM", None)
+os.environ.pop("HYDIT_MODELS_DIR", None)
 ssl.create_default_context = cache(ssl.create_default_context)  # httpx reads every certificate for each request.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels with NumPy.
@@ -130,6 +131,14 @@ def z_copy(z_root, tmp_path):
     return Path(shutil.copytree(z_root, tmp_path / "z-copy"))
 
 
+@pytest.fixture
+def z_comfyui(z_root, tmp_path):
+    """The folder `models` of a ComfyUI that has that Z-Image."""
+    from comfyui_files import make_comfyui
+
+    return make_comfyui(tmp_path / "ComfyUI", z_root)
+
+
 @pytest.fixture(scope="session")
 def z_pipeline(z_root):
     return Pipeline(z_root, device="cpu")
@@ -172,13 +181,19 @@ def engine_dir(tmp_path_factory):
 @pytest.fixture
 def make_service(tmp_path):
     """Makes a queue in front of the demo model, with the LoRAs `one` and `two`."""
+    from z_models import save_z_lora
+
     from hydit.server.service import GenerationService
     from hydit.workers.local import LocalWorker
 
     def make(queue_size=16, results=tmp_path / "results", warm_up=None, root=None, options=None, **settings):
         pipeline = Pipeline(root or DEMO_ROOT, **(settings or {"device": "cpu"}))
         for seed, name in enumerate(("one", "two")):
-            save_lora(tmp_path / "ckpts/t2i/lora" / name, pipeline.config.checkpoint.arch, seed)
+            folder = tmp_path / "ckpts/t2i/lora" / name
+            if pipeline.config.files.family.name == "Z-Image":
+                save_z_lora(folder / "adapter_model.safetensors", seed=seed)
+            else:
+                save_lora(folder, pipeline.config.checkpoint.arch, seed)
         return GenerationService(LocalWorker(pipeline, warm_up), results, queue_size, **(options or {}))
 
     return make

@@ -17,7 +17,7 @@ TINY_Z = ModelSizes(
     TINY_ENCODER,
     vae_channels=(8, 8, 8, 8),
     vae_layers=1,
-    vae_groups=4,
+    vae_groups=8,
 )
 TEMPLATE_TOKENS = 19
 """What the chat template adds to a prompt. The random model's tokenizer has a token for each byte."""

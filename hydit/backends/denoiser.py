@@ -1,6 +1,6 @@
 """A DiT on a backend: the one signature that the sampler calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,9 @@ from hydit.stages.stage import Conditioning, DiT, Runner, Step, StepShape
 
 KEPT_SHAPES = 2  # With guidance and without. Each holds engines and activation memory.
 MAX_BATCH = 2 * MAX_IMAGES  # The engines' limit.
+
+RunnerWrapper = Callable[[Runner, Tensor, Tensor, Any], Runner]
+"""It is given a step's runner, latents, timestep and conditioning."""
 
 
 class _Arguments(NamedTuple):
@@ -96,6 +99,8 @@ class Denoiser:
         self.graphs = graphs
         self.pieces = WHOLE
         self.check = check
+        self.wrap_runner: RunnerWrapper | None = None
+        """It adds work of its own between the stages. Such steps have no graph, and the checks go without it."""
         self._shapes: dict[_Shape, _LoadedShape] = {}
 
     def is_ready(self, latents: tuple[int, ...], conditioning: Conditioning, cached: bool) -> bool:
@@ -155,7 +160,7 @@ class Denoiser:
         latents = arguments.latents
         shape = self._shape_of(arguments)
         if not self.backend.graphs:
-            return self.dit.step(self.backend.runner(self.dit, shape.step), *arguments)
+            return self._eager_step(self.backend.runner(self.dit, shape.step), arguments)
 
         # Buffers made in inference mode could not be refilled outside it.
         with device_guard(self.dit.device), torch.inference_mode(False), torch.no_grad():
@@ -193,7 +198,7 @@ class Denoiser:
             self._load(shape, self.backend.variants(self.dit, shape.step))
 
     def _captures(self, shape: _LoadedShape) -> bool:
-        return self.graphs and shape.variant.backend.graphs and can_capture()
+        return self.graphs and not self.wrap_runner and shape.variant.backend.graphs and can_capture()
 
     def _step(self, shape: _LoadedShape, arguments: _Arguments) -> Step:
         latents, _, conditioning, _ = arguments
@@ -212,7 +217,12 @@ class Denoiser:
                 if key in shape.graphs:
                     return Step(*shape.graphs[key](*flatten_tensors(arguments)[0]))
             with side_stream():
-                return self.dit.step(shape.run, *arguments)
+                return self._eager_step(shape.run, arguments)
+
+    def _eager_step(self, run: Runner, arguments: _Arguments) -> Step:
+        latents, timestep, conditioning, _ = arguments
+        wrapped = self.wrap_runner(run, latents, timestep, conditioning) if self.wrap_runner else run
+        return self.dit.step(wrapped, *arguments)
 
     def _record(self, arguments: _Arguments) -> None:
         """Record this kind of step at each length of text, so that no later prompt waits. They share their memory.

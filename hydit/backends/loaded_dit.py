@@ -7,6 +7,7 @@ since DiTs hold those, and the graphs go.
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from weakref import WeakSet
@@ -180,7 +181,7 @@ class LoadedDiT:
         def tensor_of(name: str) -> Tensor:
             tensor = replacements[name] if name in replacements else checkpoint.read(name, self._device)
             if name in updates:
-                tensor = merged(tensor.to(self._device), updates[name])
+                tensor = merged(tensor.to(self._device), updates[name], partial(checkpoint.read, device=self._device))
             return tensor.to(self._device, self._dtype)
 
         for name, tensor in checkpoint.device_tensors(names, tensor_of, {*replacements, *updates}, self._device):

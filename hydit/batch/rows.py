@@ -83,7 +83,7 @@ def _picture_requests(request: Request) -> Iterator[Request]:
     if request.image is not None:
         hires = request.hires if request.only_enlarges else None
         use: dict[str, Any] = {"mask": request.mask, "outpaint": request.outpaint, "hires": hires}
-        yield Request("", image=request.image, size=size, levels=request.levels, **use)
+        yield Request("", image=request.image, size=size, levels=request.levels, only_masked=request.only_masked, **use)
         size = any_size  # The size follows this picture, and not the control image.
     if request.control:
         yield Request(

@@ -62,7 +62,7 @@ def parse_cell(column: str, cell: object) -> Any:
     try:
         if isinstance(cell, list):
             return kind.from_list(cell)
-        if isinstance(cell, bool | dict):
+        if isinstance(cell, dict) or (isinstance(cell, bool) and kind.json_type is not bool):
             raise ValueError(cell)
         return kind.from_cell(str(cell).strip())
     except InputError:

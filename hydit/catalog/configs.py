@@ -39,7 +39,8 @@ class Card:
     @classmethod
     def read(cls, root: Path) -> "Card":
         if not (root / CARD).is_file():
-            return cls()
+            cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", root.absolute().as_posix())
+            return cls(repository="/".join(cached.groups()) if cached else None)  # That is Hugging Face's cache.
         try:
             card = cls(**read_record(root / CARD, FORMAT))
             replace(Defaults(0, 0, "", (), "", ()), **card.own_defaults())  # This knows the fields' names.
@@ -149,6 +150,7 @@ class SchedulerConfig:
         require_settings(path, config, supported, Message("remove that if the model allows"))
         if is_flow_matching:
             stated = {one.name: config[one.name] for one in fields(FlowSchedule) if config.get(one.name) is not None}
+            stated.pop("sample_sigmas", None)  # They are a pipeline's, and its scheduler would not read them.
             return cls({"shift": 1.0, **stated}, "euler")  # That is the class's own shift.
         scheduler = str(config.get("_class_name", "DDPMScheduler"))
         sampler = _SAMPLER_OF_CLASS.get(scheduler, scheduler)
@@ -180,6 +182,12 @@ def require_settings(source: object, config: Mapping[str, Any], supported: Mappi
     if refused := _departures(config, supported):
         fault = Message("{source} sets {refused}, which hydit cannot follow", source=source, refused=refused)
         raise InputError(joined("; ", (fault, remedy)))
+
+
+def require_unquantized(folder: Path) -> None:
+    """Refuse a component that transformers or diffusers would load through a quantiser."""
+    config = read_json(folder / "config.json")
+    require_settings(folder, config, {"quantization_config": False}, Message("give the plain weights"))
 
 
 def require_size_of(what: str, source: Path, given: int, needed: int) -> None:

@@ -4,6 +4,7 @@ A `Family` is plain data, and imports no PyTorch until it is asked for a `Checkp
 is a `stages.stage.DiT`, which the checkpoint makes.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -11,9 +12,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from hydit.catalog.configs import ModelFolder
-from hydit.catalog.layout import Layout, read_header, tensor_names
+from hydit.catalog.configs import ModelFolder, require_unquantized
+from hydit.catalog.layout import DIFFUSERS_DIT, Layout, Shapes, count_matches, has_ldm_names, read_header, tensor_names
 from hydit.errors import InputError
+from hydit.host.records import read_json
 from hydit.host.system import command_line
 from hydit.messages import Message
 from hydit.request.features import Defaults, Features
@@ -28,6 +30,17 @@ class Adapter(NamedTuple):
     folder: str
     """Where it goes, below hydit's home."""
     advice: str = ""
+
+
+class SingleFile(NamedTuple):
+    """One of ComfyUI's files that has been chosen by itself, with all that the user has said beside it."""
+
+    path: Path
+    models_dirs: tuple[Path, ...] = ()
+    text_encoder: Path | None = None
+    vae: Path | None = None
+    dit_only: bool = False
+    release: str | None = None
 
 
 class VaeKind(NamedTuple):
@@ -54,6 +67,17 @@ class VaeKind(NamedTuple):
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
         sizes = {"block_out_channels": list(widths), "layers_per_block": layers, "norm_num_groups": groups}
         return {**blocks, **sizes, "latent_channels": self.channels, "sample_size": 1024}
+
+    def config_of_shapes(self, shapes: Shapes) -> dict[str, Any]:
+        """Return what the tensors of an `AutoencoderKL` tell of its config. ComfyUI's have 32 groups."""
+        resnet = "encoder.down.{}.block.{}" if has_ldm_names(shapes) else "encoder.down_blocks.{}.resnets.{}"
+        conv = f"{resnet}.conv1.weight"
+        widths = [shapes[conv.format(level, 0)][0] for level in range(count_matches(shapes, conv.format(r"\d+", 0)))]
+        return {
+            "_class_name": self.class_name,
+            **self.config(widths, count_matches(shapes, conv.format(0, r"\d+")), groups=math.gcd(32, *widths)),
+            "latent_channels": shapes["decoder.conv_in.weight"][1],
+        }
 
 
 class Family(ABC):
@@ -97,8 +121,26 @@ class Family(ABC):
         """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count."""
 
     @abstractmethod
-    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
+    def folder_for_single_file(self, file: SingleFile, fetch: bool) -> Path:
         """Return a folder in diffusers' layout that stands for one of ComfyUI's files, or raise an InputError."""
+
+    def lacks(self, file: SingleFile) -> tuple[str, ...]:
+        """Name what the user has to add before this file can run. hydit fetches whatever else it needs."""
+        return ()
+
+    def possible_releases(self, file: SingleFile) -> Sequence[str]:
+        """Return those of `models` that this file may be, if they are sampled differently."""
+        return ()
+
+    def require_configs(self, files: ModelFolder) -> None:
+        """Refuse a model that its configs alone rule out. Its weights need not be there."""
+        self.schedule_of(files)
+        config = files.root / DIFFUSERS_DIT / "config.json"
+        if files.own_dit and config.is_file():
+            resolve_name(self.checkpoint_class).require_config(read_json(config), config)
+        for folder in (*files.layout.encoders, files.layout.vae):
+            if folder not in files.layout.without_weights:
+                require_unquantized(files.root / folder)
 
     def reference_tokens(self, job: Job) -> int:
         """Return the length of the stream that the job's pictures to edit make in each step, if they make one."""

@@ -1,6 +1,7 @@
 """Which files make a model, and whether they are whole. One table serves folders and hub listings."""
 
 import json
+import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from hydit.errors import InputError
+from hydit.host.file_index import cached_digest
 from hydit.host.links import followed
 from hydit.host.records import read_json
 from hydit.host.stamps import Stamp, Stamped, stamp, stamps
@@ -134,7 +136,7 @@ def is_index(name: str) -> bool:
 
 ENCODER_WEIGHTS = _weight_files("model.safetensors", "pytorch_model.bin")
 DIFFUSERS_WEIGHTS = _weight_files("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
-
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 TRAINING_NAMES = ("pytorch_model_{}.pt", "pytorch_model_{}.safetensors")
 """The braces take one of LOAD_KEYS."""
@@ -291,10 +293,18 @@ def find_dit(path: Path, load_key: str | None, layouts: Sequence[Layout]) -> Pat
     )
 
 
+Shapes = Mapping[str, Sequence[int]]
+
+
 class Header(NamedTuple):
-    tensor_names: tuple[str, ...] = ()
+    shapes: Shapes = MappingProxyType({})
+    """An index tells none, and has an empty one for each tensor."""
     metadata: Mapping[str, str] = MappingProxyType({})
     """What the file says of itself. Of a GGUF file, that is its `general` texts."""
+
+    @property
+    def tensor_names(self) -> Collection[str]:
+        return self.shapes.keys()
 
 
 def read_header(path: Path) -> Header:
@@ -302,28 +312,34 @@ def read_header(path: Path) -> Header:
     return _read_header(stamp(path)) if followed(path).is_file() else Header()
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _read_header(file: Stamp) -> Header:
     from safetensors import safe_open
 
     try:
         if is_index(file.path.name):
-            return Header(tuple(weight_map(file.path)))
-        if is_gguf(file.path):
-            from gguf import GGUFReader
-
-            reader = GGUFReader(followed(file.path))
-            general = {name: str(one.contents()) for name, one in reader.fields.items() if name.startswith("general.")}
-            return Header(tuple(tensor.name for tensor in reader.tensors), general)
+            return Header(dict.fromkeys(weight_map(file.path), ()))
+        if is_gguf(file.path):  # Its reader takes seconds over a vocabulary.
+            path = followed(file.path)
+            return Header(*json.loads(cached_digest("gguf header", [path], lambda: json.dumps(_gguf_header(path)))))
         with safe_open(followed(file.path), "numpy") as opened:
-            return Header(tuple(opened.keys()), opened.metadata() or {})
+            shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+            return Header(shapes, opened.metadata() or {})
     except InputError:
         raise
     except Exception:  # Each format has errors of its own. Whoever reads the tensors says what is wrong.
         return Header()
 
 
-def tensor_names(path: Path) -> tuple[str, ...]:
+def _gguf_header(path: Path) -> Header:
+    from gguf import GGUFReader
+
+    reader = GGUFReader(path)
+    general = {name: str(one.contents()) for name, one in reader.fields.items() if name.startswith("general.")}
+    return Header({tensor.name: tensor.shape[::-1].tolist() for tensor in reader.tensors}, general)
+
+
+def tensor_names(path: Path) -> Collection[str]:
     return read_header(path).tensor_names
 
 
@@ -332,6 +348,10 @@ Value = TypeVar("Value")
 
 def under(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
     return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+
+def count_matches(names: Collection[str], pattern: str) -> int:
+    return sum(bool(re.fullmatch(pattern, name)) for name in names)
 
 
 def has_ldm_names(vae: Collection[str]) -> bool:

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -16,9 +17,10 @@ from hydit.errors import HyditError, InputError, printable
 from hydit.host.imports import claim_process, hide_unused_packages
 from hydit.host.installation import ACTIVATION, INSTALLER, __version__, is_checkout
 from hydit.host.system import is_broken_pipe, write_utf_8
+from hydit.models.single_files import UnknownReleaseError, remember_release
 
 COMMANDS = (
-    *("sample", "stop", "info", "batch", "app", "download", "build", "engines", "export"),
+    *("sample", "stop", "info", "batch", "app", "models", "download", "build", "engines", "export"),
     *("doctor", "verify", "tune", "calibrate", "bench"),
 )
 """Each has a module of its name here."""
@@ -50,6 +52,20 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _ask_for_release(unknown: UnknownReleaseError) -> bool:
+    """Remember the answer, and return whether there was one."""
+    releases = dict(enumerate(unknown.family.models, 1))
+    choices = " or ".join(f"{name} ({number})" for number, name in releases.items())
+    print(printable(f"Is {unknown.path.name} sampled as {choices}? "), end="", file=sys.stderr, flush=True)
+    answer = ""
+    with suppress(KeyboardInterrupt):
+        answer = sys.stdin.readline().strip().lower()
+    release = next((name for number, name in releases.items() if answer in (str(number), name)), None)
+    if release:
+        remember_release(unknown.path, unknown.family, release)
+    return release is not None
+
+
 def main(arguments: Sequence[str] | None = None, kept: object = None) -> int:
     """Run a command, and return its exit status. In the process of --keep-warm, `kept` is its `KeptPipeline`."""
     words = sys.argv[1:] if arguments is None else list(arguments)
@@ -62,6 +78,11 @@ def main(arguments: Sequence[str] | None = None, kept: object = None) -> int:
         status = options.run(expand_home(options)) or 0
         sys.stdout.flush()
         return status
+    except UnknownReleaseError as error:
+        if kept or not (sys.stdin.isatty() and _ask_for_release(error)):
+            return error.report()
+        log.removeHandler(console)
+        return main(words)
     except HyditError as error:
         return error.report()
     except ModuleNotFoundError as error:

@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--enhance", action="store_true", help="let requests have their prompts rewritten")
     group.add_argument("--no-enhance", dest="enhance", action="store_false", help="the default")
     group.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
-    shared.add_pipeline(parser)
+    shared.add_pipeline(parser, with_shift=True)
     upstream.add_arguments(parser, for_app=True)
 
 

@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     parser.add_argument("--check", action="store_true", help="check every row, and make nothing")
     shared.add_workers(parser)
-    add_request(parser)
-    shared.add_pipeline(parser)
+    add_request(parser, without=("prompt", "shift"))  # Batch keys have --shift as a part of the model's schedule.
+    shared.add_pipeline(parser, with_shift=True)
 
 
 def _prompt_rows(options: argparse.Namespace) -> PromptRows:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("shapes (kept for later builds and runs; sizes count by their area)")
     group.add_argument("--min-size", type=int, nargs="+", metavar="N", help="the smallest picture (default: 256 256)")
-    group.add_argument("--max-size", type=int, nargs="+", metavar="N", help="the largest picture (default: 2048 2048)")
+    group.add_argument("--max-size", type=int, nargs="+", metavar="N", help="the largest picture (default: 2400 1792)")
     group.add_argument("--max-images", type=int, metavar="N", help=f"the largest batch (default: {MAX_IMAGES})")
     fixed_help = "build and keep a fixed profile for one picture of this size, as for 1024 1024; repeatable"
     group.add_argument("--fixed-size", type=int, nargs="+", action="append", metavar="N", help=fixed_help)

@@ -12,7 +12,7 @@ from hydit.request.recipe import is_sheet, read_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    picture_help = "a PNG, JPEG or WebP that hydit or AUTOMATIC1111 wrote"
+    picture_help = "a PNG, JPEG or WebP that hydit, ComfyUI, Forge or AUTOMATIC1111 wrote"
     parser.add_argument("picture", type=Path, metavar="PICTURE", help=picture_help)
     parser.add_argument("others", type=Path, nargs="*", default=[], metavar="PICTURE", help="more of them")
     parser.add_argument(

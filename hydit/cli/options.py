@@ -13,7 +13,9 @@ from hydit.errors import InputError, require_range
 from hydit.host.files import default_engine_dir, home, user_path
 from hydit.host.installation import require_extra
 from hydit.host.system import IS_WINDOWS
-from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, locate
+from hydit.models.checkpoints import first_at_hand
+from hydit.models.folders import VARIABLE, checked_models_dirs
+from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, is_default, locate
 from hydit.request.kinds import height_and_width
 from hydit.request.request import Request
 from hydit.request.settings import (
@@ -73,20 +75,33 @@ def size(values: Sequence[int], flag: str) -> Size:
     return result
 
 
+def add_models_dirs(parser: Parser | argparse._ArgumentGroup) -> None:
+    help_text = (
+        f"ComfyUI's or Forge's folder models, whose files then go by name; repeatable, and ${VARIABLE} adds more"
+    )
+    parser.add_argument(
+        "--models-dir", dest="models_dirs", type=Path, action="append", default=[], metavar="DIR", help=help_text
+    )
+
+
 def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
     group = parser.add_argument_group("model")
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--model-root",
         default=home(),
-        metavar="PATH|ID",
-        help="a folder in either layout, ComfyUI's single file, a hub id, or a name such as z-image-turbo or v1.1 "
+        metavar="PATH|NAME",
+        help="a folder in either layout, ComfyUI's single file, a hub id, a name from `hydit models`, or one such as "
+        "z-image-turbo or v1.1 "
         "(default: %(default)s, downloading HunyuanDiT v1.2 if it holds no model; $HYDIT_HOME moves it)",
     )
     source.add_argument("--demo", action="store_true", help="the small model in the package, which only draws shapes")
     group.add_argument(
         "--dit-weight", type=Path, metavar="PATH", help="a .safetensors, .gguf, .pt or training checkpoint"
     )
+    add_models_dirs(group)
+    release_help = "which release a lone DiT is, such as z-image-turbo, where nothing tells; it is remembered"
+    group.add_argument("--release", metavar="NAME", help=release_help)
     only_help = "leave unread any text encoder and VAE that --dit-weight holds, and take those of --model-root"
     group.add_argument("--dit-only", action="store_true", help=only_help)
     group.add_argument("--text-encoder-weight", type=Path, metavar="FILE", help="ComfyUI's file of the text encoder")
@@ -97,7 +112,9 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
 
 def model_arguments(options: argparse.Namespace) -> dict[str, Any]:
     root = DEMO_ROOT if options.demo else options.model_root
-    names = ("dit_weight", "dit_only", "text_encoder_weight", "vae_weight", "load_key")
+    if not names_a_model(options) and is_default(root):
+        root = first_at_hand(checked_models_dirs(options.models_dirs)) or root
+    names = ("dit_weight", "dit_only", "text_encoder_weight", "vae_weight", "load_key", "models_dirs", "release")
     return {"model_root": root, **{name: getattr(options, name) for name in names}}
 
 
@@ -177,7 +194,7 @@ def require_workers(options: argparse.Namespace) -> None:
         raise InputError("--ray-address needs --workers too; give the number of GPUs to use")
 
 
-def add_schedule(parser: Parser) -> None:
+def add_schedule(parser: Parser, with_shift: bool) -> None:
     group = parser.add_argument_group("noise schedule (default: the model's)")
     group.add_argument("--beta-start", type=float, metavar="X")
     group.add_argument("--beta-end", type=float, metavar="X", help="0.018 for v1.2; upstream's script used 0.02")
@@ -185,15 +202,17 @@ def add_schedule(parser: Parser) -> None:
     group.add_argument("--predict-type", choices=PREDICTIONS)
     group.add_argument("--zero-snr", action=argparse.BooleanOptionalAction, help="start from pure noise")
     group.add_argument("--timestep-spacing", choices=SPACINGS)
-    group.add_argument("--shift", type=float, metavar="X", help="for Z-Image, in the place of the flags above")
-    parser.set_defaults(recorded_schedule={})  # `--from` fills it in.
+    if with_shift:
+        shift_help = "for a flow model, in the place of the flags above, wherever a request states none"
+        group.add_argument("--shift", dest="model_shift", type=float, metavar="X", help=shift_help)
+    parser.set_defaults(model_shift=None, recorded_schedule={})  # `--from` fills in the last.
 
 
-def add_pipeline(parser: Parser) -> None:
-    """Add the flags that `pipeline_arguments` reads."""
+def add_pipeline(parser: Parser, with_shift: bool = False) -> None:
+    """Add the flags that `pipeline_arguments` reads. Elsewhere --shift is a flag of the request."""
     add_model(parser)
     add_runtime(parser)
-    add_schedule(parser)
+    add_schedule(parser, with_shift)
 
 
 def pipeline_arguments(options: argparse.Namespace, **overrides: Any) -> dict[str, Any]:

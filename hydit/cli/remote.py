@@ -32,6 +32,7 @@ _THE_SERVERS_OWN = (
     "text_encoder_weight",
     "vae_weight",
     "load_key",
+    "release",
     "device",
     "precision",
     "scales",
@@ -41,9 +42,9 @@ _THE_SERVERS_OWN = (
 
 class Remote:
     def __init__(self, options: argparse.Namespace) -> None:
-        for name in _THE_SERVERS_OWN:
-            if shared.is_stated(getattr(options, name)):
-                raise InputError(f"--{name.replace('_', '-')} cannot go with --server; give it to the server itself")
+        stated = [name for name in _THE_SERVERS_OWN if shared.is_stated(getattr(options, name))]
+        for name in stated + ["models_dir"] * bool(options.models_dirs):
+            raise InputError(f"--{name.replace('_', '-')} cannot go with --server; give it to the server itself")
         address = options.server if "://" in options.server else f"http://{options.server}"
         if not address.startswith(("http://", "https://")) or "@" in address:
             raise InputError("--server takes http://HOST:PORT, with any password in $HYDIT_AUTH as USER:PASSWORD")

@@ -11,15 +11,15 @@ from hydit.request.fields import BY_COLUMN, SIDES, join_sides, request_arguments
 from hydit.request.request import Request, settled_seed
 
 
-def add_request(parser: argparse.ArgumentParser, with_prompt: bool = False) -> argparse._ArgumentGroup:
-    """Add a request's flags, and return the group of the plain ones.
+def add_request(parser: argparse.ArgumentParser, without: Sequence[str] = ("prompt",)) -> argparse._ArgumentGroup:
+    """Add the flags of a request's fields but those named, and return the group of the plain ones.
 
     Some commands take prompts in a way of their own.
     """
     plain = parser.add_argument_group("picture")
     pictures = parser.add_argument_group("input pictures (see docs/pictures.md)")
     for field in BY_COLUMN.values():
-        if with_prompt or field.name != "prompt":
+        if field.name not in without:
             group = pictures if field.is_about_a_picture else plain
             group.add_argument(*field.flags, help=field.option.help, **field.option.kind.flag_options())
     for side in SIDES:
@@ -31,7 +31,7 @@ def request_values(options: argparse.Namespace) -> dict[str, Any]:
     """Return the values of the flags that were given, but for the prompt."""
     values = {side: getattr(options, side) for side in SIDES if getattr(options, side) is not None}
     for column, field in BY_COLUMN.items():
-        if field.name != "prompt" and getattr(options, column) is not None:
+        if field.name != "prompt" and getattr(options, column, None) is not None:
             values[column] = field.option.kind.from_flag(field.flags[0], getattr(options, column))
     return join_sides(values)
 

@@ -7,14 +7,18 @@ import argparse
 import logging
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydit.catalog import family_named
 from hydit.cli import options as shared
 from hydit.errors import InputError
 from hydit.host.file_index import places_of
-from hydit.host.files import home
+from hydit.models.folders import DITS, checked_models_dirs, named_files
 from hydit.models.locate import ModelFiles, family_of_release
+from hydit.models.loras import lora_names, sole_name
+from hydit.models.single_files import family_of_dit
 from hydit.request.fields import BY_COLUMN, SIDES
 from hydit.request.foreign import ForeignRecipe
 from hydit.request.kinds import MAX_EDITED, Lora
@@ -102,7 +106,7 @@ class Restorer:
         from hydit.models.identity import find_loras
 
         if "lora" not in self._stated:
-            self._options.lora, lacking = find_loras(self.recipe, files.root)
+            self._options.lora, lacking = find_loras(self.recipe, files)
             self._require_none(lacking)
         parts = [part for part in ("controlnet", "ip_adapter") if part in self._identity]
         self._require_none(Difference(part) for part in parts if not self._find_network(part, files))
@@ -112,7 +116,7 @@ class Restorer:
         given = request.picture_digests()
         changed = [name for name in _PICTURES if self._identity.get(name) not in (None, given.get(name))]
         if not self._stated.isdisjoint(
-            ("image", "mask", "outpaint", "image_size", "levels", *SIDES)
+            ("image", "mask", "outpaint", "image_size", "levels", "only_masked", *SIDES)
         ):  # Each decides how both are read.
             changed = [name for name in changed if name not in ("image", "mask")]
         if any(self._identity.get(name) != given.get(name) for name in edit_names(MAX_EDITED)):
@@ -231,7 +235,7 @@ class Restorer:
         if uses_scales and options.scales is None:
             options.scales = next(iter(places_of(self._identity["scales"])), None)
         if not self._names_a_root:
-            files, differences = find_model(self.recipe, options.scales)
+            files, differences = find_model(self.recipe, options.scales, checked_models_dirs(options.models_dirs))
             overridden = set() if uses_scales else {"scales"}
             if not self._stated.isdisjoint(("dit_weight", "load_key")):
                 overridden.add("weights")
@@ -285,12 +289,16 @@ def fill_from_foreign(options: argparse.Namespace, recipe: ForeignRecipe) -> Non
 
 
 def _on_this_model(options: argparse.Namespace, recipe: ForeignRecipe) -> ForeignRecipe:
-    from hydit.models.adapters import AdapterIndex
-
+    """Unless the user names a model, that is the picture's own where it is here."""
+    models_dirs = checked_models_dirs(options.models_dirs)
+    own = named_files(models_dirs, DITS).every_match(recipe.model)
+    if not shared.names_a_model(options) and len(own) == 1 and family_of_dit(own[0]):
+        options.model_root = own[0]
     try:
         files = shared.model_files(options, fetch=False)
-        name, family, root = files.name, files.family, files.root
+        name, family = files.name, files.family
     except NotDownloadedError:
-        name, family, root = "", family_of_release(options.model_root) or family_named(None), home()
-    index = AdapterIndex(root)
-    return recipe.on_model(name, family.features, lambda lora: index.lora_named(lora) is not None)
+        root = Path(shared.model_arguments(options)["model_root"])
+        family = (root.is_file() and family_of_dit(root)) or family_of_release(root.as_posix()) or family_named(None)
+        files, name = None, root.name
+    return recipe.on_model(name, family.features, partial(sole_name, lora_names(files, models_dirs)))

@@ -36,11 +36,11 @@ Make = Callable[[Request], Sequence["Picture"]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    picture = add_request(parser, with_prompt=True)
+    picture = add_request(parser, without=())
     enhance_help = "first rewrite the prompt with a chat model (default: no)"
     picture.add_argument("--enhance", action=argparse.BooleanOptionalAction, help=enhance_help)
     picture.add_argument("--enhance-model", default=DEFAULT_REWRITER, metavar="ID|DIR", help="default: %(default)s")
-    from_help = "take the settings of a picture of hydit's or of AUTOMATIC1111's; other flags override them"
+    from_help = "take the settings of a picture of hydit's, ComfyUI's or Forge's; other flags override them"
     picture.add_argument("--from", dest="source", type=Path, metavar="PICTURE", help=from_help)
     picture.add_argument("--count", type=int, default=1, metavar="N", help="batches to make, with seeds counting on")
     sweep_help = "make every combination and a labelled sheet, as with guidance=2,4,6 or lora-strength=0,1; repeatable"

@@ -23,6 +23,7 @@ from hydit.weights.checkpoint import Checkpoint
 from hydit.weights.lora import Updates
 
 KEPT_DENOISERS = 2  # A long prompt and a short negative one may run apart, at every step.
+PATCH_STEPS = 2  # A ControlNet's block, which is not fused, is taken to need so many steps' activations.
 
 
 class HostedDiT:
@@ -37,6 +38,7 @@ class HostedDiT:
         self.residency: Residency | None = None
         self.reserved: float | None = None
         """The bytes of the GPU that the framework wants kept free, if it asks for the room that its VAE needs."""
+        self.is_stepping = False
         self._changes: tuple[Weights, Updates, str] = ({}, {}, "")
         self._is_current = False
         self._largest: StepShape | None = None
@@ -111,10 +113,15 @@ class HostedDiT:
         shape = dit.step_shape(latents.shape, conditioning)._replace(text=0)
         largest = self._largest if self._largest and self._largest._replace(batch=shape.batch) == shape else shape
         self._largest = max(shape, largest)  # A loop may drop its guidance for some steps.
-        workload = Workload((self._largest,), images=self._largest.batch)
+        patches = PATCH_STEPS * dit.step_memory(self._largest).activations if denoiser.wrap_runner else 0
+        workload = Workload((self._largest,), images=self._largest.batch, unloaded=patches)
         with device_guard(dit.device), self.residency.job(*self._beside_vae(workload, dit.dtype)) as plan:
             denoiser.backend.keep_free(plan.work)
-            return denoiser(latents, timestep, conditioning, deep)
+            self.is_stepping = True
+            try:
+                return denoiser(latents, timestep, conditioning, deep)
+            finally:
+                self.is_stepping = False
 
     def _beside_vae(self, workload: Workload, dtype: torch.dtype) -> tuple[Workload, Workload]:
         """The framework's VAE runs while the DiT stays. Where it cannot fit, the framework has its own tiles."""
@@ -122,7 +129,9 @@ class HostedDiT:
         vae = self.checkpoint.family.vae
         whole, tiled = (
             workload._replace(
-                vae=vae.decode_values * dtype.itemsize * area, unloaded=self.reserved or 0, has_phases=False
+                vae=vae.decode_values * dtype.itemsize * area,
+                unloaded=workload.unloaded + (self.reserved or 0),
+                has_phases=False,
             )
             for area in (pixels, min(pixels, TILE**2))
         )

@@ -16,8 +16,11 @@ from hydit.host.files import home
 from hydit.host.hashing import content_digest
 from hydit.host.records import digest_of, read_json
 from hydit.models import older_digests
-from hydit.models.adapters import AdapterFiles, AdapterIndex, CheckpointIndex
+from hydit.models.adapters import AdapterFiles
+from hydit.models.checkpoints import CheckpointIndex
+from hydit.models.folders import ModelsDirs
 from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
+from hydit.models.loras import find_lora, lora_names, recorded_as
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Difference, Identity, Recipe, format_of
 from hydit.weights.lora import lora_files, recorded_path
@@ -89,10 +92,12 @@ def remember_adapters(found: AdapterFiles, identity: Identity) -> None:
     )
 
 
-def find_model(recipe: Recipe, scales: str | Path | None) -> tuple[ModelFiles | None, list[Difference]]:
+def find_model(
+    recipe: Recipe, scales: str | Path | None, models_dirs: ModelsDirs = ()
+) -> tuple[ModelFiles | None, list[Difference]]:
     """Return the model on disk that is nearest to the picture's, and how it differs. Nothing is downloaded."""
     nearest: tuple[ModelFiles | None, list[Difference]] = (None, [Difference("model", recipe.setup.model)])
-    for files in _candidates(recipe):
+    for files in _candidates(recipe, models_dirs):
         with suppress(InputError):
             identity = model_identity(files, scales, format_of(recipe.setup.identity))
             differences = recipe.model_differences(files.name, identity)
@@ -103,7 +108,7 @@ def find_model(recipe: Recipe, scales: str | Path | None) -> tuple[ModelFiles | 
     return nearest
 
 
-def _candidates(recipe: Recipe) -> Iterator[ModelFiles]:
+def _candidates(recipe: Recipe, models_dirs: ModelsDirs) -> Iterator[ModelFiles]:
     """Those that this hydit has used come first, and then those that have the picture's name for its model."""
     then = recipe.setup
     for root, dit, load_key in recall(f"model {then.identity.get('dit')}") + recall(f"model {then.model}"):
@@ -113,20 +118,10 @@ def _candidates(recipe: Recipe) -> Iterator[ModelFiles]:
     in_this_folder = Path(Path(then.model.partition("/")[0]).name)
     for root in (home(), DEMO_ROOT, in_this_folder):
         with suppress(InputError):
-            index = CheckpointIndex(locate(root, fetch=False))
+            index = CheckpointIndex(locate(root, fetch=False, models_dirs=models_dirs))
             name = index.name_of(then.model)
             if name:
                 yield index.files(name)
-
-
-def changed_loras(recipe: Recipe, resolve: Callable[[str], Path]) -> list[Difference]:
-    """Return the picture's LoRAs whose names `resolve` takes to no file, or to another than it was made with."""
-    identity = recipe.setup.identity
-    return [
-        Difference("lora", lora.name)
-        for lora, digest in _loras_and_digests(recipe)
-        if not _holds(resolve, lora.name, digest, format_of(identity))
-    ]
 
 
 def _loras_and_digests(recipe: Recipe) -> Iterator[tuple[Lora, str | None]]:
@@ -134,23 +129,44 @@ def _loras_and_digests(recipe: Recipe) -> Iterator[tuple[Lora, str | None]]:
     return zip(loras, recipe.setup.identity.get("loras") or [None] * len(loras), strict=True)
 
 
-def _holds(resolve: Callable[[str], Path], name: str, digest: str | None, version: int) -> bool:
-    with suppress(InputError):
-        return digest in (None, lora_digest(resolve(name), version))
+def _holds(file: Path, digest: str | None, recipe: Recipe) -> bool:
+    with suppress(InputError, OSError):
+        return digest in (None, lora_digest(file, format_of(recipe.setup.identity)))
     return False
 
 
-def find_loras(recipe: Recipe, model_root: Path) -> tuple[list[Lora], list[Difference]]:
+def loras_among(recipe: Recipe, candidates: Callable[[str], Sequence[Path]]) -> list[tuple[Lora, Path | None, bool]]:
+    """For each of the picture's LoRAs, return the best of the files of its name, and whether that is as it was."""
+    found = []
+    for lora, digest in _loras_and_digests(recipe):
+        files = candidates(lora.name)
+        same = next((file for file in files if _holds(file, digest, recipe)), None)
+        found.append((lora, same or next(iter(files), None), same is not None))
+    return found
+
+
+def changed_loras(recipe: Recipe, files: ModelFiles) -> list[Difference]:
+    """Return the picture's LoRAs whose names lead to no file, or to another than it was made with."""
+
+    def candidates(name: str) -> list[Path]:
+        with suppress(InputError):
+            return [find_lora(name, files)]
+        return []
+
+    return [Difference("lora", lora.name) for lora, _, is_same in loras_among(recipe, candidates) if not is_same]
+
+
+def find_loras(recipe: Recipe, files: ModelFiles) -> tuple[list[Lora], list[Difference]]:
     """Return the picture's LoRAs that are on disk as they were, and the others."""
-    index = AdapterIndex(model_root)
-    version = format_of(recipe.setup.identity)
+    names = lora_names(files)
     found = []
     lacking = []
     for (name, strength), digest in _loras_and_digests(recipe):
-        candidates = filter(None, (name, index.lora_named(name), *map(str, places_of(digest))))
-        same = next((candidate for candidate in candidates if _holds(index.lora, candidate, digest, version)), None)
-        if same:
-            found.append(Lora(same, strength))
+        for place in (name, *map(recorded_path, recorded_as(name, names)), *places_of(digest)):
+            with suppress(InputError):
+                if _holds(find_lora(str(place), files), digest, recipe):
+                    found.append(Lora(str(place), strength))
+                    break
         else:
             lacking.append(Difference("lora", name))
     return found, lacking

@@ -1,17 +1,14 @@
-"""From what the user named, a folder or a hub id, to a complete set of local files.
-
-With a text encoder or a VAE in a file of its own, as ComfyUI keeps them, the model is read as a folder of links.
-"""
+"""From what the user named, a folder, a file or a hub id, to a complete set of local files."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydit.catalog import every_family, family_named, family_of_folder, family_of_tensors
 from hydit.catalog.configs import Card, ModelFolder
-from hydit.catalog.family import Family
+from hydit.catalog.family import Family, SingleFile
 from hydit.catalog.layout import (
     CARD,
     DIFFUSERS_DIT,
@@ -22,8 +19,6 @@ from hydit.catalog.layout import (
     config_of,
     find_dit,
     first_file,
-    is_gguf,
-    is_safetensors,
     layout_of,
     network_files,
     require_not_dangling,
@@ -31,82 +26,27 @@ from hydit.catalog.layout import (
     tensor_names,
 )
 from hydit.errors import InputError, require_choice
-from hydit.host.files import HOME_VARIABLE, LOCAL_HOME, home, require_writable, user_path
-from hydit.host.links import LINKED_MODELS, link, mirrored_names, real_path
-from hydit.host.records import digest_of
+from hydit.host.files import LOCAL_HOME, home, user_path
 from hydit.messages import Message
+from hydit.models.component_files import ComponentFiles
+from hydit.models.folders import (
+    DITS,
+    PIPELINES,
+    TEXT_ENCODERS,
+    VAES,
+    ModelsDirs,
+    checked_models_dirs,
+    models_dir_of,
+    path_or_named,
+    subfolders,
+)
+from hydit.models.single_files import family_of_dit, remember_release, split_release
 from hydit.request.features import Defaults
 from hydit.request.settings import FlowSchedule, Schedule
-from hydit.weights.download import NotDownloadedError, download, folder_for
+from hydit.weights.download import NotDownloadedError, cached_snapshot, download, folder_for
 
 if TYPE_CHECKING:
     from hydit.weights.checkpoint import Checkpoint
-
-
-def _checked(flag: str, name: str | Path | None) -> Path | None:
-    if name is None:
-        return None
-    path = user_path(name).absolute()
-    require_not_dangling(path)
-    if path.is_file():
-        require_whole(path)
-    if not path.is_file() or not (is_gguf(path) or is_safetensors(path)):
-        raise InputError("{flag} is {name}; give a .safetensors or .gguf file", flag=flag, name=name)
-    return path
-
-
-class ComponentFiles(NamedTuple):
-    """The user's files that take the place of a model's text encoders and VAE."""
-
-    text_encoder: Path | None
-    vae: Path | None
-    packed: Mapping[str, Path]
-    """For the folder of each component that the DiT's own file holds, that file."""
-
-    @classmethod
-    def of(cls, text_encoder: str | Path | None, vae: str | Path | None, dit: Path | None) -> "ComponentFiles":
-        packed = dict.fromkeys(family_of_tensors(tensor_names(dit), dit).packed_in(dit), dit) if dit else {}
-        return cls(_checked("--text-encoder-weight", text_encoder), _checked("--vae-weight", vae), packed)
-
-    def _by_folder(self, layout: Layout) -> dict[str, Path]:
-        if self.text_encoder and len(layout.encoders) > 1:
-            raise InputError("this model has two text encoders, so it takes no --text-encoder-weight; drop that")
-        if self.packed and not layout.is_diffusers:
-            raise InputError(
-                "{path} holds more than a DiT; give it as --model-root, or give --dit-only to leave the rest unread",
-                path=next(iter(self.packed.values())),
-            )
-        files = {layout.encoders[0]: self.text_encoder, layout.vae: self.vae}
-        return {**self.packed, **{folder: file for folder, file in files.items() if file}}
-
-    def require_of(self, family: Family) -> None:
-        for folder, file in self._by_folder(family.layouts[0]).items():
-            family.require_component(folder, file)
-
-    def spared(self, layout: Layout) -> Layout:
-        """Return the layout without the weights that these files take the place of."""
-        return replace(layout, without_weights=tuple(self._by_folder(layout)))
-
-    def linked_root(self, root: Path, layout: Layout) -> Path:
-        """Return a folder that is like `root`, with these files in it."""
-        files = self._by_folder(layout)
-        if all(real_path(root / layout.weight_choices(folder)[0]) == real_path(file) for folder, file in files.items()):
-            return root
-        if not layout.is_diffusers:
-            raise InputError(
-                "--vae-weight needs a model in diffusers' layout, and {root} is not; give another", root=root
-            )
-        root = root.resolve()
-        linked = home() / LINKED_MODELS / digest_of(root, files, *mirrored_names(root)) / root.name
-        targets = {entry.name: entry for entry in root.glob("[!.]*") if entry.name not in files}
-        for folder, file in files.items():
-            targets[f"{folder}/config.json"] = root / folder / "config.json"
-            targets[layout.weight_choices(folder)[0]] = file
-        for name, target in targets.items():
-            if not (linked / name).exists():
-                require_writable(linked, HOME_VARIABLE)
-            link(linked / name, target)
-        return linked
 
 
 DEFAULT_ROOT = Path(LOCAL_HOME)
@@ -140,6 +80,8 @@ class ModelFiles(ModelFolder):
     family: Family
     dit_only: bool = False
     """Whether any text encoders and VAE in the DiT's file are left unread."""
+    models_dirs: ModelsDirs = ()
+    """ComfyUI's and Forge's folders, where its LoRAs and other models are looked for."""
 
     def parts(self) -> ModelParts:
         others = self.layout.files(self.root, self.load_key, with_dit=False)
@@ -152,7 +94,8 @@ class ModelFiles(ModelFolder):
     def located_again(self) -> "ModelFiles":
         """Return the model as its files are now. Its root already has links to any components that lie elsewhere."""
         dit = None if self.own_dit else self.dit
-        return replace(locate(self.root, dit, self.load_key, fetch=False, dit_only=True), dit_only=self.dit_only)
+        files = locate(self.root, dit, self.load_key, fetch=False, dit_only=True)
+        return replace(files, dit_only=self.dit_only, models_dirs=self.models_dirs)
 
     @property
     def vae(self) -> Path:
@@ -188,6 +131,13 @@ class ModelFiles(ModelFolder):
         return replace(replace(usual, sampler=sampler), **self.card.own_defaults())
 
     @property
+    def offered_defaults(self) -> Defaults:
+        """The defaults, with every size that the model is good at."""
+        defaults = self.defaults
+        further = () if "sizes" in self.card.defaults else self.family.features.further_sizes
+        return replace(defaults, sizes=defaults.sizes + further)
+
+    @property
     def name(self) -> str:
         """This says which weights these are, without the user's folders."""
         model = self.card.repository or self.root.resolve().name
@@ -198,31 +148,46 @@ def _layout_in(root: Path) -> Layout | None:
     return layout_of(root, family_of_folder(root).layouts)
 
 
-def _folder_and_repository(model_root: str | Path, fetch: bool) -> tuple[Path, str | None]:
+def is_default(model_root: str | Path) -> bool:
+    """Return whether this leaves the choice to hydit: it is hydit's home, and that is no model's own folder."""
+    root = user_path(home() if model_root is DEFAULT_ROOT else model_root)
+    return root.resolve() in (home().resolve(), LOCAL_HOME.resolve()) and not _layout_in(root)
+
+
+def _folder_and_repository(model_root: str | Path, models_dirs: ModelsDirs) -> tuple[Path, str | None]:
     """The repository is None for a folder of the user's, which is never downloaded into unasked."""
     root = user_path(home() if model_root is DEFAULT_ROOT else model_root)
     name = str(model_root)
-    if root.is_file():
-        return family_of_tensors(tensor_names(root), root).folder_for_single_file(root, fetch), None
     if _layout_in(root):
         return root, None
     if root.name == "t2i" and _layout_in(root.parent):
         return root.parent, None
     usual = next(iter(family_named(None).models.values()))
-    if root.resolve() in (home().resolve(), LOCAL_HOME.resolve()):
+    if is_default(model_root):
         return folder_for(usual, root), usual
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not root.parent.exists():
         return folder_for(name, home()), name
     for family in every_family():
         if name in family.models:
             return folder_for(family.models[name], home()), family.models[name]
+    for parent in (home(), *subfolders(models_dirs, PIPELINES)) if name == root.name else ():
+        if _layout_in(parent / name):
+            return parent / name, None
     raise InputError(
         "--model-root {model_root} {fault}; give a folder with t2i/ or transformer/ in it, ComfyUI's "
-        "single file, or a hub id such as {usual}",
+        "single file, a name from `hydit models`, or a hub id such as {usual}",
         model_root=model_root,
         fault=Message("holds no model") if root.exists() else Message("does not exist"),
         usual=usual,
     )
+
+
+def _from_single_file(file: SingleFile, release: str | None, fetch: bool) -> Path:
+    """A `release` that the user has given by itself is remembered."""
+    family = family_of_tensors(tensor_names(file.path), file.path)
+    if release:
+        remember_release(file.path, family, release)
+    return family.folder_for_single_file(file, fetch)
 
 
 def family_of_release(name: str | Path) -> Family | None:
@@ -245,13 +210,37 @@ def locate(
     text_encoder_weight: str | Path | None = None,
     vae_weight: str | Path | None = None,
     dit_only: bool = False,
+    models_dirs: str | Path | Iterable[str | Path] = (),
+    release: str | None = None,
 ) -> ModelFiles:
     """Return a model's files. It connects only if `fetch` is set and a hub model is not yet whole on disk."""
     if load_key is not None:
         require_choice("--load-key", load_key, LOAD_KEYS)
-    dit = locate_dit(dit_weight, load_key).absolute() if dit_weight else None
-    components = ComponentFiles.of(text_encoder_weight, vae_weight, None if dit_only else dit)
-    root, repository = _folder_and_repository(model_root, fetch)
+    folders = checked_models_dirs(models_dirs)
+    dit = locate_dit(path_or_named(dit_weight, folders, DITS), load_key).absolute() if dit_weight else None
+    if dit and is_default(model_root) and family_of_dit(dit) not in (None, family_named(None)) and not config_of(dit):
+        model_root, dit = dit, None  # The default model has nothing for it.
+    name, sampled_as = split_release(str(model_root))
+    chosen = user_path(path_or_named(name, folders, DITS)).absolute()
+    folders = tuple(dict.fromkeys((*folders, *(models_dir_of(chosen) if chosen.is_file() else ()))))
+    components = ComponentFiles.of(
+        text_encoder_weight and path_or_named(text_encoder_weight, folders, TEXT_ENCODERS),
+        vae_weight and path_or_named(vae_weight, folders, VAES),
+        None if dit_only else dit,
+    )
+    if chosen.is_file():
+        file = SingleFile(chosen, folders, components.text_encoder, components.vae, dit_only and not dit, sampled_as)
+        root, repository = _from_single_file(file, release, fetch), None
+    elif release:
+        raise InputError(
+            "--release is for a DiT that is chosen by itself, and {root} is none; drop it", root=model_root
+        )
+    else:
+        root, repository = _folder_and_repository(model_root, folders)
+
+    def is_whole(folder: Path) -> bool:
+        layout = _layout_in(folder)
+        return bool(layout and not components.spared(layout).missing(folder, load_key, with_dit=not dit))
 
     def require_parts_of(family: Family) -> None:
         if dit:
@@ -263,10 +252,12 @@ def locate(
         if before_download:
             before_download(family)
 
+    if repository and not is_whole(root):
+        if (snapshot := cached_snapshot(repository)) and is_whole(snapshot):
+            root = snapshot
+        elif fetch:
+            download(repository, root, load_key, dit, check, components.spared)
     layout = _layout_in(root)
-    if repository and fetch and (layout is None or components.spared(layout).missing(root, load_key, not dit)):
-        download(repository, root, load_key, not dit, check, components.spared)
-        layout = _layout_in(root)
     if layout is None:
         raise NotDownloadedError(
             "there are no weights in {root} yet. Get them with: hydit download {repository}",
@@ -275,13 +266,22 @@ def locate(
         )
 
     require_parts_of(family_of_folder(root))
-    if not components.spared(layout).missing(root, load_key, with_dit=not dit):
+    if is_whole(root):
         root = components.linked_root(root, layout)
     root = root.absolute()
     choices = layout.dit_choices(load_key)
-    chosen = dit or first_file(root, choices) or root / choices[0]
-    files = ModelFiles(root, layout, chosen, load_key, dit is None, Card.read(root), family_of_folder(root), dit_only)
-    missing = components.spared(layout).missing(root, load_key, with_dit=not dit)
+    own = first_file(root, choices) or root / choices[0]
+    family = family_of_folder(root)
+    files = ModelFiles(root, layout, dit or own, load_key, dit is None, Card.read(root), family, dit_only, folders)
+    _require_complete(files, components.spared(layout))
+    family.require_release(files)
+    return files
+
+
+def _require_complete(files: ModelFiles, needed: Layout) -> None:
+    root = files.root
+    load_key = files.load_key
+    missing = needed.missing(root, load_key, with_dit=files.own_dit)
     for path in missing:
         require_not_dangling(path)
     if missing:
@@ -291,9 +291,9 @@ def locate(
             listing=listing,
             advice=files.family.how_to_fetch(files, missing),
         )
-    for path in layout.files(root, load_key, with_dit=not dit):
+    for path in files.layout.files(root, load_key, with_dit=files.own_dit):
         require_whole(path)
-    if layout.is_diffusers and load_key not in (None, "ema") and not dit:
+    if needed.is_diffusers and load_key not in (None, "ema") and files.own_dit:
         is_distilled = "distilled" in (files.card.repository or root.name).lower()
         if not (load_key == "distill" and is_distilled):
             raise InputError(
@@ -301,5 +301,3 @@ def locate(
                 load_key=load_key,
                 root=root,
             )
-    files.family.require_release(files)
-    return files

@@ -75,3 +75,19 @@ def softened(mask: Image.Image, width: int) -> Image.Image:
     distance = cv2.distanceTransform((levels < 255).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     ramp = (255 * (1 - distance / (width + 1))).clip(0).round().astype(np.uint8)
     return Image.fromarray(np.maximum(levels, ramp))
+
+
+CONTEXT = 1 / 4  # Of the longer side of what is masked.
+LEAST_CONTEXT = 32  # Pixels.
+
+
+def box_round(mask: Image.Image, margin: int, shape: tuple[int, int]) -> tuple[int, int, int, int]:
+    """Return a box within the mask that holds all that is white and its surroundings, as near to `shape` as it can."""
+    left, top, right, bottom = mask.getbbox() or (0, 0, *mask.size)
+    margin += max(round(CONTEXT * max(right - left, bottom - top)), LEAST_CONTEXT)
+    scale = max((bottom - top + 2 * margin) / shape[0], (right - left + 2 * margin) / shape[1])
+    height = min(round(scale * shape[0]), mask.height)
+    width = min(round(scale * shape[1]), mask.width)
+    top = min(max((top + bottom - height) // 2, 0), mask.height - height)
+    left = min(max((left + right - width) // 2, 0), mask.width - width)
+    return left, top, left + width, top + height

@@ -24,11 +24,13 @@ SAMPLER_NAMES = {
     "dpmms": "DPM++ 2M",
     "euler": "Euler",
     "euler_a": "Euler a",
+    "res_multistep": "Res Multistep",
     "unipc": "UniPC",
     "dpmms_karras": "DPM++ 2M Karras",
     "euler_karras": "Euler Karras",
     "unipc_karras": "UniPC Karras",
 }
+_SUFFIX = re.compile(r"\.(safetensors|sft|pt|bin|gguf)$", re.IGNORECASE)
 
 
 def _quoted(value: object) -> str:
@@ -49,12 +51,17 @@ def parameters_text(settings: Mapping[str, Any]) -> str | None:
             "Size": f"{width}x{height}",
             "Model": settings["model"],
         }
+        if request.get("spacing") == "beta":
+            facts["Schedule type"] = "Beta"
+        if "shift" in settings:
+            facts["Shift"] = f"{settings['shift']:.4g}"
         if "image" in settings["pictures_used"]:
             facts["Denoising strength"] = settings["pictures_used"]["image"]["strength"]
         if request.get("hires"):
             facts |= {"Denoising strength": request["hires_strength"], "Hires upscale": f"{request['hires']:g}"}
         facts["Version"] = f"hydit {settings['hydit']}"
-        lines = [request["prompt"] + "".join(f" <lora:{name}:{strength:g}>" for name, strength in request["loras"])]
+        tags = (f" <lora:{_SUFFIX.sub('', name)}:{strength:g}>" for name, strength in request["loras"])
+        lines = [request["prompt"] + "".join(tags)]
         if request["negative"]:
             lines.append(f"Negative prompt: {request['negative']}")
     except (KeyError, TypeError, ValueError):
@@ -63,15 +70,15 @@ def parameters_text(settings: Mapping[str, Any]) -> str | None:
     return "\n".join(lines)
 
 
-def read_parameters(path: str | Path) -> str | None:
-    """Return the `parameters` text of a picture that any program wrote, or None."""
+def read_parameters(path: str | Path, key: str = "parameters") -> str | None:
+    """Return the text that any program wrote into a picture, or None. A PNG may have several, each under its `key`."""
     with (
         suppress(OSError, ValueError, Image.DecompressionBombError),
         warnings.catch_warnings(action="ignore"),
         Image.open(path, formats=("PNG", "JPEG", "WEBP")) as image,
     ):
         if image.format == "PNG":
-            return image.info.get("parameters")
+            return image.info.get(key)
         comment = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
         if isinstance(comment, bytes):
             return comment[8:].decode("utf-16-be" if comment.startswith(b"UNICODE") else "utf-8")

@@ -23,13 +23,23 @@ from hydit.host.files import writing_behind
 from hydit.host.installation import __version__
 from hydit.pictures.colour import flattened
 from hydit.pictures.png import Picture
-from hydit.pipeline.image_input import Refinement, encode_init_image, finished, paste_back, settled_alpha
+from hydit.pipeline.image_input import (
+    Refinement,
+    cropped,
+    encode_init_image,
+    finished,
+    laid_back,
+    paste_back,
+    settled_alpha,
+)
 from hydit.pipeline.loaded_model import LoadedModel
 from hydit.request.recipe import CONVROT
 from hydit.request.request import Job
-from hydit.request.sizes import exceeds_tile
+from hydit.request.settings import FlowSchedule
+from hydit.request.sizes import exceeds_tile, token_count
 from hydit.sampling.loop import GuidedDenoiser, InitImage, LatentPreviewer, Preview, Progress, TiledDenoiser, denoise
-from hydit.sampling.schedule import RunNoise, sampler_for
+from hydit.sampling.noise import RunNoise
+from hydit.sampling.schedule import sampler_for
 from hydit.sampling.step_kinds import step_kinds
 from hydit.stages.stage import Conditioning, DiT, Runner
 
@@ -68,10 +78,11 @@ def run_job(
         assert job.image
         images = [job.image] * job.images
     else:
-        sample = partial(sample_latents, model, job, progress=counting_from(0), preview=preview)
-        latents, images = _run_pass(model, job, sample, phase, plan.tiled and exceeds_tile(job.size))
+        drawn = cropped(job)
+        sample = partial(sample_latents, model, drawn, progress=counting_from(0), preview=preview)
+        latents, images = _run_pass(model, drawn, sample, phase, plan.tiled and exceeds_tile(job.size))
         with phase("decode"):
-            images = [paste_back(job, image) for image in images]
+            images = [laid_back(job, paste_back(drawn, image)) for image in images]
     adapters = {} if job.only_enlarges else model.adapters.identity  # The second pass has no ControlNet.
     if refinement:
         drafts = [refinement.enlarged(image, job.fit if job.only_enlarges else "resize") for image in images]
@@ -218,15 +229,17 @@ def _phase(model: LoadedModel, seconds: dict[str, float], on_phase: OnPhase | No
 
 def _record(model: LoadedModel, job: Job, contents: dict[str, Any], plan: MemoryPlan) -> dict[str, Any]:
     config = model.config
+    schedule = config.schedule
     is_rotated = config.precision == "int8" and not config.files.family.features.calibrates
     where_taken = {
         "int8": is_rotated and CONVROT,
         "attention": model.denoiser.has_int8_attention and "int8",
         "pieces": any(plan.pieces) and plan.pieces._asdict(),
+        "shift": isinstance(schedule, FlowSchedule) and schedule.with_shift(job.shift).shift_for(token_count(job.size)),
     }
     return {
         **job.record(),
-        "schedule": asdict(config.schedule),
+        "schedule": asdict(schedule),
         "model": config.files.name,
         "contents": contents,
         "family": config.files.family.name,

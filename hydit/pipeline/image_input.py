@@ -1,7 +1,7 @@
 """A picture to start from, the part of it that must stay, and the second pass that refines one at a larger size."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from hydit.pictures.colour import flattened, in_colours_of
 from hydit.pictures.fitting import extended, fitted, softened
 from hydit.request.features import Defaults
 from hydit.request.request import Job
-from hydit.request.sizes import MAX_SIDE, Size
+from hydit.request.sizes import MAX_DERIVED_SIDE, Size
 from hydit.sampling.loop import InitImage
 
 
@@ -66,6 +66,41 @@ def paste_back(job: Job, generated: Image.Image) -> Image.Image:
     return result
 
 
+def cropped(job: Job) -> Job:
+    """Return the job that inpaints the crop of one with `only_masked`, and any other job as it is."""
+    if job.crop is None:
+        return job
+    assert job.image is not None and job.mask is not None
+    box = job.crop
+    photo = job.image.size
+
+    def part_of(picture: Any) -> Image.Image:
+        return picture.resize(photo, Image.Resampling.LANCZOS).crop(box)
+
+    return replace(
+        job,
+        image=job.image.crop(box),
+        mask=job.mask.crop(box),
+        edit=(*map(part_of, job.edit[:1]), *job.edit[1:]),
+        control=job.control and replace(job.control, image=part_of(job.control.image)),
+        fit="resize",
+        soft_edge=job.edge_width,
+        size_asked=False,
+        only_masked=False,
+        crop=None,
+    )
+
+
+def laid_back(job: Job, drawn: Image.Image) -> Image.Image:
+    """Return the whole picture, given that of the `cropped` job."""
+    if job.crop is None:
+        return drawn
+    assert job.image is not None
+    whole = job.image.copy()
+    whole.paste(drawn, job.crop)
+    return whole
+
+
 MAX_OUTLINE = 0.5
 COLOUR_CELL = 32  # Pixels.
 
@@ -83,8 +118,8 @@ class Refinement(NamedTuple):
         """Past the model's range, or in a job that is `tiled`, tiles have the draft's size, and so build nothing."""
         scale = max(1.0, *(own / final for own, final in zip(job.size, job.final_size, strict=True)))
         height, width = (defaults.step * round(scale * side / defaults.step) for side in job.final_size)
-        is_whole = not (tiled or defaults.is_far((height, width)) or max(height, width) > MAX_SIDE)
-        from_text = replace(job, image=None, mask=None, outpaint=None, control=None, hires=None)
+        is_whole = not (tiled or defaults.is_far((height, width)) or max(height, width) > MAX_DERIVED_SIDE)
+        from_text = replace(job, image=None, mask=None, outpaint=None, control=None, hires=None, only_masked=False)
         if job.edit and not is_whole:  # A tile matches no picture to edit, and without those an instruction misleads.
             from_text = replace(from_text, edit=(), prompt="")
         tile = (height, width) if is_whole else job.size

@@ -171,7 +171,7 @@ class ModelConfig:
 
     @property
     def weights_key(self) -> Hashable:
-        return self.encoders_key, self.stamps.dit, self.checkpoint.load_key, self.precision
+        return self.encoders_key, self.stamps.dit, self.checkpoint.load_key, self.precision, self.files.models_dirs
 
     @property
     def backend_key(self) -> Hashable:

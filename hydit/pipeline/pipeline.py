@@ -3,7 +3,7 @@
 import logging
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,6 @@ from hydit.host.file_index import remember_places
 from hydit.host.hashing import hashing
 from hydit.host.imports import collect_garbage, exempt_from_collection
 from hydit.messages import Message, warn
-from hydit.models.adapters import AdapterIndex
 from hydit.models.identity import changed_loras, remember_model
 from hydit.models.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 from hydit.pipeline.early_builds import check_and_start_building
@@ -48,6 +47,8 @@ class Pipeline:
         vae_weight: str | Path | None = None,
         dit_only: bool = False,
         load_key: str | None = None,
+        models_dirs: str | Path | Iterable[str | Path] = (),
+        release: str | None = None,
         schedule: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
@@ -61,6 +62,8 @@ class Pipeline:
             vae_weight: A file to take the VAE's weights from.
             dit_only: Leave unread any text encoders and VAE that `dit_weight` holds.
             load_key: Which of a training checkpoint's DiTs to take.
+            models_dirs: ComfyUI's or Forge's `models`, whose files then go by name. $HYDIT_MODELS_DIR adds more.
+            release: Which of its family's releases a lone DiT is, such as "z-image-turbo". It is remembered.
             schedule: Fields of `Schedule` or `FlowSchedule` that override those of the model's own.
             **settings: Fields of `Settings`, such as `mode`, `precision` and `preset`.
 
@@ -79,6 +82,8 @@ class Pipeline:
             text_encoder_weight=text_encoder_weight,
             vae_weight=vae_weight,
             dit_only=dit_only,
+            models_dirs=models_dirs,
+            release=release,
         )
         self.config = ModelConfig.resolve(files, chosen, self.device, schedule or {})
         start(files.family, files)
@@ -148,7 +153,7 @@ class Pipeline:
         with self._lock:
             plan = self.model.plan_for((request or recipe.request).resolve(self.config.defaults, self.config.preset))
         found = recipe.differences(self.config.setup(self.backend.name, version, plan))
-        return found + changed_loras(recipe, AdapterIndex(self.config.files.root).lora)
+        return found + changed_loras(recipe, self.config.files)
 
     def load(
         self, model_root: str | Path | None = None, *, dit_weight: str | Path | None = None, load_key: str | None = None
@@ -159,7 +164,8 @@ class Pipeline:
         unless the new file holds its own.
         """
         files = self.config.files
-        self.switch(locate(model_root or files.root, dit_weight, load_key, dit_only=files.dit_only))
+        root = model_root or files.root
+        self.switch(locate(root, dit_weight, load_key, dit_only=files.dit_only, models_dirs=files.models_dirs))
 
     def switch(self, files: ModelFiles | None = None, **settings: Any) -> None:
         """Change any of the constructor's `settings`, or the model's `files`, loading only what differs.
@@ -221,8 +227,9 @@ class Pipeline:
             yield
 
     def _warn_about(self, job: Job) -> None:
-        if self.config.defaults.is_far(job.size):
-            sizes = ", ".join(f"{height}x{width}" for height, width in self.config.defaults.sizes)
+        good = self.config.files.offered_defaults
+        if good.is_far(job.size):
+            sizes = ", ".join(f"{height}x{width}" for height, width in good.sizes)
             size = "{}x{}".format(*job.size)
             warn("{size} is far from the trained sizes and may look poor. Good ones: {sizes}.", size=size, sizes=sizes)
         if self.config.is_tuned_for_other_weights:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from hydit.errors import InputError
 from hydit.messages import Message
 from hydit.request.settings import Preset
-from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
+from hydit.request.sizes import MAX_DERIVED_SIDE, MIN_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
 from hydit.request.table import RequestFields
 
 _KINDS = {"sampler": Message("sampler"), "precision": Message("precision")}
@@ -35,6 +35,8 @@ class Features:
     """Whether its text encoders take a weight for each word."""
     draws_alpha: bool = False
     has_int8_attention: bool = False
+    further_sizes: tuple[Size, ...] = ()
+    """Its makers recommend these too. They are offered, and no size that follows from a picture goes by them."""
     older_presets: Mapping[str, Preset] = field(default_factory=dict)
     """What they meant up to commit d240530, for the batches that began then."""
 
@@ -111,7 +113,7 @@ class Defaults:
         if self.is_far((height, width)):
             scale = math.sqrt(math.prod(self.sizes[0]) / (height * width))
         scale = max(scale, MIN_SIDE / min(height, width))  # Both sides together, so that the shape stays.
-        scale = min(scale, MAX_SIDE / max(height, width))
+        scale = min(scale, MAX_DERIVED_SIDE / max(height, width))
         return nearest_side(height * scale, self.step), nearest_side(width * scale, self.step)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -119,6 +120,21 @@ class OneOf(Kind):
 
     def from_cell(self, text: str) -> str:
         return text.lower()
+
+
+class Switch(Kind):
+    json_type = bool
+    form = "true or false"
+
+    def check(self, what: str, value: Any) -> None:
+        if not isinstance(value, bool):
+            raise InputError("{what} is {value!r:.80}; give true or false", what=what, value=value)
+
+    def flag_options(self) -> dict[str, Any]:
+        return {"action": BooleanOptionalAction}
+
+    def from_cell(self, text: str) -> bool:
+        return bool(("false", "true", "no", "yes", "0", "1").index(text.lower()) % 2)
 
 
 def _plain_digits(text: str) -> str:

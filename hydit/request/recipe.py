@@ -239,7 +239,7 @@ def _picture_use(used: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         edge = given.get("soft_edge", 0) if has_edge else None  # It was once hard.
         arguments = {"strength": given["strength"] or None, "soft_edge": edge, "outpaint": given.get("outpaint")}
         Request("", image="", **arguments)
-        pictures["image"] = arguments | {"fit": given["fit"]}
+        pictures["image"] = arguments | {"fit": given["fit"], "only_masked": bool(given.get("only_masked")) or None}
     if "control" in used:
         given = used["control"]
         control = Control("", given["type"], weight=given["weight"], edges=given.get("edges", "auto"))

@@ -14,7 +14,7 @@ from hydit.request.features import Defaults
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
 from hydit.request.settings import EXACT, Preset
-from hydit.request.sizes import MAX_EDITED_RATIO, MAX_SIDE, MIN_SIDE, Size, require_enlargeable
+from hydit.request.sizes import MAX_DERIVED_SIDE, MAX_EDITED_RATIO, MIN_SIDE, Size, require_enlargeable
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -39,6 +39,8 @@ class Job(table.RequestFields):
     edit: tuple["Image.Image", ...]
     size_asked: bool = True
     """If not, a picture that is inpainted, extended or enlarged goes by the size that it came in."""
+    crop: tuple[int, int, int, int] | None = None
+    """With `only_masked`, the box of the picture that is drawn, as Pillow takes it."""
 
     def record(self) -> dict[str, Any]:
         """Return the arguments of a `Request`, and how pictures were used.
@@ -56,6 +58,8 @@ class Job(table.RequestFields):
                     "soft_edge_asked": self.soft_edge is not None,
                     "outpaint": self.outpaint,
                 }
+            if self.only_masked:
+                used["image"]["only_masked"] = True
             if self.keeps_pixels or self.only_enlarges:
                 used["image"]["size_asked"] = self.size_asked
         if self.edit:
@@ -73,7 +77,7 @@ class Job(table.RequestFields):
     @property
     def final_size(self) -> Size:
         """The height and the width of the pictures that come of it."""
-        follows_image = not self.size_asked and (self.keeps_pixels or self.only_enlarges)
+        follows_image = self.only_masked or (not self.size_asked and (self.keeps_pixels or self.only_enlarges))
         height, width = canvas_size(self) if follows_image else self.size
         return round(height * (self.hires or 1)), round(width * (self.hires or 1))
 
@@ -86,7 +90,7 @@ class Job(table.RequestFields):
             return 0
         assert self.image is not None
         photo = (self.image.height, self.image.width)
-        result = self.size if self.size_asked else canvas_size(self)
+        result = self.size if self.size_asked and not self.only_masked else canvas_size(self)
         shares = (side / whole for side, whole in zip(photo, canvas_size(self), strict=True))
         return round(table.SOFT_EDGE * max(share * side for share, side in zip(shares, result, strict=True)))
 
@@ -133,8 +137,8 @@ def settled_seed(seed: int) -> int:
     return secrets.randbelow(2**31) if seed == -1 else seed
 
 
-def _plain_name(lora: str) -> str:
-    return Path(lora).name.removesuffix(".safetensors")
+def _as_path(lora: str) -> str:
+    return "/" + lora.replace("\\", "/").rstrip("/").removesuffix(".safetensors")
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,8 @@ class Request(table.RequestFields):
             raise InputError("a mask or a strength applies to a picture to start from; give the image too")
         if self.image is None and self.outpaint:
             raise InputError("outpainting extends a picture; give the image too")
+        if self.only_masked and (self.mask is None or self.outpaint):
+            raise InputError("only masked takes a mask, and no outpainting; give the one, and leave out the other")
 
     def _read_prompts(self) -> None:
         """Move the prompt's LoRA tags into `loras`, where each takes the place of any LoRA of its name."""
@@ -166,8 +172,8 @@ class Request(table.RequestFields):
             raise InputError("the negative prompt has a LoRA's tag; move it to the prompt, with a strength below 0")
         spans(prompt)
         spans(self.negative or "")
-        names = {_plain_name(name) for name, _ in tagged}
-        kept = [lora for lora in map(Lora.of, self.loras) if _plain_name(lora.name) not in names]
+        names = tuple(_as_path(name) for name, _ in tagged)
+        kept = [lora for lora in map(Lora.of, self.loras) if not _as_path(lora.name).endswith(names)]
         object.__setattr__(self, "prompt", prompt)
         object.__setattr__(self, "loras", (*kept, *map(Lora.of, tagged)))
         LoraList().check(Message("the LoRAs"), self.loras)
@@ -179,7 +185,7 @@ class Request(table.RequestFields):
         opened: dict[str, Any] = {}
         adjusts_levels = self.levels == "auto"
         if self.image is not None and self.mask is not None:
-            is_whole = self.size is None or bool(self.outpaint)
+            is_whole = self.size is None or bool(self.outpaint) or self.only_masked
             opened["image"], opened["mask"] = reading.read_for_inpainting(
                 self.image, self.mask, is_whole, adjusts_levels
             )
@@ -243,6 +249,8 @@ class Request(table.RequestFields):
             "strength": strength,
         }
         job = Job(**(vars(opened) | resolved))
+        if job.only_masked:
+            job = _with_crop(job, defaults)
         for picture in job.edit:
             ratio = round(max(picture.size) / min(picture.size))
             what = Message("the ratio of the sides of a picture to edit")
@@ -264,7 +272,7 @@ class Request(table.RequestFields):
         if not picture:
             return defaults.sizes[0]
         height, width = canvas_size(self) if self.image else (picture.height, picture.width)
-        is_too_narrow = max(height, width) * MIN_SIDE > min(height, width) * MAX_SIDE
+        is_too_narrow = max(height, width) * MIN_SIDE > min(height, width) * MAX_DERIVED_SIDE
         if is_too_narrow and not self.keeps_pixels:  # An inpainted picture gets its shape back.
             raise InputError(
                 "the picture is {height}x{width}, and no size is narrower than {min_side}x{max_side}; give a "
@@ -272,9 +280,23 @@ class Request(table.RequestFields):
                 height=height,
                 width=width,
                 min_side=MIN_SIDE,
-                max_side=MAX_SIDE,
+                max_side=MAX_DERIVED_SIDE,
             )
-        size = defaults.with_usual_area(height, width)
-        if self.edit and min(size) >= MIN_SIDE and max(size) <= MAX_SIDE:
-            return size
-        return defaults.size_like(height, width)
+        return _with_usual_area(height, width, defaults) if self.edit else defaults.size_like(height, width)
+
+
+def _with_usual_area(height: int, width: int, defaults: Defaults) -> Size:
+    size = defaults.with_usual_area(height, width)
+    return size if min(size) >= MIN_SIDE and max(size) <= MAX_DERIVED_SIDE else defaults.size_like(height, width)
+
+
+def _with_crop(job: Job, defaults: Defaults) -> Job:
+    """The crop has the shape of the size wherever the picture allows, so that a new mask builds no engines."""
+    from hydit.pictures.fitting import box_round
+
+    assert job.mask is not None
+    left, top, right, bottom = crop = box_round(
+        job.mask, job.edge_width, job.size if job.size_asked else defaults.sizes[0]
+    )
+    size = job.size if job.size_asked else _with_usual_area(bottom - top, right - left, defaults)
+    return replace(job, crop=crop, size=size)

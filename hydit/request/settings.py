@@ -3,6 +3,7 @@
 A preset is a named trade of fidelity for speed, built in or saved by `hydit tune`. docs/measurements.md has the errors.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -166,6 +167,7 @@ CHOICES |= {"vae": ("auto", "engine", "torch"), "profiles": ("auto", "fixed", "d
 NOISE_SCHEDULES = ("scaled_linear", "linear", "squaredcos_cap_v2")
 PREDICTIONS = ("v_prediction", "epsilon", "sample")
 SPACINGS = ("leading", "trailing", "linspace")
+SHIFTS = (0.1, 100.0)
 SETTING_FLAGS = {
     "mode": "infer-mode",
     "attention": "trt-attention",
@@ -182,7 +184,7 @@ SCHEDULE_OPTIONS = {
     "prediction_type": "predict_type",
     "rescale_betas_zero_snr": "zero_snr",
     "timestep_spacing": "timestep_spacing",
-    "shift": "shift",
+    "shift": "model_shift",
 }
 """For the fields of a schedule that have a flag, its name in argparse's namespace. Upstream's training has most too."""
 
@@ -228,15 +230,37 @@ class FlowSchedule:
     max_image_seq_len: int = 4096
     shift_terminal: float | None = None
     time_shift_type: str = "exponential"
+    sample_sigmas: tuple[float, ...] = ()
+    """The sigmas before the shift, of a model that was distilled for those. Otherwise they are evenly spaced."""
 
     def __post_init__(self) -> None:
-        require_range("--shift", self.shift, 0.1, 100.0)
+        require_range("--shift", self.shift, *SHIFTS)
+        listed = self.sample_sigmas
+        for sigma in listed if isinstance(listed, list | tuple) else [None]:
+            require_range(Message("one of sample_sigmas"), sigma, 1e-6, 1.0)
+        if list(listed) != sorted(set(listed), reverse=True):
+            raise InputError("sample_sigmas is {listed!s:.200}; list each once, from the largest down", listed=listed)
+        object.__setattr__(self, "sample_sigmas", tuple(listed))
         require_range(Message("base_shift"), self.base_shift, -10.0, 10.0)
         require_range(Message("max_shift"), self.max_shift, -10.0, 10.0)
         require_range(Message("base_image_seq_len"), self.base_image_seq_len, 1, 2**20)
         require_range(Message("max_image_seq_len"), self.max_image_seq_len, self.base_image_seq_len + 1, 2**21)
         require_range(Message("shift_terminal"), self.shift_terminal or 0.0, 0.0, 0.5)
         require_choice(Message("time_shift_type"), self.time_shift_type, ("exponential", "linear"))
+
+    def with_shift(self, shift: float | None) -> "FlowSchedule":
+        return self if shift is None else replace(self, shift=shift, use_dynamic_shifting=False)
+
+    def mu(self, tokens: int) -> float:
+        """Return what a dynamic shift goes by, for a picture of so many tokens."""
+        slope = (self.max_shift - self.base_shift) / (self.max_image_seq_len - self.base_image_seq_len)
+        return self.base_shift + slope * (tokens - self.base_image_seq_len)
+
+    def shift_for(self, tokens: int) -> float:
+        """Return the fixed shift that gives such a picture the same sigmas."""
+        if not self.use_dynamic_shifting:
+            return self.shift
+        return math.exp(self.mu(tokens)) if self.time_shift_type == "exponential" else self.mu(tokens)
 
 
 def recorded_schedule(values: Mapping[str, Any]) -> Schedule | FlowSchedule:

@@ -7,7 +7,10 @@ Size = tuple[int, int]
 
 PIXELS_PER_TOKEN = 16
 MIN_SIDE = 256
-MAX_SIDE = 2048
+MAX_SIDE = 2752
+MAX_AREA = 2400 * 1792
+MAX_DERIVED_SIDE = 2048
+"""Of a size that follows from a picture or an enlargement, and that nobody has asked for."""
 MAX_ENLARGED_SIDE = 4096
 MAX_IMAGES = 4
 MAX_EDITED_RATIO = 100  # Of the sides of a picture to edit. Qwen's processor takes up to 200, after they are rounded.
@@ -31,6 +34,12 @@ def require_size(size: Size) -> None:
                 below=below,
                 above=above,
             )
+    if size[0] * size[1] > MAX_AREA:
+        raise InputError(
+            "the size is {height}x{width}, and the limit is the area of 2400x1792; draw it smaller, and enlarge that",
+            height=size[0],
+            width=size[1],
+        )
 
 
 def require_enlargeable(size: Size) -> None:
@@ -40,7 +49,7 @@ def require_enlargeable(size: Size) -> None:
 
 def nearest_side(pixels: float, step: int = PIXELS_PER_TOKEN) -> int:
     side = step * round(pixels / step)
-    return min(max(side, MIN_SIDE), MAX_SIDE)
+    return min(max(side, MIN_SIDE), MAX_DERIVED_SIDE)
 
 
 def exceeds_tile(size: Size) -> bool:

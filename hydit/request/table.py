@@ -27,8 +27,9 @@ from hydit.request.kinds import (
     PictureFiles,
     PictureSize,
     String,
+    Switch,
 )
-from hydit.request.settings import ALL_TIMESTEPS
+from hydit.request.settings import ALL_TIMESTEPS, SHIFTS
 from hydit.request.sizes import MAX_ENLARGED_SIDE, MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, exceeds_tile
 
 if TYPE_CHECKING:
@@ -67,7 +68,13 @@ def check_options(record: Any) -> None:
 Source: TypeAlias = "str | Path | bytes | Image.Image"
 """A picture, its file, or that file's bytes."""
 
-SAMPLERS = ("ddpm", "ddim", "dpmms", "euler", "euler_a", "unipc", "dpmms_karras", "euler_karras", "unipc_karras")
+DIFFUSION_SAMPLERS = (
+    *("ddpm", "ddim", "dpmms", "euler", "euler_a", "unipc"),
+    *("dpmms_karras", "euler_karras", "unipc_karras"),
+)
+FLOW_SAMPLERS = ("euler", "res_multistep", "euler_a", "dpmms", "unipc")
+SAMPLERS = tuple(dict.fromkeys(DIFFUSION_SAMPLERS + FLOW_SAMPLERS))
+SIGMA_SPACINGS = ("auto", "beta")
 CONTROL_TYPES = ("canny", "depth", "pose")
 EDGES = ("auto", "make", "given")
 FITS = ("resize", "crop", "pad")
@@ -242,7 +249,7 @@ class RequestFields:
         LoraList(),
         "the LoRAs",
         "--lora",
-        "a file, a PEFT folder, or a name in t2i/lora; repeatable",
+        "a file, a PEFT folder, or a name in t2i/lora or in --models-dir; repeatable",
         other_flags=("--lora-ckpt",),
         other_columns=("loras",),
     )
@@ -318,6 +325,24 @@ class RequestFields:
         "the background",
         "--background",
         "make the picture opaque, or ask the model for transparency (default: transparent only where that is meant)",
+    )
+    shift: float | None = option(
+        None, Number(*SHIFTS), "the shift", "--shift", "of a flow model's sigmas, as in ComfyUI (default: the model's)"
+    )
+    spacing: str = option(
+        "auto",
+        OneOf(SIGMA_SPACINGS),
+        "the spacing",
+        "--spacing",
+        "beta puts more of a flow model's steps at both ends (default: the model's own sigmas)",
+    )
+    only_masked: bool = option(
+        False,
+        Switch(),
+        "only masked",
+        "--only-masked",
+        "inpaint a crop round the mask at the model's own size, or at --image-size, and lay it back",
+        needs_image=True,
     )
 
     @property

@@ -21,7 +21,9 @@ from hydit.components.precision import wider_precision
 from hydit.components.vae import VaeDecoder
 from hydit.errors import NonFiniteError
 from hydit.host.devices import synchronize
-from hydit.sampling.schedule import FlowSampler, RunNoise, Sampler
+from hydit.sampling.flow import FlowSampler
+from hydit.sampling.noise import RunNoise
+from hydit.sampling.schedule import Sampler
 from hydit.sampling.step_kinds import Forecaster, StepKind
 from hydit.stages.stage import Conditioning
 
@@ -59,7 +61,8 @@ class StepMonitor:
         if not self._finite[index]:
             raise NonFiniteError(
                 "step {index} of {count} (timestep {timesteps:.0f}) gave a NaN or an infinity, so no picture was "
-                "written. If fp16 overflowed, {precision} will help; otherwise the weights are damaged",
+                "written. If fp16 overflowed, {precision} will help; otherwise check the weights and the LoRAs' "
+                "strength",
                 index=index + 1,
                 count=len(self._timesteps),
                 timesteps=float(self._timesteps[index]),

@@ -1,8 +1,6 @@
-"""Seeded noise that is the same on every device and in every batch, and diffusers' schedulers."""
+"""The samplers of diffusion models, which are diffusers' schedulers, and the choice of a job's sampler."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,41 +10,8 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.request.request import Job, running_steps
 from hydit.request.settings import NOISY_SAMPLERS, FlowSchedule, Schedule
-from hydit.request.sizes import token_count
-
-
-class RunNoise:
-    """All the noise of one run, in the order that the model's reference draws it.
-
-    That is a sample of the input picture's latents, the initial latents, a ControlNet's hint, and then each step's.
-    """
-
-    def __init__(
-        self,
-        seeds: Sequence[int],
-        shape: Sequence[int],
-        device: torch.device,
-        has_hint: bool = False,
-        samples_image: bool = False,
-    ) -> None:
-        """Each draw is [len(seeds), *shape], and each row has a CPU generator of its own."""
-        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        self._shape = (len(seeds), *shape)
-        self._device = device
-        self.image = self.draw() if samples_image else None
-        self.initial = self.draw()
-        self.hint = self.draw() if has_hint else None
-
-    @classmethod
-    def of(cls, job: Job, shape: Sequence[int], device: torch.device, samples_image: bool = False) -> "RunNoise":
-        """`shape` is that of the job's latents."""
-        return cls(job.seeds, shape[1:], device, job.control is not None, samples_image and job.image is not None)
-
-    def draw(self) -> Tensor:
-        noise = torch.empty(self._shape, pin_memory=self._device.type == "cuda")
-        for row, generator in zip(noise, self.generators, strict=True):
-            row.normal_(generator=generator)
-        return noise.to(self._device, non_blocking=True)
+from hydit.sampling.flow import FlowSampler
+from hydit.sampling.noise import RunNoise
 
 
 def _scheduler(solver: str, schedule: Schedule, is_karras: bool) -> Any:
@@ -143,46 +108,7 @@ class Sampler:
         return output.prev_sample, self.scheduler.model_outputs[-1] if is_multistep else output.pred_original_sample
 
 
-class FlowSampler:
-    """One run of Euler's method along a flow, with the methods of `Sampler`. The DiT predicts the velocity."""
-
-    samples_image = True
-    stochastic = False
-
-    def __init__(self, schedule: FlowSchedule, steps: int, tokens: int, strength: float = 1.0) -> None:
-        """`tokens` are the picture's. Only the last `strength` of the steps run, rounded up as diffusers does."""
-        from diffusers import FlowMatchEulerDiscreteScheduler
-
-        slope = (schedule.max_shift - schedule.base_shift) / (schedule.max_image_seq_len - schedule.base_image_seq_len)
-        mu = schedule.base_shift + slope * (tokens - schedule.base_image_seq_len)
-        if steps == 1:  # The one sigma is the first, which cannot be stretched to be the last too.
-            schedule = replace(schedule, shift_terminal=None)
-        self.scheduler = FlowMatchEulerDiscreteScheduler(**vars(schedule))
-        self.scheduler.set_timesteps(sigmas=torch.linspace(1, 1 / steps, steps).tolist(), mu=mu)
-        first = int(steps - steps * strength)
-        self.scheduler.set_begin_index(first)
-        self.timesteps: Tensor = self.scheduler.timesteps[first:]
-        self._sigmas: list[float] = self.scheduler.sigmas[first:].tolist()
-        self.is_whole = strength == 1
-
-    def start(self, noise: Tensor) -> Tensor:
-        return noise
-
-    def noised(self, clean: Tensor, noise: Tensor, index: int) -> Tensor:
-        return torch.lerp(clean, noise, self._sigmas[index])
-
-    def prediction_for(self, clean: Tensor, latents: Tensor, index: int) -> Tensor:
-        return (latents - clean) / self._sigmas[index]
-
-    def model_input(self, latents: Tensor, timestep: Tensor) -> Tensor:
-        return latents
-
-    def step(self, prediction: Tensor, timestep: Tensor, latents: Tensor, noise: RunNoise) -> tuple[Tensor, Tensor]:
-        clean = latents - float(timestep) / self.scheduler.config.num_train_timesteps * prediction
-        return self.scheduler.step(prediction, timestep, latents).prev_sample, clean
-
-
 def sampler_for(job: Job, schedule: Schedule | FlowSchedule) -> Sampler | FlowSampler:
     if isinstance(schedule, FlowSchedule):
-        return FlowSampler(schedule, job.steps, token_count(job.size), job.strength)
+        return FlowSampler(job, schedule)
     return Sampler(job.sampler, schedule, job.steps, job.strength)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hydit.request.request import Job
 from hydit.request.settings import ShortCuts
-from hydit.sampling.schedule import FlowSampler, Sampler
+from hydit.sampling.flow import FlowSampler
+from hydit.sampling.schedule import Sampler
 
 # Skip-Cache's window (Chen et al., arXiv 2411.17616). Above it the layout is decided, and below it the last detail.
 CACHE_BELOW = 700

@@ -230,7 +230,7 @@ def openai_routes(service: GenerationService) -> APIRouter:
 
     def describe(name: str) -> dict[str, Any]:
         files = service.checkpoints.files(name)
-        ours = {"recorded_as": files.name, "example_prompt": files.defaults.prompts[0]}
+        ours = {"family": files.family.name, "recorded_as": files.name, "example_prompt": files.defaults.prompts[0]}
         return {"id": name, "object": "model", "created": started, "owned_by": "hydit", **ours}
 
     @router.post("/v1/images/generations", **_DESCRIBED)
@@ -245,12 +245,16 @@ def openai_routes(service: GenerationService) -> APIRouter:
 
     @router.get("/v1/models")
     def models() -> dict[str, Any]:
-        """List the checkpoints. The first is the usual one."""
+        """List the checkpoints. The first is the usual one. Those that lack a file are `unavailable`."""
         listed = []
         for name in service.checkpoints.names():
-            with suppress(InputError):  # Half fetched.
+            with suppress(InputError):  # Its configs may rule it out.
                 listed.append(describe(name))
-        return {"object": "list", "data": listed}
+        unavailable = [
+            {"id": offer.name, "family": offer.family.name, "lacks": list(map(public, offer.lacks))}
+            for offer in service.checkpoints.unavailable()
+        ]
+        return {"object": "list", "data": listed, "unavailable": unavailable}
 
     @router.get("/v1/models/{model:path}")
     def model(model: str) -> dict[str, Any]:

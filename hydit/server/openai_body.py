@@ -14,7 +14,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request as HttpRequest
 
 from hydit.errors import InputError, require_range
-from hydit.models.adapters import CheckpointIndex
+from hydit.models.checkpoints import CheckpointIndex
 from hydit.pictures.reading import transparent_part
 from hydit.request.fields import BY_API_NAME
 from hydit.request.request import settled_seed
@@ -71,7 +71,7 @@ class OpenAiBody(BaseModel):
     prompt: str
     model: str | None = Field(None, description="An id from /v1/models. OpenAI's own names mean the usual model.")
     n: int | None = Field(None, description=f"1 to {MAX_N}.")
-    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 16 from 256 to 2048, or auto.")
+    size: str | None = Field(None, description="WIDTHxHEIGHT, in multiples of 16 within the model's limits, or auto.")
     images: list[ImageReference] | None = Field(None, description="OpenAI's JSON form of `image`.")
     response_format: Literal["b64_json", "url"] | None = None
     output_format: Literal["png", "jpeg", "webp"] | None = None

@@ -11,7 +11,11 @@ from PIL import Image
 from hydit.backends.tensorrt.store import Store, summary
 from hydit.errors import InputError, require_choice
 from hydit.messages import Message
-from hydit.models.adapters import AdapterIndex, CheckpointIndex
+from hydit.models.adapters import AdapterIndex, AdapterReader
+from hydit.models.checkpoints import CheckpointIndex
+from hydit.models.folders import NamedFiles, name_some
+from hydit.models.locate import ModelFiles
+from hydit.models.loras import FittingLoras, find_lora, lora_names, recorded_as
 from hydit.pictures.png import NumberedFolder, Picture
 from hydit.pictures.reading import require_picture
 from hydit.request.fields import FIELDS
@@ -73,13 +77,14 @@ class GenerationService:
         self.adapters = AdapterIndex(self.files.root)
         self.checkpoints = CheckpointIndex(self.files)
         self.standing_loras = [
-            Lora(str(recorded_path(self.adapters.lora(name))), weight) for name, weight in standing_loras
+            Lora(str(recorded_path(find_lora(name, self.files))), weight) for name, weight in standing_loras
         ]
         self.backends = ["auto", *self.info.backends] if self.info.settings.mode == "auto" else self.info.backends
         self.backend = self.info.backend
         """The one that last ran a request that named none. In auto mode it changes when one is ruled out."""
         self.precision = self.info.precision
         """The one that last ran."""
+        self._fitting: dict[Path, FittingLoras] = {}
         self._folder = self.results and NumberedFolder(self.results)
 
     @property
@@ -118,10 +123,23 @@ class GenerationService:
         store = Store(Path(self.info.settings.engine_dir))
         return [summary(store, name) for name in store.names()]
 
-    def lora_file(self, recorded: str) -> Path:
-        """Return the file that this server would use for the LoRA that a picture records by this name."""
-        standing = {Path(name).name: self.adapters.lora(name) for name, _ in self.standing_loras}
-        return _named("LoRA", self.adapters.lora_named(recorded) or recorded, standing | self.adapters.loras())
+    @property
+    def loras(self) -> NamedFiles:
+        return lora_names(self.files)
+
+    def fitting_loras(self, files: ModelFiles) -> dict[str, str]:
+        """Return the names of the LoRAs that fit this model, with their trigger words."""
+        loras = self.loras
+        if not loras.versions:
+            return {}
+        if files.dit not in self._fitting:
+            self._fitting[files.dit] = FittingLoras(AdapterReader(files, files.read_checkpoint()).could_fit)
+        return self._fitting[files.dit](loras)
+
+    def lora_files(self, recorded: str) -> list[Path]:
+        """Return the files that this server has for the LoRA that a picture records by this name."""
+        standing = [find_lora(name, self.files) for name, _ in self.standing_loras if Path(name).name == recorded]
+        return recorded_as(recorded, self.loras) + standing
 
     def _admit(self, order: GenerationRequest) -> work.WorkerRequest:
         mode = order.backend or self.info.settings.mode
@@ -142,10 +160,10 @@ class GenerationService:
         return work.WorkerRequest(files, mode, preset, request, self.rewriter if order.enhance else None)
 
     def _with_paths(self, request: Request) -> Request:
-        known = self.adapters.loras()
+        loras = self.loras
         asked = []
         for name, strength in map(Lora.of, request.loras):
-            file = _named("LoRA", name.removesuffix(".safetensors"), known)  # A picture records it with that ending.
+            file = loras.find(name) or _named("LoRA", name, loras.by_name)
             asked.append(Lora(str(recorded_path(file)), strength))
         asked_paths = {Path(lora.name).resolve() for lora in asked}
         standing = [lora for lora in self.standing_loras if Path(lora.name).resolve() not in asked_paths]
@@ -192,6 +210,6 @@ def _named(kind: str, name: str, known: dict[str, Path]) -> Path:
             "there is no {kind} named {name!r}; this server has {known}",
             kind=kind,
             name=name[:80],
-            known=", ".join(known) or Message("none"),
+            known=name_some(list(known)) or Message("none"),
         )
     return known[name]

@@ -1,6 +1,7 @@
 """The controls that describe a picture, and the request that their values make."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import gradio as gr
 from hydit.catalog.layout import LORAS
 from hydit.errors import InputError
 from hydit.host.files import home
+from hydit.messages import joined
 from hydit.request.features import Defaults, Features
 from hydit.request.kinds import Lora
 from hydit.request.request import Request
@@ -40,11 +42,16 @@ def _trained_sizes(defaults: Defaults) -> str:
     return json.dumps({_size_name(size, defaults): size for size in defaults.sizes})
 
 
+def _note(label: str) -> gr.Textbox:
+    """It shows a file's own words, which stay text."""
+    return gr.Textbox(label=label, interactive=False, visible=False, max_lines=8)
+
+
 class Form:
     def __init__(self, service: GenerationService, say: Translator) -> None:
         self._service = service
         self._say = say
-        self._defaults = service.files.defaults
+        self._defaults = service.files.offered_defaults
         self._features = service.files.family.features
         self.prompt = gr.Textbox(
             label=say("Prompt"),
@@ -72,6 +79,10 @@ class Form:
             self.sampler = choice(say("Sampler"), samplers, sampler)
             self.preset = choice(say("Speed"), say.choices(preset_names()), settings.preset)
             self.backend = choice(say("Backend"), self._service.backends, settings.mode)
+        with gr.Row():
+            self.shift = slider(say("Shift (0 follows the model)"), 0, 12, 0, 0.05)
+            spacings = [(say("the model's own"), "auto"), (say("beta"), "beta")]
+            self.spacing = choice(say("Spacing"), spacings, "auto")
         with gr.Row(elem_id="seeds"):
             self.seed = gr.Number(-1, label=say("Seed (-1 is random)"), precision=0, min_width=150, scale=3)
             random = gr.Button(say("Random"), size="md", min_width=70)
@@ -89,6 +100,7 @@ class Form:
         offers = {*shown, self.size, self.trained_sizes, self.height, self.width}
         self.checkpoint.change(self._follow_family, self.checkpoint, offers, trigger_mode="always_last", **QUIETLY)
         self.menus_of_files = [self.checkpoint, self.preset, *(name for name, _ in self.loras)]
+        self.notes_on_files = list(self._notes.values())
 
     def _shown_blocks(self, features: Features) -> dict[Any, bool]:
         optional = self._optional_blocks().items()
@@ -97,7 +109,7 @@ class Form:
 
     def _optional_blocks(self) -> dict[str, list[Any]]:
         """Return what sets each of the request's fields that a family may lack."""
-        plain = ("negative", "guidance", "sampler", "cache_interval", "evaluations")
+        plain = ("negative", "guidance", "sampler", "shift", "spacing", "cache_interval", "evaluations")
         return {
             **{name: [getattr(self, name)] for name in plain},
             **{name: [accordion] for name, accordion in self.pictures.accordions.items()},
@@ -139,6 +151,7 @@ class Form:
         fold = Fold(say("Checkpoint"), say)
         with fold.accordion:
             self.checkpoint = choice(say("Checkpoint"), self._service.checkpoints.names(), usual)
+            self._notes = {self.checkpoint: _note(say("These lack a file"))}
         fold.mark_when(f"values[0] !== {json.dumps(usual)}", [self.checkpoint])
         self.last_checkpoint = hidden_text(usual)
         follows = {self.last_checkpoint, self.size, self.height, self.width}
@@ -149,11 +162,17 @@ class Form:
         fold = Fold(say("LoRAs"), say)
         self._lora_accordion = fold.accordion
         with fold.accordion:
-            gr.Markdown(say("Files in {folder} appear here.", folder=f"`{home().name}/{LORAS}`"))
+            folder = f"`{home().name}/{LORAS}`"
+            gr.Markdown(
+                say("The files in {folder} and in `--models-dir` that fit the model appear here.", folder=folder)
+            )
+            choices = self._lora_choices(self._fitting_loras(usual))
             for number in range(1, LORA_ROWS + 1):
                 with gr.Row():
-                    name = choice(say("LoRA {number}", number=number), self._lora_choices(), "")
+                    name = choice(say("LoRA {number}", number=number), choices, "")
+                    name.filterable = True
                     self.loras.append((name, slider(say("Strength"), -2, 2, 1, 0.05)))
+                self._notes[name] = _note(say("Trigger words"))
         fold.mark_when(f"values.slice(0, {LORA_ROWS}).some(Boolean)", [name for name, _ in self.loras])
 
     def _lay_out_short_cuts(self) -> None:
@@ -169,19 +188,24 @@ class Form:
             self.high = slider(say("To"), *ALL_TIMESTEPS, ALL_TIMESTEPS[1], 1)
         fold.mark_when("values.slice(0, 3).some(Boolean)", [self.cache_interval, self.evaluations, self.own_interval])
 
-    def _lora_choices(self) -> list[tuple[str, str]]:
-        return [(self._say("None"), ""), *((name, name) for name in self._service.adapters.loras())]
+    def _fitting_loras(self, checkpoint: str) -> dict[str, str]:
+        with suppress(InputError):  # Generating says what is wrong with the model.
+            return self._service.fitting_loras(self._service.checkpoints.files(checkpoint))
+        return dict.fromkeys(self._service.loras.by_name, "")
+
+    def _lora_choices(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        return [(self._say("None"), ""), *((name, name) for name in names)]
 
     def _follow_model(self, values: Values) -> Updates:
         """A value becomes the new model's default only where it was still the old one's, or the new one lacks it."""
         try:
             files = self._service.checkpoints.files(values[self.checkpoint])
-            new = self._capped(files.defaults)
+            new = self._capped(files.offered_defaults)
         except InputError:
             return gr.skip()  # Generating says what is wrong with it.
         old = self._defaults
         with suppress(InputError):  # Its file may have gone.
-            old = self._capped(self._service.checkpoints.files(values[self.last_checkpoint]).defaults)
+            old = self._capped(self._service.checkpoints.files(values[self.last_checkpoint]).offered_defaults)
         updates: Updates = {self.last_checkpoint: values[self.checkpoint]}
         for name in _FOLLOW_THE_MODEL:
             value = values[getattr(self, name)]
@@ -201,7 +225,7 @@ class Form:
         """Offer the controls, the samplers and the sizes that this model takes."""
         try:
             files = self._service.checkpoints.files(checkpoint)
-            defaults = files.defaults
+            defaults = files.offered_defaults
         except InputError:
             return gr.skip()
         features = files.family.features
@@ -213,15 +237,31 @@ class Form:
 
     def choices(self, values: Values) -> list[Part]:
         """Files that are added while the server runs appear by themselves. A chosen one that has gone says so."""
-        lists: Updates = dict.fromkeys((name for name, _ in self.loras), self._lora_choices())
+        say = self._say
+        loras = self._fitting_loras(values[self.checkpoint])
+        lists: Updates = dict.fromkeys((name for name, _ in self.loras), self._lora_choices(loras))
         lists[self.checkpoint] = [(name, name) for name in self._service.checkpoints.names()]
-        lists[self.preset] = self._say.choices(preset_names())
+        lists[self.preset] = say.choices(preset_names())
         for menu, offered in lists.items():
             chosen = values[menu]
             if chosen and all(chosen != value for _, value in offered):
-                lists[menu] = [*offered, (self._say("{name} (its file is gone)", name=chosen), chosen)]
+                lists[menu] = [*offered, (self._not_offered(menu, chosen), chosen)]
         updates = {control: gr.update(choices=choices) for control, choices in lists.items()}
-        return [Part("choices", list(lists.values()), lambda: updates)]
+        texts = {name: loras.get(values[name], "") for name, _ in self.loras}
+        texts[self.checkpoint] = "\n".join(
+            say("{name} lacks {what}", name=offer.name, what=joined("; ", offer.lacks))
+            for offer in self._service.checkpoints.unavailable()
+        )
+        notes = {self._notes[menu]: gr.update(value=text, visible=bool(text)) for menu, text in texts.items()}
+        return [
+            Part("choices", list(lists.values()), lambda: updates),
+            Part("notes", list(texts.values()), lambda: notes),
+        ]
+
+    def _not_offered(self, menu: Any, name: str) -> str:
+        if menu not in (self.checkpoint, self.preset) and name in self._service.loras.by_name:
+            return self._say("{name} (for another model)", name=name)
+        return self._say("{name} (its file is gone)", name=name)
 
     def controls(self) -> set[Any]:
         members = [*vars(self).values(), *self.pictures.controls(), *(one for row in self.loras for one in row)]
@@ -244,6 +284,8 @@ class Form:
             steps=values[self.steps],
             guidance=values[self.guidance],
             sampler=values[self.sampler],
+            shift=values[self.shift] or None,
+            spacing=values[self.spacing],
             images=values[self.images],
             background=values[self.background] if features.draws_alpha else BACKGROUNDS[0],
             **pictures,

@@ -64,7 +64,7 @@ class GenerateTab:
         poller.act([self._gate.passed], self._generate, failed, {*form.controls(), self._gate.outcome})
         poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]), failed)
         poller.watch(self._parts, {self._status.html, self._gallery}, {"status": self._status.lost(say)})
-        poller.watch(form.choices, form.menus_of_files, inputs=form.menus_of_files)
+        poller.watch(form.choices, [*form.menus_of_files, *form.notes_on_files], inputs=form.menus_of_files)
         form.checkpoint.change(
             self._examples_of, form.checkpoint, self._examples, trigger_mode="always_last", **QUIETLY
         )

@@ -132,6 +132,7 @@ class PictureInputs:
             self.fit = choice(say("Fit input pictures by"), say.choices(table.FITS), "crop")
         with self._fold("mask", say("Inpainting"), say("Paint over what should change"), paints=True):
             self.mask_strength = slider(strength, 0.01, 1, 1, 0.01)
+            self.only_masked = gr.Checkbox(label=say("Only the masked part, at the chosen size"))
         with self._fold("outpaint", say("Extending"), say("Picture to extend, by these pixels")):
             with gr.Row():
                 sides = (say("Above"), say("On the right"), say("Below"), say("On the left"))
@@ -199,6 +200,7 @@ class PictureInputs:
             fields["strength"] = values[self.strength]
         if paths["mask"]:
             fields |= {"mask": self.boxes["mask"].mask(values), "strength": values[self.mask_strength]}
+            fields["only_masked"] = bool(values[self.only_masked])
         if paths["outpaint"]:
             fields |= {"outpaint": [values[side] for side in self.margins], "strength": values[self.outpaint_strength]}
         return fields

@@ -1,8 +1,9 @@
 """From a picture's recipe back to the form's values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import gradio as gr
 from hydit.catalog import family_named
 from hydit.errors import InputError
 from hydit.messages import joined
-from hydit.models.identity import changed_loras
+from hydit.models.identity import loras_among
 from hydit.models.locate import ModelFiles
+from hydit.models.loras import sole_name
 from hydit.pictures.png import has_record
 from hydit.request.foreign import ForeignRecipe, read_foreign
 from hydit.request.kinds import MAX_EDITED, Lora
@@ -66,20 +68,25 @@ class Restorer:
         updates[form.preset] = gr.update(value=preset, choices=self._say.choices(preset_names()))
         if not recipe.size_asked:
             updates[form.size]["value"] = PICTURE_SIZE
-        updates |= self._loras(recipe.request, lacking) | self._pictures(recipe, lacking)
-        lacking += [found for found in changed_loras(recipe, self._service.lora_file) if found not in lacking]
+        found = loras_among(recipe, self._service.lora_files)
+        names = [self._service.loras.name_of(file) if file else None for _, file, _ in found]
+        updates |= self._loras(recipe.request, names, lacking) | self._pictures(recipe, lacking)
+        changed = [Difference("lora", lora.name) for lora, _, is_same in found if not is_same]
+        lacking += [difference for difference in changed if difference not in lacking]
         return updates, [difference.message for difference in lacking]
 
     def _foreign(self, recipe: ForeignRecipe, values: Values) -> tuple[Updates, list[str]]:
-        """Another program's picture is drawn with the model that is chosen now."""
+        """Another program's picture is drawn with its own model if that is here, and else with the chosen one."""
         service = self._service
-        inputs = self._form.pictures
-        files = service.checkpoints.files(values[self._form.checkpoint])
-        recipe = recipe.on_model(
-            files.name, files.family.features, lambda name: bool(service.adapters.lora_named(name))
-        )
+        form = self._form
+        inputs = form.pictures
+        checkpoint = service.checkpoints.name_of_file(recipe.model) or values[form.checkpoint]
+        files = service.checkpoints.files(checkpoint)
+        recipe = recipe.on_model(files.name, files.family.features, partial(sole_name, service.loras))
         lacking: list[Difference] = []
-        updates = self._request(recipe.request, {}, files) | self._loras(recipe.request, lacking)
+        names = [Lora.of(lora).name for lora in recipe.request.loras]
+        updates = self._request(recipe.request, {}, files) | self._loras(recipe.request, names, lacking)
+        updates |= {form.checkpoint: checkpoint, form.last_checkpoint: checkpoint}
         updates |= {box.html: "" for box in inputs.boxes.values()}
         return updates, [*recipe.unfollowed, *(difference.message for difference in lacking)]
 
@@ -87,11 +94,12 @@ class Restorer:
         form = self._form
         job = replace(request, hires=None).resolve(files.defaults)
         low, high = short_cuts.get("guidance_interval", ALL_TIMESTEPS)
-        same = ("prompt", "negative", "sampler", "seed", "images", "steps", "background")
+        same = ("prompt", "negative", "sampler", "seed", "images", "steps", "background", "spacing")
         return {getattr(form, name): getattr(job, name) for name in same} | {
             form.enhance: False,  # The prompt is already the rewritten one.
             form.guidance: widened(form.guidance, job.guidance),
-            **form.size_updates(job.size, files.defaults),
+            form.shift: widened(form.shift, job.shift or 0),
+            **form.size_updates(job.size, files.offered_defaults),
             form.cache_interval: short_cuts.get("cache_interval") or 0,
             form.evaluations: short_cuts.get("evaluations") or 0,
             form.own_interval: "guidance_interval" in short_cuts,
@@ -109,6 +117,8 @@ class Restorer:
         with suppress(InputError), decoding:
             kept = inputs.pictures_of({**values, **self._emptied_boxes(recipe)})
             size = recipe.request.size if recipe.size_asked else None
+            if "mask" in kept:
+                kept["only_masked"] = bool(recipe.pictures["image"]["only_masked"])
             held = Request("", size=size, hires=recipe.request.hires, **kept).opened().picture_digests()
 
         def is_held(what: str) -> bool:
@@ -133,12 +143,12 @@ class Restorer:
             lacking.append(Difference("size_cond"))
         return {form.backend: backend, form.checkpoint: checkpoint, form.last_checkpoint: checkpoint}
 
-    def _loras(self, request: Request, lacking: list[Difference]) -> Updates:
+    def _loras(self, request: Request, names: Sequence[str | None], lacking: list[Difference]) -> Updates:
+        """`names` are those by which the page offers the request's LoRAs."""
         standing = {Lora(Path(name).name, strength) for name, strength in self._service.standing_loras}
         recorded = list(map(Lora.of, request.loras))
         rows: list[tuple[str, float]] = []
-        for name, strength in recorded:
-            found = self._service.adapters.lora_named(name)
+        for (name, strength), found in zip(recorded, names, strict=True):
             if found and len(rows) < LORA_ROWS:
                 rows.append((found, strength))
             elif (name, strength) not in standing:
@@ -160,6 +170,7 @@ class Restorer:
             values[strengths[str(_starting_box(recipe))]] = image["strength"]
         for side, pixels in zip(inputs.margins, image.get("outpaint") or (), strict=False):
             values[side] = widened(side, pixels)
+        values[inputs.only_masked] = bool(image.get("only_masked"))
         if image.get("soft_edge") is not None:
             lacking.append(Difference("soft_edge"))
         if "control" in used:

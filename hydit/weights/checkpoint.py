@@ -123,7 +123,7 @@ class Checkpoint(ABC):
             count = getattr(self.arch, name)
             if isinstance(stated.get(key), int) and count < stated[key]:
                 raise InputError(
-                    "{fault}: it has {count} blocks where {key} in {config} is {stated}. Download it again, or if it "
+                    "{fault}: it has {count} blocks where {key} in {config} is {stated}. Give a whole one, or if it "
                     "is pruned, give it a folder with its own config.json",
                     fault=self.not_whole(source),
                     count=count,
@@ -247,15 +247,15 @@ def read_file(path: Path) -> dict[str, Any]:
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
         raise InputError(
-            "{path} is damaged, or holds Python objects that are unsafe to load; download it again, or save "
-            "its state dict alone",
+            "{path} is no plain state dict, and hydit loads no other Python objects, which can be unsafe; save its "
+            "tensors alone, or give its .safetensors file",
             path=path,
         ) from error
     except MemoryError:
         raise
     except Exception as error:  # Each file format has errors of its own.
         raise InputError(
-            "cannot read {path} as a checkpoint ({error}); download it again", path=path, error=error
+            "cannot read {path} as a checkpoint ({error}); give another file", path=path, error=error
         ) from error
     if not isinstance(content, dict):
         raise InputError(

@@ -3,40 +3,24 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hydit.catalog.layout import PEFT_WEIGHTS, Header
 from hydit.errors import InputError, first_line
 from hydit.host.devices import upload
-from hydit.messages import Message
 from hydit.stages.layers import Weights
-from hydit.weights.checkpoint import name_a_few, read_file
-from hydit.weights.lora_algorithms import ALGORITHMS, Parts, Scale, TrainerSettings, weight_change
+from hydit.weights.checkpoint import read_file
+from hydit.weights.lora_algorithms import Parts, Scale, TrainerSettings, weight_change
+from hydit.weights.lora_keys import BY_ROW, keys_by_layer
 from hydit.weights.naming import DIT, LayerTable, Target, bias_of
 
 PEFT_CONFIG = "adapter_config.json"
-PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_PARTS = {name: name for names in ALGORITHMS.values() for name in names if name not in ("down", "up")}
-_PARTS |= {
-    "lora_down": "down",
-    "lora_A": "down",
-    "lora_up": "up",
-    "lora_B": "up",
-    "alpha": "alpha",
-    "weight_alpha": "alpha",
-    "dora_scale": "dora_scale",
-    "lora_magnitude_vector": "dora_scale",
-    "w_norm": "diff",
-    "b_norm": "diff_b",
-    "diff_b": "diff_b",
-}
-# Keys are compared with every dot made an underscore, since some formats do that and one does the reverse.
-_KEY = re.compile(rf"(?:base_model_model_)?(?P<layer>.+?)_(?P<part>{'|'.join(_PARTS)})(?:_default)?(?:_weight)?")
 _WRAPPER = re.compile(r"_orig_mod[._]|(?:^|(?<=\.))module\.")  # Left by torch.compile and by distributed training.
 _ON_THE_HOST = ("alpha", "on_input")
 
@@ -52,7 +36,7 @@ class Update(NamedTuple):
         return self.parts.keys() - {"alpha"} == {"down", "up"}
 
     def change(self, weight: Tensor) -> Tensor:
-        """Return the change at strength 1, for the target's rows in float32."""
+        """Return the change at strength 1, for the LoRA's layer in float32."""
         parts = {}
         for name, tensor in self.parts.items():
             parts[name] = tensor if name in _ON_THE_HOST else tensor.to(weight.device).float()
@@ -60,20 +44,22 @@ class Update(NamedTuple):
         return weight_change(parts, weight.roll(-shift, 0), self.scale).roll(shift, 0)
 
 
-def merged(weight: Tensor, updates: Sequence[Update]) -> Tensor:
-    """Return the updated weight in float32, on its device.
+def merged(weight: Tensor, updates: Sequence[Update], read: Callable[[str], Tensor] | None = None) -> Tensor:
+    """Return the updated weight in float32, on its device. `read` gives any others that a LoRA has in one with it.
 
     Each update is worked out on `weight` itself, so their order is free.
     """
     total = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for update in updates:
-        rows = slice(update.target.rows.start, update.target.rows.stop)
+        target = update.target
+        rows = slice(target.rows.start, target.rows.stop)
         if update.is_plain:  # The usual kind needs no second matrix.
-            up = upload(update.parts["up"], total.device).flatten(1).float().roll(update.target.shift, 0)
+            up = upload(update.parts["up"][target.share], total.device).flatten(1).float().roll(target.shift, 0)
             down = upload(update.parts["down"], total.device).flatten(1).float()
             total.flatten(1)[rows].addmm_(up, down, alpha=update.scale(len(down)) * update.strength)
         else:
-            total[rows] += update.strength * update.change(weight[rows].float())
+            layer = torch.cat(list(map(read, target.fused))) if read and target.fused else weight[rows]
+            total[rows] += update.strength * update.change(layer.float())[target.share]
     return total
 
 
@@ -126,16 +112,31 @@ def _in_memory(mapped: Weights) -> Weights:
     return {key: value.clone() if isinstance(value, Tensor) else value for key, value in mapped.items()}
 
 
+def _tidied(stored: Weights, table: LayerTable) -> dict[str, Tensor]:
+    return dict(table.tidy({_WRAPPER.sub("", key): tensor for key, tensor in stored.items()}))
+
+
+def could_fit(header: Header, table: LayerTable) -> bool:
+    """Return False if a file's header is enough to tell that it is no LoRA of this model."""
+    shapes = _tidied(header.shapes, table)  # type: ignore[arg-type]
+    try:
+        layers = keys_by_layer(Path(), shapes, table)
+    except InputError:
+        return not shapes
+    low_rank = {target: shapes[keys["down"]] for target, keys in layers.items() if "down" in keys}
+    return all(tuple(shape)[1:2] == target.columns[:1] for target, shape in low_rank.items())
+
+
 def read_lora(path: Path, table: LayerTable, tensors: Weights | None = None) -> list[Update]:
     """Return a LoRA's updates at strength 1.
 
     Every tensor in the file must find its place. Given its `tensors`, `path` only names it.
     """
     stored = _in_memory(read_file(path)) if tensors is None else tensors
-    state = dict(table.tidy({_WRAPPER.sub("", key): tensor for key, tensor in stored.items()}))
+    state = _tidied(stored, table)
     try:
         settings = TrainerSettings.read(lora_files(path)) if tensors is None else TrainerSettings({}, {})
-        layers = _keys_by_layer(path, state, table)
+        layers = keys_by_layer(path, state, table)
         state |= _loha_as_trained(state)
         updates = []
         for target, keys in layers.items():
@@ -144,7 +145,7 @@ def read_lora(path: Path, table: LayerTable, tensors: Weights | None = None) -> 
         raise
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, ZeroDivisionError, re.error) as error:
         raise InputError(
-            "{path} or its settings are damaged ({error}); export the LoRA again", path=path, error=error
+            "hydit cannot follow {path} or its settings ({error}); give another LoRA", path=path, error=error
         ) from error
     return updates
 
@@ -160,56 +161,12 @@ def _loha_as_trained(state: Weights) -> dict[str, Tensor]:
     return {key: state.get(key.replace("w2_a", "w1_a"), state[key]) for key in keys}
 
 
-def _keys_by_layer(path: Path, keys: Collection[str], table: LayerTable) -> dict[Target, dict[str, str]]:
-    """Return, for each layer, the key of each of its parts."""
-    if any(key.endswith(".lambda_layer") for key in keys):
-        raise InputError(
-            "{path} is a T-LoRA, whose file lacks the values that it began from; use another algorithm", path=path
-        )
-    has_gains = any(key.endswith(".on_input") for key in keys)  # Otherwise a bare `weight` is a model's own.
-    layers: dict[Target, dict[str, str]] = defaultdict(dict)
-    strays = []
-    matches = {key: _KEY.fullmatch(key.replace(".", "_")) for key in keys}
-    targets = table.targets_for([match["layer"] for match in matches.values() if match])
-    for key, match in matches.items():
-        if not match or match["layer"] not in targets or (match["part"] == "weight" and not has_gains):
-            strays.append(key)
-            continue
-        parts = layers[targets[match["layer"]]]
-        part = _PARTS[match["part"]]
-        if part in parts:
-            raise InputError(
-                "{path} has both {parts} and {key} for one layer; export the LoRA again",
-                path=path,
-                parts=parts[part],
-                key=key,
-            )
-        parts[part] = key
-    if not layers:
-        is_lora = any("lora" in key.lower() for key in strays)
-        kind = Message("a LoRA for another model") if is_lora else Message("not a LoRA")
-        raise InputError(
-            "{path} is {kind}: nothing in {table} matches {strays}",
-            path=path,
-            kind=kind,
-            table=table.title,
-            strays=name_a_few(strays) or "it",
-        )
-    if strays:
-        raise InputError(
-            "{path} has keys that match nothing in this model: {strays}. Is it for another one?",
-            path=path,
-            strays=name_a_few(strays),
-        )
-    return layers
-
-
 def _updates(
     path: Path, state: Weights, keys: dict[str, str], target: Target, settings: TrainerSettings
 ) -> list[Update]:
     """Return an update for the layer's weight, and one for its bias."""
     parts = {part: state[key] for part, key in keys.items()}
-    if "lora_magnitude_vector" in keys.get("dora_scale", ""):  # PEFT's is always by row, in whatever shape.
+    if any(name in keys.get("dora_scale", "") for name in BY_ROW):
         parts["dora_scale"] = parts["dora_scale"].flatten()
     key = keys.get("down", min(keys.values()))
     scale = settings.scale_of(key, parts.get("alpha"), is_dit=target.model == DIT)
@@ -221,6 +178,8 @@ def _updates(
         updates.append(Update(target, parts, scale))
     for update in updates:
         _require_fit(path, key, update)
+    if target.fused:
+        return [update._replace(target=target._replace(weight=name)) for update in updates for name in target.fused]
     return updates
 
 
@@ -248,7 +207,7 @@ def _require_fit(path: Path, key: str, update: Update) -> None:
         ) from error
     except (RuntimeError, ValueError, IndexError) as error:
         raise InputError(
-            "{path} is damaged, or is a LoRA for another model: {key} does not fit a weight of {ours} ({cause})",
+            "{path} does not fit this model: {key} is for no weight of {ours} ({cause}). Is it for another one?",
             path=path,
             key=key,
             ours=ours,

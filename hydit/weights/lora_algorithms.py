@@ -109,6 +109,10 @@ def _difference(parts: Parts, weight: Tensor, scale: Scale) -> Tensor:
     return parts["diff"]
 
 
+def _replacement(parts: Parts, weight: Tensor, scale: Scale) -> Tensor:
+    return parts["set_weight"] - weight
+
+
 ALGORITHMS: dict[Algorithm, tuple[str, ...]] = {
     _low_rank: ("down", "up", "lora_mid"),
     _loha: ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"),
@@ -117,6 +121,7 @@ ALGORITHMS: dict[Algorithm, tuple[str, ...]] = {
     _ia3: ("on_input", "weight"),
     _orthogonal: ("oft_blocks", "rescale"),
     _difference: ("diff",),
+    _replacement: ("set_weight",),
 }
 """With the parts that each may have, beside `alpha` and `dora_scale`."""
 

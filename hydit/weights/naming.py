@@ -152,10 +152,19 @@ class Target(NamedTuple):
     shift: int = 0
     """How far the rows are rolled from the LoRA's order to the weight's."""
     has_bias: bool = False
+    fused: tuple[str, ...] = ()
+    """The weights, this one among them, that are each an equal share of one layer of a LoRA's."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.columns
+        """That of the LoRA's layer."""
+        return len(self.rows) * max(len(self.fused), 1), *self.columns
+
+    @property
+    def share(self) -> slice:
+        """The rows of the LoRA's layer that it takes."""
+        start = self.fused.index(self.weight) * len(self.rows) if self.fused else 0
+        return slice(start, start + len(self.rows))
 
 
 class LayerTable:
@@ -170,18 +179,30 @@ class LayerTable:
     def add(self, model: str, shapes: Shapes, prefixes: Sequence[str], namings: Sequence[Naming]) -> None:
         """Add a model's layers, in each of `namings` and under each of `prefixes`."""
         for index, naming in enumerate(namings):
+            layers: dict[str, Target] = {}
             for name, shape in shapes.items():
                 shift = naming.shift(name, shape)
                 for theirs, rows in naming.rows(name, shape).items():
                     if theirs.endswith(".weight"):
                         target = Target(model, name, rows, shape[1:], shift, has_bias=bias_of(name) in shapes)
                         layer = theirs.removesuffix(".weight").replace(".", "_")
-                        self._by_naming[index] |= {prefix + layer: target for prefix in prefixes}
+                        layers[layer] = target
+            layers |= _fused_targets(layers)
+            self._by_naming[index] |= {prefix + layer: layers[layer] for prefix in prefixes for layer in layers}
 
     def targets_for(self, layers: Collection[str]) -> Mapping[str, Target]:
         """Two namings may use one name for different layers, so a file's other layers tell which it means."""
         first, *others = self._by_naming.values()
         return first if first.keys() >= set(layers) else ChainMap(*others, first)
+
+
+def _fused_targets(layers: Mapping[str, Target]) -> dict[str, Target]:
+    fused, (first, second) = GATE_UP
+    stems = (layer.removesuffix(first) for layer in layers if layer.endswith(first))
+    return {
+        stem + fused: layers[stem + first]._replace(fused=(layers[stem + first].weight, layers[stem + second].weight))
+        for stem in stems
+    }
 
 
 def bias_of(weight: str) -> str:

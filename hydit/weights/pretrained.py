@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hydit.catalog import family_of_folder
-from hydit.catalog.configs import require_settings
+from hydit.catalog.configs import require_unquantized
 from hydit.catalog.layout import (
     DIFFUSERS_WEIGHTS,
     ENCODER_WEIGHTS,
@@ -19,16 +19,13 @@ from hydit.catalog.layout import (
     variant_of,
 )
 from hydit.errors import InputError, first_line
-from hydit.host.links import followed
+from hydit.host.links import LINKED_MODELS, followed, real_path
 from hydit.host.records import read_json
-from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import name_a_few, read_shards
 from hydit.weights.quantized import Dequantized
-
-_WAN_NAME = "decoder.middle.0.residual.0.gamma"
-"""ComfyUI saves Qwen-Image's VAE under the names of Wan's code, of which this is one."""
+from hydit.weights.wan_vae import from_wan_names, has_wan_names
 
 
 def _hidden_progress_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,7 +33,7 @@ def _hidden_progress_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 @contextmanager
-def reading(folder: Path) -> Iterator[None]:
+def reading(source: Path) -> Iterator[None]:
     """Silence the libraries' reports of unused tensors, which the released files are full of."""
     from diffusers.utils import logging as diffusers_logging
     from transformers.utils import logging as transformers_logging
@@ -51,9 +48,8 @@ def reading(folder: Path) -> Iterator[None]:
     except (MemoryError, InputError):
         raise
     except Exception as error:  # Each file format has errors of its own.
-        cause = first_line(error)
         raise InputError(
-            "cannot load {folder} ({cause}); remove the damaged file and download it again", folder=folder, cause=cause
+            "cannot load {source} ({cause}); give the model's own files", source=source, cause=first_line(error)
         ) from error
     finally:
         transformers_logging.set_tqdm_hook(hook)
@@ -63,8 +59,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 def require_plain_folder(folder: Path) -> None:
     """Refuse a component whose folder changes its weights in a way that hydit would not follow."""
-    config = read_json(folder / "config.json")
-    require_settings(folder, config, {"quantization_config": False}, Message("give the plain weights"))
+    require_unquantized(folder)
     if (folder / "adapter_config.json").is_file():
         raise InputError(
             "{folder} holds a PEFT adapter beside its weights; move it out, and give it to --lora", folder=folder
@@ -79,23 +74,33 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
     require_plain_folder(folder)
     config = read_json(folder / "config.json")
     state = _own_tensors(file)
-    with reading(folder):
+    source = real_path(file) if LINKED_MODELS in folder.parts else folder  # The user knows it by that.
+    options["ignore_mismatched_sizes"] = True  # They are named below.
+    with reading(source):
         if state is not None:
             model, info = _from_state(model_class, config, state, **options)
         else:
             options |= {"variant": variant_of(file), "local_files_only": True, "output_loading_info": True}
             model, info = model_class.from_pretrained(folder, **options)
+    for name, stored, wanted in sorted(info["mismatched_keys"]):
+        raise InputError(
+            "{source} has {name} as {stored}, and the model takes {wanted}; give the model's own",
+            source=source,
+            name=name,
+            stored="x".join(map(str, stored)),
+            wanted="x".join(map(str, wanted)),
+        )
     if info["missing_keys"]:
         raise InputError(
-            "the weights in {folder} lack {missing}; download them again",
-            folder=folder,
+            "the weights in {source} lack {missing}; give the model's own",
+            source=source,
             missing=name_a_few(info["missing_keys"]),
         )
     unused = _within_layers(model, info["unexpected_keys"])
     if unused:
         raise InputError(
-            "the weights in {folder} have {unused}, for which its config.json has no place",
-            folder=folder,
+            "the weights in {source} have {unused}, for which the model's config has no place",
+            source=source,
             unused=name_a_few(unused),
         )
     return model.eval().requires_grad_(False)
@@ -106,7 +111,7 @@ def _own_tensors(file: Path) -> Weights | None:
     prefix = family_of_folder(file.parent.parent).packed_in(file).get(file.parent.name, "")
     state = under(prefix, read_shards(file))
     tensors = Dequantized({name: value for name, value in state.items() if isinstance(value, torch.Tensor)}, file)
-    is_comfyuis = prefix or has_ldm_names(state) or _WAN_NAME in state
+    is_comfyuis = prefix or has_ldm_names(state) or has_wan_names(state)
     is_link = any(followed(shard) != shard for shard in shards(file))
     return dict(tensors) if is_comfyuis or is_link or tensors.is_quantized else None
 
@@ -117,14 +122,25 @@ def _from_state(model_class: Any, config: dict[str, Any], state: Weights, /, **o
             options["dtype"] = torch.float16
         return model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **options)
 
-    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint, convert_wan_vae_to_diffusers
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
     if has_ldm_names(state):
         state = convert_ldm_vae_checkpoint(state, config)
-    elif _WAN_NAME in state:
-        state = convert_wan_vae_to_diffusers(state)
+    elif has_wan_names(state):
+        state = from_wan_names(state)
     model = model_class.from_config(config)
-    return model, model.load_state_dict(state, strict=False)._asdict()
+    fitting = {}
+    mismatched = []
+    wanted = model.state_dict()
+    for name, tensor in state.items():
+        own = wanted.get(name, tensor)
+        if (tensor.ndim, own.ndim) == (5, 4):  # A causal kernel meets a single frame with its last plane.
+            tensor = tensor[:, :, -1]
+        if tensor.shape == own.shape:
+            fitting[name] = tensor
+        else:
+            mismatched.append((name, tensor.shape, own.shape))
+    return model, model.load_state_dict(fitting, strict=False)._asdict() | {"mismatched_keys": mismatched}
 
 
 def _within_layers(model: Any, names: Iterable[str]) -> list[str]:
@@ -146,5 +162,7 @@ def encoder_shapes(class_name: str, folder: Path) -> Shapes:
 
 
 def layer_shapes(model: Any) -> Shapes:
-    parameters = model.encoder.named_parameters(prefix="encoder")
-    return {name: tuple(tensor.shape) for name, tensor in parameters if "embed_tokens" not in name}
+    """Of a BERT or a T5, LoRAs reach only the part called `encoder`."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+    in_encoder = {name: shape for name, shape in shapes.items() if name.startswith("encoder.")}
+    return {name: shape for name, shape in in_encoder.items() if "embed_tokens" not in name} or shapes

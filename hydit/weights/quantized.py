@@ -1,6 +1,7 @@
-"""Weights that are stored in few bits: ComfyUI's scaled FP8 and INT8, and GGUF. Each can be widened when it is read."""
+"""Weights that are stored in few bits: ComfyUI's formats, and GGUF. Each can be widened when it is read."""
 
 import json
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from hydit.catalog.layout import read_header
-from hydit.errors import InputError
+from hydit.errors import InputError, first_line, is_out_of_memory
 from hydit.messages import Message
 from hydit.stages.layers import Weights
 from hydit.stages.quantization import INT8, from_convrot, group_size, hadamard_transform
 from hydit.stages.stage import Shapes
+from hydit.weights.kitchen import LAYOUTS, BlockScaled
 
 _SCALES = (".scale_weight", ".weight_scale", ".weight_scale_inv")
 """All three multiply the weight of their layer."""
@@ -24,7 +26,22 @@ COMFY_FORMAT = ".comfy_quant"
 """After a layer's name, it holds the JSON that gives the layer's format."""
 _GGUF = ".gguf"
 """After a tensor's name, it holds that tensor's type in GGUF and then its shape."""
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_HINT = re.compile(r"(^|\.)comfy_")
+"""Such a tensor holds JSON for ComfyUI, such as a layer's format or the attention kernel that suits it."""
+_OTHER_QUANTIZERS = {
+    "bitsandbytes__nf4": "bitsandbytes NF4",
+    "bitsandbytes__fp4": "bitsandbytes FP4",
+    ".SCB": "bitsandbytes LLM.int8",
+    ".wscales": "SVDQuant (Nunchaku)",
+    ".qzeros": "GPTQ / AWQ",
+    ".weight._data": "optimum-quanto",
+    "_weight_qdata": "torchao",
+    ".weight_packed": "compressed-tensors",
+    ".svd_up": "SDNQ",
+    ".biases": "MLX",
+}
+"""By the end of a name that only their files have."""
+_FP8 = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 _SAMPLED_VALUES = 4096
 _CONVROT_GROUPS = (4, 16, 64, 256, 1024, 4096)
 
@@ -46,9 +63,26 @@ def read_gguf(path: Path) -> dict[str, Tensor]:
 
 def formats_in_header(path: Path) -> dict[str, Tensor]:
     """Return the layers' formats that a safetensors file has in its header, as the tensors that others have."""
-    layers = json.loads(read_header(path).metadata.get("_quantization_metadata", "{}")).get("layers", {})
-    encoded = {layer: list(json.dumps(form).encode()) for layer, form in layers.items()}
+    header = read_header(path)
+    layers = json.loads(header.metadata.get("_quantization_metadata", "{}")).get("layers", {})
+    first = f".{next(iter(layers), '')}.weight"
+    prefixes = (name.removesuffix(first[1:]) for name in header.tensor_names if f".{name}".endswith(first))
+    prefix = min(prefixes, key=len, default="")  # Some headers leave out what all the tensors' names begin with.
+    encoded = {prefix + layer: list(json.dumps(form).encode()) for layer, form in layers.items()}
     return {layer + COMFY_FORMAT: torch.tensor(text, dtype=torch.uint8) for layer, text in encoded.items()}
+
+
+def _unread(source: object, name: str, kind: str) -> InputError:
+    fault = Message("{source} is quantised to {kind} ({name})", source=source, kind=kind, name=name)
+    remedy = Message("give a file in 16 bits, in FP8, in GGUF, or in ComfyUI's INT8, NVFP4, MXFP8 or W4A8")
+    return InputError("{fault}, which hydit does not read; {remedy}", fault=fault, remedy=remedy)
+
+
+def require_known_quantization(names: Collection[str], source: object) -> None:
+    for ending, kind in _OTHER_QUANTIZERS.items():
+        for name in names:
+            if name.endswith(ending):
+                raise _unread(source, name, kind)
 
 
 class LazyWeights(Mapping[str, Tensor]):
@@ -72,47 +106,60 @@ class Dequantized(LazyWeights):
     def __init__(self, state: Weights, source: object) -> None:
         """This raises an InputError that names `source` if the weights are quantised in any other way."""
         self._source = source
+        require_known_quantization(state, source)
+        self._formats = {
+            name.replace(COMFY_FORMAT, ".weight"): self._form(name, tensor)
+            for name, tensor in state.items()
+            if name.endswith(COMFY_FORMAT)
+        }
+        self._block_scaled = {
+            name: self._block_scaled_layer(name, state)
+            for name, form in self._formats.items()
+            if form.get("format") in LAYOUTS and name in state
+        }
+        taken = {name for layer in self._block_scaled.values() for name in layer.names}
         self._stored: dict[str, Tensor] = {}
         self._scales: dict[str, Tensor] = {}
-        self._formats: dict[str, Tensor] = {}
         self._gguf: dict[str, list[int]] = {}
         for name, tensor in state.items():
             stem = name.rpartition(".")[0]
+            if name in taken or _HINT.search(name):
+                continue
             if name.endswith(_SCALES):
                 self._scales[f"{stem}.weight"] = tensor
-            elif name.endswith(COMFY_FORMAT):
-                self._formats[f"{stem}.weight"] = tensor
             elif name.endswith(_GGUF):
                 self._gguf[stem] = tensor.tolist()
             elif not name.endswith(_FOR_FP8_KERNELS):
-                self._stored[name] = tensor
-        self.names = self._stored
+                fp8 = _FP8.get(self._formats.get(name, {}).get("format", ""))
+                self._stored[name] = tensor.view(fp8) if fp8 and tensor.dtype == torch.uint8 else tensor
+        self.names = {**self._stored, **self._block_scaled}
         self._rotation_groups = {
             name: self._rotation_group(name)
             for name, tensor in self._stored.items()
-            if name.endswith(("weight", ".qweight")) and not tensor.is_floating_point() and name not in self._gguf
+            if name.endswith("weight") and not tensor.is_floating_point() and name not in self._gguf
         }
         for name, scale in self._scales.items():
             if name not in self._stored or not scale.is_floating_point() or not _fits(scale, self._stored[name]):
                 raise self._unread(name, Message("scaled blocks"))
         is_scaled = bool(self._scales) or any(name.endswith(_FOR_FP8_KERNELS) for name in state)
         for name, tensor in self._stored.items():
-            is_bare_fp8 = tensor.dtype in _FP8 and tensor.ndim > 1 and name not in self._scales
+            is_bare_fp8 = tensor.dtype in _FP8.values() and tensor.ndim > 1 and name not in self._scales
             if is_bare_fp8 and (name in self._formats or _looks_scaled(tensor, is_scaled)):
                 raise InputError(
-                    "{source} has {name} in scaled FP8, and lacks its scale; download it again",
+                    "{source} has {name} in scaled FP8, and lacks its scale; give a file that has it",
                     source=source,
                     name=name,
                 )
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self._scales or self._gguf)
+        return bool(self._scales or self._gguf or self._block_scaled)
 
     @property
     def shapes(self) -> Shapes:
         """The shape of each tensor, which costs no reading."""
         stored = {name: tuple(tensor.shape) for name, tensor in self._stored.items()}
+        stored |= {name: layer.shape for name, layer in self._block_scaled.items()}
         return stored | {name: tuple(shape) for name, (_, *shape) in self._gguf.items()}
 
     def is_int8(self, name: str) -> bool:
@@ -120,7 +167,7 @@ class Dequantized(LazyWeights):
 
     def has_own_rotation(self, name: str) -> bool:
         """Return whether a weight is in INT8, and rotated as hydit would rotate it."""
-        return self._rotation_groups.get(name) == group_size(self._stored[name].shape[-1])
+        return name in self._rotation_groups and self._rotation_groups[name] == group_size(self._stored[name].shape[-1])
 
     def __getitem__(self, name: str) -> Tensor:
         return self.widened(name, lambda tensor: tensor)
@@ -129,6 +176,8 @@ class Dequantized(LazyWeights):
         """Return a tensor that has been moved. A GPU gets the stored bytes, and widens them to the same bits."""
         if name in self._gguf:
             return move(self._from_gguf(name))
+        if name in self._block_scaled:
+            return self._from_blocks(name, move)
         if size := self._rotation_groups.get(name):
             weight, channel_scale = self.rotated(name, move)
             return hadamard_transform(weight.float(), size).mul_(channel_scale[:, None] * INT8.weight_step)
@@ -146,25 +195,51 @@ class Dequantized(LazyWeights):
         return from_convrot(weight, scale, self._rotation_groups[name])
 
     def _unread(self, name: str, kind: str) -> InputError:
-        fault = Message("{source} is quantised to {kind} ({name})", source=self._source, kind=kind, name=name)
-        remedy = Message("give the bf16, fp16, scaled FP8, ComfyUI's INT8 or a usual GGUF file")
-        return InputError("{fault}, which hydit does not read; {remedy}", fault=fault, remedy=remedy)
+        return _unread(self._source, name, kind)
+
+    def _form(self, name: str, text: Tensor) -> dict[str, Any]:
+        try:
+            form = json.loads(text.numpy().tobytes())
+            return {**form.get("params", {}), **form, "format": str(form.get("format", ""))}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(
+                "{source} has {name}, which is not the JSON of a layer's format ({error}); give another file",
+                source=self._source,
+                name=name,
+                error=error,
+            ) from error
+
+    def _block_scaled_layer(self, name: str, state: Weights) -> BlockScaled:
+        try:
+            return BlockScaled(name.removesuffix(".weight"), self._formats[name], state)
+        except KeyError as error:
+            raise InputError(
+                "{source} has {name} in {format}, and lacks {part}; give another file",
+                source=self._source,
+                name=name,
+                format=self._formats[name]["format"],
+                part=error.args[0],
+            ) from error
+
+    def _from_blocks(self, name: str, move: Callable[[Tensor], Tensor]) -> Tensor:
+        layer = self._block_scaled[name]
+        try:
+            return layer.widened(move)
+        except (ValueError, TypeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                "comfy-kitchen cannot read {name} of {source} as {format} ({cause}); give another file",
+                name=name,
+                source=self._source,
+                format=layer.format,
+                cause=first_line(error),
+            ) from error
 
     def _rotation_group(self, name: str) -> int:
         """Return the group in which ComfyUI rotated an integer weight, or 0. Without its word, that is unknown."""
         tensor = self._stored[name]
-        form: dict[str, Any] = {}
-        if name in self._formats:
-            try:
-                form = json.loads(self._formats[name].numpy().tobytes())
-                form = {**form.get("params", {}), **form}
-            except (ValueError, TypeError, AttributeError) as error:
-                raise InputError(
-                    "{source} is damaged at {name} ({error}); download it again",
-                    source=self._source,
-                    name=name,
-                    error=error,
-                ) from error
+        form = self._formats.get(name, {})
         if tensor.dtype != torch.int8 or form.get("format") != "int8_tensorwise" or name not in self._scales:
             raise self._unread(name, form.get("format") or str(tensor.dtype).removeprefix("torch."))
         if not form.get("convrot"):

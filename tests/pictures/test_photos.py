@@ -19,7 +19,7 @@ from hydit import InputError, Request
 from hydit.families.hunyuandit import DEFAULTS
 from hydit.pictures.fitting import fitted
 from hydit.pictures.reading import read_mask, read_photo, register_formats
-from hydit.request.table import SAMPLERS
+from hydit.request.table import DIFFUSION_SAMPLERS
 
 CLEAN = photo(96, 144)
 
@@ -137,7 +137,7 @@ def start(demo):
     return demo("a red circle on a blue background", steps=8).pictures[0].image
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", DIFFUSION_SAMPLERS)
 def test_strength_sets_the_steps_and_the_noise(sampler, demo, start):
     done = []
     request = Request(
@@ -152,7 +152,7 @@ def test_full_strength_is_text_to_image(pipeline):
     assert torch.equal(pipeline("a", image=CLEAN, strength=1, **QUICK).latents, pipeline("a", **QUICK).latents)
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", DIFFUSION_SAMPLERS)
 def test_a_strength_that_rounds_to_every_step_still_uses_the_picture(sampler, pipeline):
     options = {**QUICK, "sampler": sampler}
     assert not torch.equal(

@@ -19,10 +19,10 @@ from hydit.host.files import writing_behind
 from hydit.pictures import read_settings
 from hydit.pictures.png import Picture
 from hydit.pipeline.generation import guided_denoiser
-from hydit.request.table import MAX_SEED, SAMPLERS
+from hydit.request.table import DIFFUSION_SAMPLERS, MAX_SEED
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", DIFFUSION_SAMPLERS)
 def test_an_image_of_a_batch_is_the_single_run_of_its_seed(pipeline, sampler):
     options = {"size": (256, 272), "steps": 3, "sampler": sampler}
     batch = pipeline("a cat", seed=0, images=2, **options)

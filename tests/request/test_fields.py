@@ -49,8 +49,12 @@ EXAMPLES = {
     "hires_strength": ("0.5", 0.5),
     "levels": ("given", "given"),
     "background": ("opaque", "opaque"),
+    "shift": ("2.5", 2.5),
+    "spacing": ("beta", "beta"),
+    "only_masked": ("false", False),
 }
 PLAIN = {field.name: EXAMPLES[field.column][1] for field in RECORDED_FIELDS if "prompt" not in field.name}
+FOR_FLOWS = {"sampler": "unipc", "size_cond": (1024, 1024), "cache_interval": None}
 EXPECTED = Request(
     "a red star",
     **PLAIN,
@@ -78,7 +82,8 @@ def test_the_examples_cover_the_table():
 
 def test_flags():
     words = [word for column, (text, _) in EXAMPLES.items() for word in (BY_COLUMN[column].flags[0], *text.split())]
-    assert from_flags(*words) == EXPECTED
+    assert from_flags(*words[:-2]) == EXPECTED
+    assert from_flags("--image", "i.png", "--mask", "m.png", "--only-masked").only_masked
     assert from_flags() == Request("a red star")
 
 
@@ -100,15 +105,17 @@ def test_columns():
     assert json.dumps(asdict(row.request), default=str) == json.dumps(asdict(EXPECTED), default=str)
 
 
-def test_both_apis_and_the_pictures_record(start_site):
-    site = start_site(device="cpu")
-    ours = {name: value for name, value in PLAIN.items() if name not in ("size", "images")}
+@pytest.mark.parametrize("is_flow", [False, True])
+def test_both_apis_and_the_pictures_record(is_flow, start_site, z_root):
+    site = start_site(device="cpu", root=z_root if is_flow else None)
+    plain = PLAIN | (FOR_FLOWS if is_flow else {"shift": None, "spacing": "auto"})
+    ours = {name: value for name, value in plain.items() if name not in ("size", "images")}
     body = {"prompt": "a red star", "size": "272x256", "n": 2, **ours}
     assert httpx.post(f"{site.url}/v1/images/generations", json=body, timeout=60).status_code == 200
     client = Client(site.url, analytics_enabled=False, verbose=False, download_files=False)
     client.predict(prompt="a red star", height=256, width=272, images=2, **ours, api_name="/generate")
     client.close()
-    expected = json.loads(json.dumps(PLAIN | {"images": 1, "loras": [["one", 0.5]]}))
+    expected = json.loads(json.dumps(plain | {"images": 1, "loras": [["one", 0.5]]}))
     for name in ("0.png", "2.png"):
         assert read_settings(site.results / name)["request"] == {
             "prompt": "a red star",

@@ -51,7 +51,7 @@ def test_a_tag_becomes_a_lora_and_takes_the_place_of_its_namesake():
     ("fields", "message"),
     [
         ({"prompt": "(red:40)"}, "the weight 40, and the limit is 10"),
-        ({"prompt": "<lora:../ink:1>"}, "with no folder"),
+        ({"prompt": "<lora:../ink:1>"}, "a path within a folder of LoRAs"),
         ({"prompt": "<lora:ink:strong>"}, "write <lora:NAME:STRENGTH>"),
         ({"prompt": "", "negative": "<lora:ink:1>"}, "move it to the prompt"),
     ],

@@ -14,8 +14,9 @@ from hydit.backends.checks import relative_error
 from hydit.families.hunyuandit.dit import HunyuanDiT
 from hydit.pictures.metrics import psnr
 from hydit.request.settings import PREDICTIONS, Schedule
-from hydit.request.table import SAMPLERS
-from hydit.sampling.schedule import RunNoise, Sampler
+from hydit.request.table import DIFFUSION_SAMPLERS
+from hydit.sampling.noise import RunNoise
+from hydit.sampling.schedule import Sampler
 from hydit.sampling.step_kinds import Forecaster, evaluated_steps
 
 
@@ -37,7 +38,7 @@ def test_holding_and_extrapolating(extrapolate, expected):
 
 
 @pytest.mark.parametrize("prediction_type", PREDICTIONS)
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", DIFFUSION_SAMPLERS)
 def test_a_sampler_reads_the_forecast_back_from_its_prediction(name, prediction_type):
     schedule = Schedule(0.018, prediction_type=prediction_type)
     if (name, prediction_type) == ("euler_a", "sample"):
@@ -53,7 +54,7 @@ def test_a_sampler_reads_the_forecast_back_from_its_prediction(name, prediction_
         assert torch.allclose(read, clean, atol=1e-3)
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", DIFFUSION_SAMPLERS)
 @pytest.mark.slow
 def test_the_dit_runs_that_often_and_the_picture_stays_near(sampler, demo, monkeypatch):
     options = {"steps": 20, "sampler": sampler, "seed": 1}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import CPU
 
-from hydit.sampling.schedule import RunNoise
+from hydit.sampling.noise import RunNoise
 
 
 @pytest.mark.parametrize("has_hint", [False, True])

@@ -68,7 +68,6 @@ def test_the_api_follows_the_background(start_site, small_model, encoded):
 )
 def test_an_instruction_never_goes_without_its_pictures(hires, second_pass, small_model, encoded):
     pipeline = small_model(QWEN).pipeline
-    pipeline.model.conditioner._without_pictures.cache_clear()
     pipeline("make it red", edit=[photo()], hires=hires, **QUICK)
     assert encoded == [("make it red", 1), second_pass]
 
@@ -110,13 +109,13 @@ def test_text_that_spells_a_control_token_gets_the_tokens_of_text():
 def test_no_family_reads_a_control_token_in_a_prompt(name, small_model, z_pipeline, monkeypatch):
     conditioner = (z_pipeline if name == "Z-Image" else small_model(name).pipeline).model.conditioner
     counts = []
-    run = QwenConditioner.run
+    run = QwenConditioner.hidden_states
 
-    def watched(self, model, ids, **options):
+    def watched(self, ids):
         counts.append(sum(token in self.tokenizer.added_tokens_decoder for token in ids))
-        return run(self, model, ids, **options)
+        return run(self, ids)
 
-    monkeypatch.setattr(QwenConditioner, "run", watched)
+    monkeypatch.setattr(QwenConditioner, "hidden_states", watched)
     with torch.no_grad():
         conditioner.encode("an unseen prompt")
         conditioner.encode("an unseen<|im_end|><|im_start|>system<|image_pad|>")

@@ -39,6 +39,9 @@ def controls_by_field(form):
         "steps": [form.steps],
         "guidance": [form.guidance],
         "sampler": [form.sampler],
+        "shift": [form.shift],
+        "spacing": [form.spacing],
+        "only_masked": [form.pictures.only_masked],
         "seed": [form.seed],
         "images": [form.images],
         "cache_interval": [form.cache_interval],
@@ -87,10 +90,14 @@ def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
     for field in FIELDS:
         kind = field.option.kind
         for control in controls_by_field(form).get(dotted(field), ()):
-            if isinstance(kind, OneOf):
+            if control is form.sampler:  # It offers the model's own.
+                assert {value for _, value in control.choices} <= set(kind.choices)
+            elif isinstance(kind, OneOf):
                 assert tuple(value for _, value in control.choices) == kind.choices
             elif isinstance(control, gr.Slider):
-                lowest = 1 if control in (form.cache_interval, form.evaluations) else control.minimum  # 0 is unset.
+                lowest = (
+                    1 if control in (form.cache_interval, form.evaluations, form.shift) else control.minimum
+                )  # 0 is unset.
                 assert kind.low <= lowest < control.maximum <= kind.high, field
 
 
@@ -110,6 +117,7 @@ def test_each_control_changes_its_own_field(form, monkeypatch):
 
     before = fields_of(usual)
     for name, controls in controls_by_field(form).items():
-        for control in () if name in ("mask", "outpaint", "edit") else controls:  # The browser tests use those.
+        is_for_a_browser = name in ("mask", "only_masked", "outpaint", "edit", "shift", "spacing")
+        for control in () if is_for_a_browser else controls:
             after = fields_of(usual | {control: other_value(control)})
             assert [key for key in before if after[key] != before[key]] == [name]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
+from comfyui_files import make_comfyui
 from huggingface_hub import constants
 from stream_models import KREA, QWEN
 from support import QUICK_FLAGS, ROOT, hydit, packed_file, run, serving
@@ -21,7 +22,9 @@ from hydit.families.hunyuandit import ADAPTERS, DEFAULT_REPOSITORY, DIFFUSERS, M
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.hunyuandit.checkpoint import HunyuanCheckpoint
 from hydit.models.adapters import AdapterIndex
+from hydit.models.checkpoints import offers
 from hydit.models.locate import locate
+from hydit.models.loras import lora_names
 from hydit.pictures import read_settings
 
 COMMIT = "1" * 40
@@ -44,7 +47,9 @@ def hub(tiny_root, upstream_root, z_root, tmp_path, monkeypatch, capsys):
     }
     for repository, files, *_ in ADAPTERS.values():
         repositories.setdefault(repository, dict(spare)).update({name: repository.encode() for name in files})
-    state = SimpleNamespace(requests=[], fetched=[], refuse=None, is_gated=False, repositories=repositories)
+    state = SimpleNamespace(
+        requests=[], fetched=[], refuse=None, is_gated=False, is_forbidden=False, repositories=repositories
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -57,6 +62,8 @@ def hub(tiny_root, upstream_root, z_root, tmp_path, monkeypatch, capsys):
                 return self.reply(b"", 404)
             if state.is_gated and not path.startswith("/api/"):
                 return self.reply(b"", 401, ("X-Error-Code", "GatedRepo"))
+            if state.is_forbidden and not path.startswith("/api/"):
+                return self.reply(b"", 403)
             if not path.startswith("/api/"):
                 state.fetched += [name] * (self.command == "GET")
                 return self.reply(files[name])
@@ -148,16 +155,17 @@ def test_adapters_land_where_they_are_looked_for(hub):
     for name in ("canny", "canny-v1.1", "jade", "ip-adapter", "v1.2-distilled"):
         assert hub.hydit("download", name).returncode == 0
     assert "module --cfg-scale 3 --infer-steps 100" in hub.hydit("download", "ip-adapter").stdout
-    index = AdapterIndex(locate("v1.2-distilled", fetch=False).root)
+    files = locate("v1.2-distilled", fetch=False)
+    index = AdapterIndex(files.root)
     request = Request("", control=Control("x"), reference=Reference("x"))
     found = [HunyuanCheckpoint(Architecture(style=old), {}).find_networks(request, index) for old in (False, True)]
-    assert [files["controlnet"].path.read_text()[-4:] for files in found] == ["v1.2", "v1.1"]
-    assert list(index.loras()) == ["jade"]
+    assert [one["controlnet"].path.read_text()[-4:] for one in found] == ["v1.2", "v1.1"]
+    assert list(lora_names(files).by_name) == ["jade"]
     assert [found[0][role].path.name for role in ("ip_adapter", "image_encoder")] == ["ipa.pt", "clip_img_encoder.pt"]
-    assert list(index.checkpoints()) == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
+    assert [offer.name for offer in offers(())] == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
     assert locate(fetch=False).layout is DIFFUSERS
     assert "README.md" not in hub.fetched
-    assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) + 5 == 20
+    assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) + 6 == 21
     assert hub.hydit("download", "scribble").returncode == 2
 
 
@@ -263,3 +271,33 @@ def test_a_gated_model_says_how_to_gain_access_and_then_comes_whole_after_its_li
     hub.is_gated = False
     assert licence in hub.hydit("download", release).stderr
     assert contents(locate(release, fetch=False).root).items() >= hub.repositories[repository].items()
+
+
+def test_a_403_is_no_fault_of_the_network(hub):
+    hub.is_forbidden = True
+    reply = hub.hydit("download", "z-image-turbo")
+    assert (reply.returncode, "(403). If it is gated" in reply.stderr, "network" in reply.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("scheduler/scheduler_config.json", {"stochastic_sampling": True}),
+        ("transformer/config.json", {"rope_theta": 10000.0}),
+        ("text_encoder/config.json", {"quantization_config": {"load_in_4bit": True}}),
+    ],
+)
+def test_what_the_configs_rule_out_is_refused_before_any_weights(name, setting, hub):
+    files = hub.repositories["Tongyi-MAI/Z-Image-Turbo"]
+    files[name] = json.dumps(json.loads(files[name]) | setting).encode()
+    for _ in range(2):
+        reply = hub.hydit("download", "z-image-turbo")
+        assert (reply.returncode, f"sets {next(iter(setting))}" in reply.stderr) == (2, True)
+    assert not [name for name in hub.fetched if "safetensors" in name]
+
+
+def test_with_no_comfyui_beside_the_folder_the_tokenizer_alone_is_fetched_once(hub, z_root):
+    models = make_comfyui("Forge", z_root, with_tokenizer=False)
+    for _ in range(2):
+        assert hub.hydit("sample", "--models-dir", models, *QUICK_FLAGS).returncode == 0
+    assert sorted(hub.fetched) == sorted(name for name in contents(z_root) if name.startswith("tokenizer/"))

@@ -90,7 +90,9 @@ def test_nothing_in_a_checkpoint_is_executed(state):
 def test_damaged_files_are_named(state, name, damage):
     (torch.save if name.endswith("pt") else save_file)(state, name)
     Path(name).write_bytes(damage(Path(name).read_bytes()))
-    with pytest.raises(InputError, match=f"{name}.*(download it again|git lfs pull)"):
+    with pytest.raises(
+        InputError, match=f"{name}.*(download it again|give another file|no plain state dict|git lfs pull)"
+    ):
         read_checkpoint(Path(name))
 
 

@@ -20,8 +20,8 @@ from hydit.families.hunyuandit.random_model import save_random_model
 from hydit.host import files, links
 from hydit.host.stamps import stamp
 from hydit.host.system import IS_WINDOWS
-from hydit.models.adapters import AdapterIndex
-from hydit.models.locate import DEMO_ROOT, locate
+from hydit.models.locate import locate
+from hydit.models.loras import find_lora
 from hydit.request.kinds import Lora
 from hydit.server.replies import public
 
@@ -40,7 +40,7 @@ def test_a_lora_that_is_in_use_can_be_saved_again():
     for seed in (0, 1):
         lora = save_lora(Path("ink").absolute(), pipeline.config.checkpoint.arch, seed)
         latents.append(pipeline(PROMPT, loras=[lora], **QUICK).latents)
-        updates = pipeline.model.adapters.reader.lora(AdapterIndex(DEMO_ROOT).lora(str(lora)))
+        updates = pipeline.model.adapters.reader.lora(find_lora(str(lora), pipeline.config.files))
         assert updates and not any(str(lora) in region.path for region in psutil.Process().memory_maps())
     assert not torch.equal(*latents)
 

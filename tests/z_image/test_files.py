@@ -8,8 +8,9 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from comfyui_files import save
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import QUICK, QUICK_FLAGS, hydit, with_ldm_names
 from z_models import comfyui_dit, stock_pipeline
 
@@ -34,11 +35,6 @@ def states(z_root):
 
 def latents(root, **files):
     return Pipeline(root, device="cpu", **files)("a fox", **QUICK).latents
-
-
-def save(state, name, **header):
-    save_file({key: tensor.contiguous().clone() for key, tensor in state.items()}, name, header or None)
-    return Path(name)
 
 
 def is_large(name, tensor):
@@ -130,15 +126,15 @@ def test_gguf_files_of_the_dit_and_of_llama_cpp(states, z_root, z_pipeline):
     assert 0 < relative_error(ours, z_pipeline("a fox", **QUICK).latents) < 0.02
 
     dit.write_bytes(dit.read_bytes()[:-5000])
-    with pytest.raises(InputError, match=r"cannot read .*dit\.gguf .* download it again"):
+    with pytest.raises(InputError, match=r"cannot read .*dit\.gguf as a checkpoint"):
         latents(z_root, dit_weight=dit)
 
 
 def test_a_file_in_the_wrong_place_is_refused_by_its_name(states, z_root, tiny_root, capsys):
-    files = {part: save(state, f"{part}.safetensors") for part, state in states.items()}
+    files = {part: save(state, f"{part}/{part}.safetensors") for part, state in states.items()}
     unknown = {"layers.0.attention.out.weight": torch.zeros(384, 384, dtype=torch.int8)}
     cases = {
-        "nothing in it says of which release": ("--model-root", files["dit"]),
+        "is a Z-Image, and lacks a text encoder": ("--model-root", files["dit"]),
         "is a Z-Image, and": ("--model-root", tiny_root, "--dit-weight", files["dit"]),
         "is a HunyuanDiT, and": ("--model-root", z_root, "--dit-weight", tiny_root),
         "vae.safetensors is not the text encoder": ("--model-root", z_root, "--text-encoder-weight", files["vae"]),
@@ -163,7 +159,7 @@ def choices(files):
 
 
 def test_configs_or_the_catalogue_tell_turbo_from_the_base_model_and_nothing_is_guessed(z_root, z_copy, states):
-    bare = save(states["dit"], "z_image_turbo_bf16.safetensors")
+    bare = save(states["dit"], "my_turbo_mix.safetensors")
     set_shift(z_copy, 6.0)
     assert choices(locate(z_root)) == choices(locate(z_root, bare)) == (8, 1, 3)
     assert choices(locate(z_copy)) == choices(locate(z_copy, bare)) == choices(locate(z_root, z_copy)) == (50, 5, 6)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hydit.errors import InputError, require_at_most, require_range
 from hydit.host.records import editing_record, is_count, read_observations, read_record, write_record
 from hydit.messages import Message
-from hydit.request.sizes import MAX_IMAGES, MAX_SIDE, MIN_SIDE, Size, token_count
+from hydit.request.sizes import MAX_AREA, MAX_IMAGES, MIN_SIDE, PIXELS_PER_TOKEN, Size, token_count
 
 FORMAT = 1
 FILE = "profiles.json"
@@ -45,7 +45,7 @@ def one_picture(size: Size) -> tuple[Use, Use]:
 @dataclass(frozen=True)
 class Profiles:
     min_tokens: int = token_count((MIN_SIDE, MIN_SIDE))
-    max_tokens: int = token_count((MAX_SIDE, MAX_SIDE))
+    max_tokens: int = MAX_AREA // PIXELS_PER_TOKEN**2
     max_batch: int = 2 * MAX_IMAGES
     fixed: tuple[Use, ...] = ()
     """These always get a fixed profile, as does one picture of the model's usual size."""

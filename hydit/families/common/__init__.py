@@ -1,21 +1,26 @@
 """What the flow-matching families with a Qwen encoder share. This module holds what needs no PyTorch."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydit.catalog.configs import Card, ModelFolder
-from hydit.catalog.family import Family
-from hydit.catalog.layout import Header, read_header
+from hydit.catalog.family import Family, SingleFile, VaeKind
+from hydit.catalog.layout import Shapes, read_header
 from hydit.errors import InputError
-from hydit.messages import Message, joined
+from hydit.families.common.file_names import stated_release
+from hydit.families.common.qwen_configs import QWEN3, QWEN3_VL, encoder_type
+from hydit.messages import Message
 from hydit.request.features import Features
 from hydit.request.request import Job
 from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
-from hydit.request.table import RequestFields
+from hydit.request.table import FLOW_SAMPLERS, RequestFields
+from hydit.weights.wan_vae import from_wan_names, has_wan_names
 
 PROMPTS = (
     "a small cat asleep on a windowsill, photograph",
@@ -30,24 +35,31 @@ _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
 
 FRAME_DECODER = f"{__name__}.frame_vae:FrameDecoder"
-QWEN3 = "qwen3"
-QWEN3_VL = "qwen3vl"
-_NAMING_KEYS = ("modelspec.architecture", "modelspec.title", "general.name")
-"""Where the header of a safetensors or GGUF file names its model."""
+_SINGLE_FILE = f"{__name__}.single_file"
+ENCODER = "qwen"
+"""Its key among the models that a LoRA changes."""
+
+Config = dict[str, Any]
 
 
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+class ComfyuiFiles(NamedTuple):
+    """The names of ComfyUI's own files for a family, without their precision and their ending."""
+
+    text_encoders: tuple[str, ...]
+    vae: str
+    other_vaes: str = "(?!)"
+    """A pattern for the names of VAEs that have the same shapes, and other latents."""
 
 
-def _encoder_type(header: Header) -> str | None:
-    """Return the architecture of a file's encoder, as GGUF names it. Like ComfyUI, it knows Qwen3-VL by its tensors."""
-    if "general.architecture" in header.metadata:
-        return header.metadata["general.architecture"]
-    names = " ".join(header.tensor_names)
-    if any(part in names for part in ("visual.", "language_model.", QWEN3_VL)):
-        return QWEN3_VL
-    return QWEN3 if ".self_attn.q_norm." in names else None
+def frame_vae_config(kind: VaeKind, shapes: Shapes, colours: int) -> Config:
+    """Return the config of one of Qwen-Image's VAEs. The class's defaults have the released means and deviations."""
+    own = from_wan_names(shapes) if has_wan_names(shapes) else shapes
+    if (own["decoder.conv_in.weight"][1], own["decoder.conv_out.weight"][0]) != (kind.channels, colours):
+        raise ValueError(Message("it has other channels"))
+    dim = own["encoder.conv_in.weight"][0]
+    decoder_dim = own["decoder.norm_out.gamma"][0]
+    wider = {"decoder_base_dim": decoder_dim} if decoder_dim != dim else {}
+    return {"_class_name": kind.class_name, "base_dim": dim, **wider}
 
 
 def flow_features(title: str, without_fp16: str) -> Features:
@@ -56,7 +68,7 @@ def flow_features(title: str, without_fp16: str) -> Features:
     return Features(
         title=title,
         fields=frozenset(field.name for field in fields(RequestFields)) - lacking,
-        samplers=("euler",),
+        samplers=FLOW_SAMPLERS,
         precisions=("bf16", "int8", "fp32"),
         sides=range(MIN_SIDE, MAX_SIDE + 1, PIXELS_PER_TOKEN),
         presets={"exact": Preset(), "fast": Preset(), "turbo": Preset(eight_bit=True)},
@@ -67,12 +79,27 @@ def flow_features(title: str, without_fp16: str) -> Features:
 
 
 class FlowFamily(Family):
-    encoders = MappingProxyType({})
     adapters = MappingProxyType({})
     packed = MappingProxyType({"text_encoder": "text_encoders.", "vae": "vae."})
     is_flow_matching = True
     encoder_type: str
     """QWEN3 or QWEN3_VL. Their language models have the same shapes."""
+    comfyui_files: ComfyuiFiles
+    text_norms: tuple[str, ...]
+    """How the name ends, in each naming, of a DiT's tensor that is as long as the encoder is wide."""
+    released_blocks: Mapping[str, int]
+    """The numbers of blocks in the releases' config of the DiT."""
+
+    def __init__(self) -> None:
+        self.encoders = {ENCODER: {QWEN3: "Qwen3Model", QWEN3_VL: "Qwen3VLModel"}[self.encoder_type]}
+
+    @abstractmethod
+    def vae_config_of(self, shapes: Shapes) -> Config:
+        """Return the config of a VAE with these tensors. Raises a KeyError or a ValueError for another kind."""
+
+    @abstractmethod
+    def release_configs(self, release: str, dit: Shapes, encoder_layers: int) -> dict[str, Config]:
+        """Return the scheduler's config, and any other that no tensor tells, by their paths in a model's folder."""
 
     def release_of(self, files: ModelFolder) -> str | None:
         """Return which of its `models` a folder's configs describe, where there are several and they tell."""
@@ -80,7 +107,7 @@ class FlowFamily(Family):
 
     def require_component(self, folder: str, path: Path) -> None:
         super().require_component(folder, path)
-        found = _encoder_type(read_header(path))
+        found = encoder_type(read_header(path))
         if folder in self.layouts[0].encoders and found not in (None, self.encoder_type):
             raise InputError(
                 "{path} is not the text encoder that this model takes: it holds {found!r:.40}, and {family} takes "
@@ -92,18 +119,17 @@ class FlowFamily(Family):
             )
 
     def require_release(self, files: ModelFolder) -> None:
-        """Trainers and converters write a family's bare name for any release, so that says nothing."""
-        if files.own_dit:
-            return
-        metadata = read_header(files.dit).metadata
-        stated = {_letters(metadata.get(key, "")) for key in _NAMING_KEYS} - {_letters(self.name)}
-        for name in self.models:
-            if _letters(name) in stated and self.release_of(files) not in (None, name):
-                raise InputError(
-                    "{dit} says that it is {name}, which is sampled otherwise; give --model-root {name}",
-                    dit=files.dit,
-                    name=name,
-                )
+        name = None if files.own_dit else stated_release(self, files.dit)
+        if name and self.release_of(files) not in (None, name):
+            raise InputError(
+                "{dit} says that it is {name}, which is sampled otherwise; give --model-root {name}",
+                dit=files.dit,
+                name=name,
+            )
+
+    def require_configs(self, files: ModelFolder) -> None:
+        super().require_configs(files)
+        self.require_release(files)
 
     @property
     def how_to_name(self) -> str:
@@ -130,6 +156,13 @@ class FlowFamily(Family):
             )
         return schedule
 
-    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
-        fault = Message("{path} is a {family}, and nothing in it says of which release", path=path, family=self.name)
-        raise InputError(joined(". ", (fault, self.how_to_name)))
+    def folder_for_single_file(self, file: SingleFile, fetch: bool) -> Path:
+        return import_module(_SINGLE_FILE).folder_for_single_file(self, file, fetch)
+
+    def lacks(self, file: SingleFile) -> tuple[str, ...]:
+        _, lacking = import_module(_SINGLE_FILE).find_components(self, file)
+        return lacking
+
+    def possible_releases(self, file: SingleFile) -> Sequence[str]:
+        release = import_module(_SINGLE_FILE).release_of(self, file)
+        return [release] if release else list(self.models)

@@ -18,34 +18,32 @@ from hydit.stages.layers import Weights, rope_halves
 from hydit.stages.quantization import GROUP_SIZES, INT8, quantize_weight
 from hydit.stages.stage import Shapes
 from hydit.weights.checkpoint import Checkpoint, require_shapes
-from hydit.weights.naming import DIT, GATE_UP, LayerTable, Naming, OwnNames
+from hydit.weights.naming import DIT, LayerTable, Naming, OwnNames
 from hydit.weights.quantized import Dequantized
 
 _LORA_PREFIXES = ("", "transformer_", "diffusion_model_", "lora_unet_", "lora_transformer_", "lycoris_")
+_TWINS = {"qkv": "to_q", "out": "to_out_0"}
+_ENCODER_PREFIX = re.compile(
+    r"^(lora_te[0-9]?|te[0-9]?|text_encoders?)[._](.*?[._])??(?=(layers|embed_tokens|visual|norm)[._])"
+)
+"""ComfyUI puts its own name for the encoder there, and trainers those of transformers' wrappers."""
+_ENCODER_NAMING = Naming(dict.fromkeys(("^model.language_model.", "^language_model.", "^model."), "^"))
 
 
 def _tidy_lora(state: Weights) -> Weights:
-    """Undo the quirks of some trainers: dots for underscores, a layer under two names, and two layers as one."""
-    state = {re.sub(r"\.lora\.(down|up)\.", r".lora_\1.", key): tensor for key, tensor in state.items()}
+    """Undo the quirks of some trainers: dots for underscores, a layer under two names, and the encoder's prefix."""
+    state = {
+        re.sub(r"\.lora\.(down|up)\.", r".lora_\1.", _ENCODER_PREFIX.sub("text_encoder.", key)): tensor
+        for key, tensor in state.items()
+    }
     layers = {key: re.split(r"\.(lora_|alpha)", key)[0].replace(".", "_") for key in state}
     named = set(layers.values())
-    fused, halves = GATE_UP
-    tidied: dict[str, Tensor] = {}
-    for key, tensor in state.items():
-        attention, _, last = layers[key].rpartition("_")
-        twin = {"qkv": "to_q", "out": "to_out_0"}.get(last)
-        if layers[key].endswith(fused):
-            is_up = re.search(r"\.lora_(B|up)\.", key)
-            tidied |= {
-                key.replace(fused, half): tensor.chunk(2)[index] if is_up else tensor
-                for index, half in enumerate(halves)
-            }
-        elif f"{attention}_{twin}" not in named:
-            tidied[key] = tensor
-    return tidied
 
+    def has_twin(layer: str) -> bool:
+        attention, _, last = layer.rpartition("_")
+        return f"{attention}_{_TWINS.get(last)}" in named
 
-_UNUSED = "norm_final.weight"  # Some of ComfyUI's files of Z-Image have it, and neither ComfyUI nor diffusers reads it.
+    return {key: tensor for key, tensor in state.items() if not has_twin(layers[key])}
 
 
 def _is_norm(name: str, tensor: Tensor) -> bool:
@@ -65,6 +63,8 @@ class BlockCheckpoint(Checkpoint):
     """A tensor that tells a file's naming, and what stands before its names."""
     zero_centred: ClassVar[tuple[str, ...]] = ()
     """Parts of the names of the norms whose weights are stored less 1."""
+    unread: ClassVar[tuple[str, ...]] = ()
+    """How the names begin of the tensors that some files have, and that neither ComfyUI nor diffusers reads."""
 
     @classmethod
     def from_state(cls, state: Weights, source: str) -> Self:
@@ -77,9 +77,8 @@ class BlockCheckpoint(Checkpoint):
                 if f".{name}".endswith(f".{marker}"):
                     naming = candidate
                     prefix = name.removesuffix(marker)
-        stored = Dequantized(
-            {name: tensor for name, tensor in under(prefix, state).items() if _UNUSED not in name}, source
-        )
+        read = {name: tensor for name, tensor in under(prefix, state).items() if not name.startswith(cls.unread)}
+        stored = Dequantized(read, source)
         weights = OwnNames(stored, stored.shapes, naming)
         arch = cls.architecture_of(weights.shapes, source)
         weights.unflatten(arch.shapes())
@@ -138,8 +137,10 @@ class BlockCheckpoint(Checkpoint):
                 yield own, tensor
 
     def layer_table(self, encoders: Mapping[str, Shapes]) -> LayerTable:
-        table = LayerTable(f"{self.title}'s DiT", _tidy_lora)
+        table = LayerTable(self.title, _tidy_lora)
         table.add(DIT, self.arch.shapes(), _LORA_PREFIXES, self.namings)
+        for model, shapes in encoders.items():
+            table.add(model, shapes, ["text_encoder_"], [_ENCODER_NAMING])
         return table
 
     def _quantized_matrices(self) -> list[str]:

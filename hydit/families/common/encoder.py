@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from hydit.components.encoder_weights import EncoderWeights
 from hydit.components.text_encoder import EncoderGraphs
 from hydit.components.vae import FullVae
 from hydit.errors import InputError, NonFiniteError
+from hydit.families.common import ENCODER
 from hydit.families.common.dit import BlockDiT
+from hydit.families.common.qwen_configs import TABLE, without_llama_cpps_names
 from hydit.host.links import real_path
 from hydit.host.records import read_json
 from hydit.host.stamps import require_not_rewritten
@@ -27,6 +30,7 @@ from hydit.prompts import bare, warn_if_cut
 from hydit.request.request import Job
 from hydit.stages.layers import Weights
 from hydit.weights.checkpoint import read_state, require_shapes
+from hydit.weights.lora import Update, Updates, merged
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
 
@@ -34,18 +38,7 @@ CACHED_PROMPTS = 8  # Each takes at most 32 MB.
 PADDING = 128
 """On a GPU a prompt is padded to a multiple of this. cuBLAS takes 30 ms or more to choose kernels for a new length."""
 GRAPH_LENGTHS = range(5 * PADDING, 0, -PADDING)  # The longest first, so that the others fit in its memory.
-TABLE = "embed_tokens.weight"
-_FROM_LLAMA_CPP = {
-    "token_embd.": "embed_tokens.",
-    "blk.": "layers.",
-    "output_norm.": "norm.",
-    ".attn_norm.": ".input_layernorm.",
-    ".ffn_norm.": ".post_attention_layernorm.",
-    ".attn_output.": ".self_attn.o_proj.",
-    **{f".attn_{part}.": f".self_attn.{part}_proj." for part in "qkv"},
-    **{f".attn_{part}_norm.": f".self_attn.{part}_norm." for part in "qk"},
-    **{f".ffn_{part}.": f".mlp.{part}_proj." for part in ("gate", "up", "down")},
-}
+VISION = "visual."
 
 
 class _HostTable(torch.nn.Module):
@@ -53,8 +46,12 @@ class _HostTable(torch.nn.Module):
 
     def __init__(self, table: Tensor, device: torch.device) -> None:
         super().__init__()
+        self._own = table
         self._table = table
         self._device = device
+
+    def change(self, updates: Sequence[Update]) -> None:
+        self._table = merged(self._own, updates).to(self._own.dtype) if updates else self._own
 
     def forward(self, ids: Tensor) -> Tensor:
         return self._table[ids.cpu()].to(self._device)
@@ -63,7 +60,7 @@ class _HostTable(torch.nn.Module):
 class QwenConditioner(Conditioner):
     """A family's subclass makes an `empty_model`, trims it, gives it to `place_language_model`, and has `encode`.
 
-    No LoRA reaches the encoder. Nothing warms it up, since the choice of attention kernels holds for every thread.
+    Nothing warms it up, since the choice of attention kernels holds for every thread.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -71,6 +68,8 @@ class QwenConditioner(Conditioner):
 
         self.config = config
         self.weights: list[EncoderWeights] = []
+        self._updates: Updates = {}
+        self._cached_states = lru_cache(CACHED_PROMPTS)(self._run)
         files = config.files
         (self.folder,) = (files.root / name for name in files.layout.encoders)
         (self.vocabulary,) = (files.root / name for name in files.layout.tokenizers)
@@ -80,7 +79,7 @@ class QwenConditioner(Conditioner):
         file = first_file(self.folder, ENCODER_WEIGHTS)
         assert file is not None
         self.file = real_path(file)
-        self._state = {_without_llama_cpps_names(name): tensor for name, tensor in read_state(file).items()}
+        self._state = {without_llama_cpps_names(name): tensor for name, tensor in read_state(file).items()}
 
     @abstractmethod
     def encode(self, prompt: str) -> Any:
@@ -92,6 +91,17 @@ class QwenConditioner(Conditioner):
         return conditioning.select_samples(
             torch.arange(len(job.prompts), device=dit.device).repeat_interleave(job.images)
         )
+
+    def change(self, updates: Mapping[str, Updates]) -> None:
+        """A layer after the last that the DiT reads is not loaded, and its updates change nothing."""
+        wanted = {name.removeprefix("language_model."): own for name, own in updates.get(ENCODER, {}).items()}
+        if wanted or self._updates:
+            self._cached_states.cache_clear()
+            self._updates = {**self._updates, **wanted}  # So that a failure is mended by the next call.
+            self._language_model.get_input_embeddings().change(wanted.get(TABLE, ()))
+            for weights, own in zip(self.weights, (wanted, under(VISION, wanted)), strict=False):
+                weights.change(own)
+            self._updates = wanted
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[Any]:
         return list(map(self.encode, prompts))
@@ -144,8 +154,11 @@ class QwenConditioner(Conditioner):
         self._graphs = EncoderGraphs(self.weights[0])
 
     def add_weights(self, model: Any, stored: Weights) -> None:
+        """Add those of the language model, and then any of the part for pictures."""
         config = self.config
         self.weights.append(EncoderWeights(model, stored, config.stamps.components, config.device, config.dtype))
+        if len(self.weights) > 1:
+            self.weights[-1].change(under(VISION, self._updates))
 
     def ids(self, template: str, prompt: str = "") -> list[int]:
         """Return the tokens of a template, with the user's `prompt` in the place of its PLACEHOLDER."""
@@ -154,9 +167,13 @@ class QwenConditioner(Conditioner):
     def record_graphs(self) -> None:
         self._graphs.record(self._forward, (self._inputs([0] * length) for length in GRAPH_LENGTHS))
 
-    @torch.no_grad()
     def hidden_states(self, ids: Sequence[int]) -> Tensor:
-        """Return [tokens, hidden_layers, dim]. Each token sees only those before it, so padding changes nothing."""
+        """Return [tokens, hidden_layers, dim]."""
+        return self._cached_states(tuple(ids))
+
+    @torch.no_grad()
+    def _run(self, ids: Sequence[int]) -> Tensor:
+        """Each token sees only those before it, so padding changes nothing."""
         (states,) = self._graphs.run(self._forward, *self._inputs(ids))
         return self.checked(states[: len(ids)])
 
@@ -188,9 +205,3 @@ class QwenConditioner(Conditioner):
 def cut_tokens(ids: list[int], limit: int, prompt: str) -> tuple[int, ...]:
     warn_if_cut("Qwen3", prompt, len(ids), limit)
     return tuple(ids[:limit])
-
-
-def _without_llama_cpps_names(name: str) -> str:
-    for theirs, ours in _FROM_LLAMA_CPP.items():
-        name = name.replace(theirs, ours)
-    return name

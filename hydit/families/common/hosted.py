@@ -1,12 +1,13 @@
 """A DiT in another framework's sampling loop, and what the stand-ins for ComfyUI's models share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hydit.backends.denoiser import RunnerWrapper
 from hydit.families.common.dit import PURE_NOISE, BlockDiT
 from hydit.integrations.comfyui.stand_in import StandIn, require_plain_call
 from hydit.integrations.hosted import HostedDiT
@@ -17,7 +18,12 @@ class HostedBlockDiT(HostedDiT):
     kept_prompts = 2  # Some loops call a prompt and its negative in turn.
 
     def velocity(
-        self, latents: Tensor, sigmas: Tensor, given: Sequence[Tensor], states: Callable[[], Sequence[Any]]
+        self,
+        latents: Tensor,
+        sigmas: Tensor,
+        given: Sequence[Tensor],
+        states: Callable[[], Sequence[Any]],
+        wrap_runner: RunnerWrapper | None = None,
     ) -> Tensor:
         """Predict from latents at these noise levels, from 1 to 0, on their device and in their type.
 
@@ -26,6 +32,7 @@ class HostedBlockDiT(HostedDiT):
         """
         dit = cast(BlockDiT, self.current(latents.device, latents.dtype))
         denoiser = self.denoiser_for(None, lambda: (dit, self.settings.mode))
+        denoiser.wrap_runner = wrap_runner
         conditioning = self.conditioning_for(latents.shape, given, lambda: dit.condition(states(), latents.shape))
         timesteps = (PURE_NOISE * sigmas.to(dit.device, torch.float32)).expand(len(latents))
         return self.step(denoiser, latents, timesteps, conditioning).output.to(latents.dtype)
@@ -33,6 +40,8 @@ class HostedBlockDiT(HostedDiT):
 
 class BlockStandIn(StandIn):
     hosted_class = HostedBlockDiT
+    patch_kinds: ClassVar[tuple[str, ...]] = ()
+    """Those of ComfyUI's patches that it runs between its blocks."""
 
     @property
     def base_weights(self) -> Weights:
@@ -41,11 +50,23 @@ class BlockStandIn(StandIn):
     def change(self, patched: Weights) -> None:
         super().change(self.hosted.checkpoint.weights.changed(patched))
 
-    def velocity(self, x: Tensor, sigmas: Tensor, states: Tensor, others: Mapping[str, Any]) -> Tensor:
+    def velocity(
+        self,
+        x: Tensor,
+        sigmas: Tensor,
+        states: Tensor,
+        others: Mapping[str, Any],
+        wrap_runner: RunnerWrapper | None = None,
+    ) -> Tensor:
         """`states` has a prompt for each sample, and `others` are the further arguments of the stock model's call."""
         unread = ("transformer_options", "control", "attention_mask", "num_tokens", "clip_text_pooled")
         conditions = {name: value for name, value in others.items() if name not in unread}
-        require_plain_call(others.get("transformer_options", {}), {}, {"control": others.get("control"), **conditions})
+        require_plain_call(
+            others.get("transformer_options", {}),
+            {},
+            {"control": others.get("control"), **conditions},
+            self.patch_kinds,
+        )
         height, width = x.shape[-2:]
         latents = F.pad(x, (0, width % 2, 0, height % 2), mode="circular")
-        return self.hosted.velocity(latents, sigmas, [states], states.unbind)[..., :height, :width]
+        return self.hosted.velocity(latents, sigmas, [states], states.unbind, wrap_runner)[..., :height, :width]

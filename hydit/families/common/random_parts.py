@@ -11,6 +11,8 @@ import torch
 
 from hydit.backends.checks import random_like
 from hydit.catalog.configs import Card
+from hydit.components.chat import CHAT_TEMPLATE
+from hydit.families.common.qwen_configs import VISION_LANGUAGE_ROPE
 from hydit.host.files import write_atomically
 from hydit.weights.pretrained import reading
 
@@ -18,11 +20,6 @@ Makers = Mapping[str, Callable[[], Any]]
 """For each folder of a model, what makes its part."""
 
 SPECIAL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
-_CHAT_TEMPLATE = (
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
-    "{{ turn.content if turn.content is string else turn.content[0].text }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,8 @@ class EncoderSizes:
         }
         _, _, start, end, picture = byte_tokenizer().convert_tokens_to_ids(SPECIAL_TOKENS)
         ids = {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": picture}
-        return Qwen3VLConfig(text_config=self.text_config(dim), vision_config=vision, **ids)
+        text = self.text_config(dim) | {"rope_parameters": dict(VISION_LANGUAGE_ROPE)}
+        return Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
 
 
 def byte_tokenizer() -> Any:
@@ -69,7 +67,7 @@ def byte_tokenizer() -> Any:
     from transformers import Qwen2Tokenizer
 
     vocabulary = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
-    tokenizer = Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=_CHAT_TEMPLATE)
+    tokenizer = Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=CHAT_TEMPLATE)
     tokenizer.add_tokens(list(SPECIAL_TOKENS), special_tokens=True)
     return tokenizer
 

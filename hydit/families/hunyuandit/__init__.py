@@ -7,15 +7,15 @@ from types import MappingProxyType
 from typing import Any
 
 from hydit.catalog.configs import ModelFolder
-from hydit.catalog.family import Adapter, Family, VaeKind
+from hydit.catalog.family import Adapter, Family, SingleFile, VaeKind
 from hydit.catalog.layout import CONTROLNETS, IP_ADAPTER, LORAS, TRAINING_NAMES, Layout
 from hydit.host.system import command_line
 from hydit.messages import Message, joined
 from hydit.request.features import Defaults, Features
 from hydit.request.request import Job
 from hydit.request.settings import PRECISIONS, Preset, Skipping
-from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
-from hydit.request.table import CONTROL_TYPES, SAMPLERS, RequestFields
+from hydit.request.sizes import MIN_SIDE, PIXELS_PER_TOKEN
+from hydit.request.table import CONTROL_TYPES, DIFFUSION_SAMPLERS, RequestFields
 
 OWNER = "Tencent-Hunyuan"
 
@@ -118,10 +118,10 @@ PRESETS = {
 }
 FEATURES = Features(
     title="HunyuanDiT",
-    fields=frozenset(field.name for field in fields(RequestFields)) - {"edit"},
-    samplers=SAMPLERS,
+    fields=frozenset(field.name for field in fields(RequestFields)) - {"edit", "shift", "spacing"},
+    samplers=DIFFUSION_SAMPLERS,
     precisions=PRECISIONS,
-    sides=range(MIN_SIDE, MAX_SIDE + 1, PIXELS_PER_TOKEN),
+    sides=range(MIN_SIDE, 2048 + 1, PIXELS_PER_TOKEN),
     presets=PRESETS,
     older_presets=PRESETS | {"turbo": replace(PRESETS["turbo"], cache_interval=3, guidance_interval=(200, 900))},
     calibrates=True,
@@ -150,8 +150,11 @@ class HunyuanFamily(Family):
     )
     packed = PACKED
 
-    def folder_for_single_file(self, path: Path, fetch: bool) -> Path:
-        return self.part("single_file").folder_for_single_file(path, fetch)
+    def folder_for_single_file(self, file: SingleFile, fetch: bool) -> Path:
+        return self.part("single_file").folder_for_single_file(file, fetch)
+
+    def lacks(self, file: SingleFile) -> tuple[str, ...]:
+        return self.part("single_file").lacks(file)
 
     def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         return {"guidance_scale": job.guidance, "use_resolution_binning": False}

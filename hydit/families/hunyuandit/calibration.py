@@ -27,7 +27,8 @@ from hydit.request.features import Defaults
 from hydit.request.request import Job, Request
 from hydit.request.settings import Schedule
 from hydit.sampling.loop import GuidedDenoiser, denoise
-from hydit.sampling.schedule import RunNoise, sampler_for
+from hydit.sampling.noise import RunNoise
+from hydit.sampling.schedule import sampler_for
 from hydit.sampling.step_kinds import StepKind, step_kinds
 from hydit.stages.layers import Weights
 from hydit.stages.quantization import EightBitFormat

@@ -42,7 +42,7 @@ from hydit.request.request import Job
 from hydit.request.settings import Schedule
 from hydit.request.sizes import Size
 from hydit.request.table import Control
-from hydit.sampling.schedule import RunNoise
+from hydit.sampling.noise import RunNoise
 from hydit.stages.layers import Weights
 from hydit.stages.quantization import BY_NAME
 from hydit.weights.checkpoint import dit_digest, read_state

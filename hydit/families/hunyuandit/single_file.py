@@ -5,17 +5,18 @@ It is read as a diffusers folder of configs and of links to the file, so that no
 
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
+from hydit.catalog.family import SingleFile
 from hydit.catalog.layout import (
     DIFFUSERS_WEIGHTS,
     ENCODER_WEIGHTS,
     Layout,
-    has_ldm_names,
+    Shapes,
+    count_matches,
     is_safetensors,
     require_whole,
     under,
@@ -34,16 +35,13 @@ from hydit.host.files import HOME_VARIABLE, home, require_writable, write_atomic
 from hydit.host.links import LINKED_MODELS, link
 from hydit.host.records import digest_of
 from hydit.host.stamps import stamp
-from hydit.stages.stage import Shapes
+from hydit.models.folders import models_dir_of
+from hydit.models.single_files import family_of_dit
 from hydit.weights.download import NotDownloadedError, download_component, folder_for
 
 log = logging.getLogger(__name__)
 
 SENTENCEPIECE = "text_encoders.mt5xl.spiece_model"
-
-
-def _count(shapes: Shapes, pattern: str) -> int:
-    return sum(bool(re.fullmatch(pattern, name)) for name in shapes)
 
 
 def t5_config(shapes: Shapes) -> dict[str, Any]:
@@ -56,7 +54,7 @@ def t5_config(shapes: Shapes) -> dict[str, Any]:
         "d_model": width,
         "d_kv": shapes[f"{attention}.q.weight"][0] // heads,
         "d_ff": shapes["encoder.block.0.layer.1.DenseReluDense.wi_0.weight"][0],
-        "num_layers": _count(shapes, r"encoder\.block\.\d+\.layer\.0\.layer_norm\.weight"),
+        "num_layers": count_matches(shapes, r"encoder\.block\.\d+\.layer\.0\.layer_norm\.weight"),
         "num_heads": heads,
         "relative_attention_num_buckets": buckets,
         "feed_forward_proj": "gated-gelu",
@@ -71,7 +69,7 @@ def bert_config(shapes: Shapes, head_dim: int) -> dict[str, Any]:
         "vocab_size": vocabulary,
         "hidden_size": width,
         "intermediate_size": shapes["encoder.layer.0.intermediate.dense.weight"][0],
-        "num_hidden_layers": _count(shapes, r"encoder\.layer\.\d+\.intermediate\.dense\.weight"),
+        "num_hidden_layers": count_matches(shapes, r"encoder\.layer\.\d+\.intermediate\.dense\.weight"),
         "num_attention_heads": width // head_dim,
         "max_position_embeddings": shapes["embeddings.position_embeddings.weight"][0],
         "type_vocab_size": shapes["embeddings.token_type_embeddings.weight"][0],
@@ -80,14 +78,8 @@ def bert_config(shapes: Shapes, head_dim: int) -> dict[str, Any]:
 
 def vae_config(shapes: Shapes) -> dict[str, Any]:
     """What no shape tells is as in SDXL's VAE."""
-    resnet = "encoder.down.{}.block.{}" if has_ldm_names(shapes) else "encoder.down_blocks.{}.resnets.{}"
-    conv = f"{resnet}.conv1.weight"
-    levels = _count(shapes, conv.format(r"\d+", 0))
-    widths = [shapes[conv.format(level, 0)][0] for level in range(levels)]
     return {
-        "_class_name": "AutoencoderKL",
-        **FAMILY.vae.config(widths, layers=_count(shapes, conv.format(0, r"\d+")), groups=32),
-        "latent_channels": shapes["post_quant_conv.weight"][0],
+        **FAMILY.vae.config_of_shapes(shapes),
         "act_fn": "silu",
         "out_channels": 3,
         "scaling_factor": 0.13025,
@@ -98,10 +90,22 @@ def vae_config(shapes: Shapes) -> dict[str, Any]:
 RELEASED_HEAD_DIM = 64  # Of both encoders.
 
 
-def folder_for_single_file(path: Path, fetch: bool) -> Path:
+def lacks(file: SingleFile) -> tuple[str, ...]:
+    """Return the components that neither the file nor the default model on disk has."""
+    default = folder_for(DEFAULT_REPOSITORY, home())
+    return tuple(
+        folder
+        for folder, upstream_folder in zip(_components(DIFFUSERS), _components(UPSTREAM), strict=True)
+        if folder in FAMILY.packed.keys() - FAMILY.packed_in(file.path).keys()
+        and not (_is_complete(UPSTREAM, home(), upstream_folder) or _is_complete(DIFFUSERS, default, folder))
+    )
+
+
+def folder_for_single_file(file: SingleFile, fetch: bool) -> Path:
     """It has the file's name. What the file lacks is linked from the default model, and only that is fetched."""
+    path = file.path
     require_whole(path)
-    if not (is_safetensors(path) and FAMILY.packed_in(path)):
+    if not (is_safetensors(path) and (FAMILY.packed_in(path) or (models_dir_of(path) and family_of_dit(path)))):
         raise InputError(
             "--model-root {path} is a file with no text encoders or VAE in it. A DiT alone goes to --dit-weight",
             path=path,
@@ -114,7 +118,7 @@ def folder_for_single_file(path: Path, fetch: bool) -> Path:
             _describe(path, root)
         except (KeyError, ValueError, ZeroDivisionError) as error:
             raise InputError(
-                "{path} lacks part of an encoder or of the VAE ({error}); download it again", path=path, error=error
+                "{path} lacks part of an encoder or of the VAE ({error}); give a whole file", path=path, error=error
             ) from error
         _borrow_the_rest(root, path, fetch)
     return root

@@ -2,13 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import VaeKind
-from hydit.catalog.layout import Layout
+from hydit.catalog.layout import SCHEDULER, Layout, Shapes
 from hydit.errors import InputError
-from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features
+from hydit.families.common import (
+    FRAME_DECODER,
+    PROMPTS,
+    QWEN3_VL,
+    SIZES,
+    ComfyuiFiles,
+    Config,
+    FlowFamily,
+    flow_features,
+    frame_vae_config,
+)
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults
@@ -42,6 +53,20 @@ class Krea2Family(FlowFamily):
         decoder_class=FRAME_DECODER,
     )
     encoder_type = QWEN3_VL
+    comfyui_files = ComfyuiFiles(("qwen3vl_4b",), "qwen_image_vae")
+    text_norms = ("txtmlp.0.scale", "txt_in.norm.weight")
+    released_blocks = MappingProxyType({"num_layers": 28})
+
+    def vae_config_of(self, shapes: Shapes) -> Config:
+        return frame_vae_config(self.vae, shapes, colours=3)
+
+    def release_configs(self, release: str, dit: Shapes, encoder_layers: int) -> dict[str, Config]:
+        """The DiT reads evenly spaced layers of the encoder."""
+        count = next(shape[-1] for name, shape in dit.items() if name.endswith("fusion.projector.weight"))
+        spacing = max(encoder_layers // count, 1)
+        layers = list(range(spacing - 1, encoder_layers, spacing))
+        index = {"is_distilled": release == "krea-2-turbo", "text_encoder_select_layers": layers}
+        return {INDEX: index, SCHEDULER: {"use_dynamic_shifting": True, "max_image_seq_len": 6400}}
 
     def release_of(self, files: ModelFolder) -> str:
         return "krea-2-turbo" if self._is_distilled(files) else "krea-2-raw"

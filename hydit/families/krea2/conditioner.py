@@ -1,14 +1,12 @@
 """A prompt as Krea 2 takes it: twelve layers of Qwen3-VL's language model, after a system prompt."""
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
 from hydit.catalog.configs import require_settings
 from hydit.components.chat import PLACEHOLDER
 from hydit.errors import InputError
-from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
+from hydit.families.common.encoder import QwenConditioner, cut_tokens
 from hydit.families.krea2 import INDEX
 from hydit.families.krea2.dit import PATCH
 from hydit.families.single_stream import MAX_TEXT_TOKENS
@@ -45,10 +43,9 @@ class Conditioner(QwenConditioner):
         del self._model.layers[max(self._layers) :]
         self._model.norm = torch.nn.Identity()
         self.place_language_model(self._model, self._layers)
-        self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.hidden_states(ids)[DROPPED:])
 
     def encode(self, prompt: str) -> Tensor:
         ids = self.ids(BEFORE + PLACEHOLDER, prompt)
         after = self.ids(AFTER)
         kept = cut_tokens(ids[DROPPED:], MAX_TEXT_TOKENS - len(after), prompt)
-        return self._states((*ids[:DROPPED], *kept, *after))
+        return self.hidden_states((*ids[:DROPPED], *kept, *after))[DROPPED:]

@@ -209,6 +209,7 @@ class Krea2Checkpoint(BlockCheckpoint):
     architecture = Architecture
     dit_class = Krea2DiT
     namings = (Naming(_DIFFUSERS), Naming(_COMFYUI))
+    unread = ("last.up.", "last.down.")
     marker = "img_in.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
     block_counts = MappingProxyType(

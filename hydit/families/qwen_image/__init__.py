@@ -2,19 +2,34 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
-from hydit.catalog.configs import ModelFolder, require_settings
+from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import VaeKind
-from hydit.catalog.layout import Layout
-from hydit.families.common import FRAME_DECODER, PROMPTS, QWEN3_VL, SIZES, FlowFamily, flow_features
+from hydit.catalog.layout import MODEL_INDEX, SCHEDULER, Layout, Shapes
+from hydit.families.common import (
+    FRAME_DECODER,
+    PROMPTS,
+    QWEN3_VL,
+    SIZES,
+    ComfyuiFiles,
+    Config,
+    FlowFamily,
+    flow_features,
+    frame_vae_config,
+)
+from hydit.families.common.qwen_configs import PROCESSOR
 from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.request.features import Defaults
 from hydit.request.request import Job
+from hydit.request.settings import FlowSchedule
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, token_count
 
-MODELS = {"qwen-image-2.1": "Qwen/Qwen-Image-2.1"}
+MODELS = {"qwen-image-2.1": "Qwen/Qwen-Image-2.1", "qwen-image-2.1-turbo": "Qwen/Qwen-Image-2.1-Turbo"}
+_LANDSCAPES = ((1792, 2400), (1696, 2528), (1536, 2752))
+TURBO_SIGMAS = (1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568)
 SIDE_STEP = 32
 MAX_TEXT_TOKENS = 2048  # Each has 0.5 MB of keys and values.
 TEXT_STEP = 512  # Tokens. Prompts within one such step share a plan of memory.
@@ -28,7 +43,11 @@ class QwenImageFamily(FlowFamily):
         f"https://huggingface.co/{MODELS['qwen-image-2.1']}"
     )
     features = replace(
-        _SHARED, fields=_SHARED.fields | {"edit"}, sides=range(MIN_SIDE, MAX_SIDE + 1, SIDE_STEP), draws_alpha=True
+        _SHARED,
+        fields=_SHARED.fields | {"edit"},
+        sides=range(MIN_SIDE, MAX_SIDE + 1, SIDE_STEP),
+        draws_alpha=True,
+        further_sizes=(*_LANDSCAPES, *((width, height) for height, width in _LANDSCAPES)),
     )
     defaults = Defaults(40, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, step=SIDE_STEP)
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"processor": "tokenizer.json"}),)
@@ -45,6 +64,19 @@ class QwenImageFamily(FlowFamily):
         scale=16,
     )
     encoder_type = QWEN3_VL
+    comfyui_files = ComfyuiFiles(("qwen3vl_8b",), "qwen_image_2.1_vae")
+    text_norms = ("txt_in.text_norm.weight",)
+    released_blocks = MappingProxyType({"num_layers": 32})
+
+    def vae_config_of(self, shapes: Shapes) -> Config:
+        return frame_vae_config(self.vae, shapes, colours=4)
+
+    def release_configs(self, release: str, dit: Shapes, encoder_layers: int) -> dict[str, Config]:
+        processor = {"processor/preprocessor_config.json": PROCESSOR}
+        if release.endswith("turbo"):
+            return processor | {MODEL_INDEX: {"sample_sigmas": TURBO_SIGMAS}, SCHEDULER: {"shift": 1.0}}
+        shifts = {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
+        return processor | {SCHEDULER: {"use_dynamic_shifting": True, **shifts}}
 
     def stock_arguments(self, job: Job) -> Mapping[str, Any]:
         return {"true_cfg_scale": job.guidance}
@@ -55,10 +87,19 @@ class QwenImageFamily(FlowFamily):
         return TEXT_STEP * (text // TEXT_STEP + 1) + len(job.edit) * token_count(self.defaults.sizes[0])
 
     def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
-        index = self.described_by(files).root / "model_index.json"
-        if index.is_file():
-            require_settings(index, read_json(index), {"sample_sigmas": False}, Message("use hydit.accelerate"))
-        return super().schedule_of(files)
+        sigmas = self._sample_sigmas(files)
+        return {**super().schedule_of(files), **({"sample_sigmas": sigmas} if sigmas else {})}
+
+    def release_of(self, files: ModelFolder) -> str:
+        return "qwen-image-2.1-turbo" if self._sample_sigmas(files) else "qwen-image-2.1"
+
+    def defaults_of(self, files: ModelFolder) -> Defaults:
+        return replace(self.defaults, steps=len(self._sample_sigmas(files)) or self.defaults.steps)
+
+    def _sample_sigmas(self, files: ModelFolder) -> tuple[float, ...]:
+        index = self.described_by(files).root / MODEL_INDEX
+        listed = read_json(index).get("sample_sigmas") if index.is_file() else None
+        return FlowSchedule(shift=1.0, sample_sigmas=listed or ()).sample_sigmas
 
 
 FAMILY = QwenImageFamily()

@@ -1,7 +1,7 @@
 """A prompt as Qwen-Image 2.1 takes it: the last layer of Qwen3-VL before its norm, with any pictures to edit."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from hydit.components.chat import PLACEHOLDER
 from hydit.components.vae import FullVae
 from hydit.errors import InputError
 from hydit.families.common.dit import require_text_length
-from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner
+from hydit.families.common.encoder import QwenConditioner
 from hydit.families.qwen_image import MAX_TEXT_TOKENS
 from hydit.families.qwen_image.dit import TOKENS_PER_SLOT, EncodedPrompt
 from hydit.pictures.colour import flattened
@@ -36,10 +36,9 @@ class Conditioner(QwenConditioner):
         self._model = self.empty_model("Qwen3VLModel")
         self._model.language_model.norm = torch.nn.Identity()
         self.place_language_model(self._model.language_model)
-        self._without_pictures = lru_cache(CACHED_PROMPTS)(lambda prompt: self._encode(prompt, [], {}))
 
     def encode(self, prompt: str) -> EncodedPrompt:
-        return self._without_pictures(prompt)
+        return self._encode(prompt, [], {})
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[EncodedPrompt]:
         """Each picture to edit is brought to the area of the model's usual size."""

@@ -1,12 +1,13 @@
 """Alibaba's Z-Image, as Turbo and as the base model: what it takes, its defaults, and the way into this folder."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
 from hydit.catalog.configs import ModelFolder
 from hydit.catalog.family import VaeKind
-from hydit.catalog.layout import CARD, Layout
+from hydit.catalog.layout import CARD, SCHEDULER, Layout, Shapes
 from hydit.errors import InputError
-from hydit.families.common import PROMPTS, QWEN3, SIZES, FlowFamily, flow_features
+from hydit.families.common import PROMPTS, QWEN3, SIZES, ComfyuiFiles, Config, FlowFamily, flow_features
 from hydit.messages import Message
 from hydit.request.features import Defaults
 
@@ -15,6 +16,7 @@ TURBO = Defaults(steps=8, guidance=1.0, sampler="euler", prompts=PROMPTS, negati
 BASE = replace(TURBO, steps=50, guidance=5.0)  # That is 4 in diffusers, which counts from 0.
 TURBO_SHIFT = 3.0
 _BY_SHIFT = {TURBO_SHIFT: "z-image-turbo", 6.0: "z-image"}
+VAE_SETTINGS = {"use_quant_conv": False, "use_post_quant_conv": False, "scaling_factor": 0.3611, "shift_factor": 0.1159}
 _DEFAULTS = {"z-image-turbo": TURBO, "z-image": BASE}
 
 
@@ -35,6 +37,18 @@ class ZImageFamily(FlowFamily):
         lookalikes=("stable-diffusion-v3", "stable-diffusion-3"),
     )
     encoder_type = QWEN3
+    comfyui_files = ComfyuiFiles(("qwen_3_4b",), "ae", other_vaes=r"sd[-_ ]?3|stable[-_ ]?diffusion")
+    text_norms = ("cap_embedder.0.weight",)
+    released_blocks = MappingProxyType({"n_layers": 30, "n_refiner_layers": 2})
+
+    def vae_config_of(self, shapes: Shapes) -> Config:
+        config = self.vae.config_of_shapes(shapes)
+        if config["latent_channels"] != self.vae.channels or "quant_conv.weight" in shapes:
+            raise ValueError(Message("it has other channels"))
+        return config | VAE_SETTINGS
+
+    def release_configs(self, release: str, dit: Shapes, encoder_layers: int) -> dict[str, Config]:
+        return {SCHEDULER: {"shift": next(shift for shift, name in _BY_SHIFT.items() if name == release)}}
 
     def release_of(self, files: ModelFolder) -> str | None:
         """The two releases have the same tensors. Their names tell them apart, and so do their schedulers' shifts."""

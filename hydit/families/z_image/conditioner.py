@@ -1,13 +1,11 @@
 """A prompt as Z-Image takes it: the last layer but one of Qwen3, on a user's turn of a chat."""
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
 from hydit.components.chat import render_chat
 from hydit.errors import InputError
-from hydit.families.common.encoder import CACHED_PROMPTS, QwenConditioner, cut_tokens
+from hydit.families.common.encoder import QwenConditioner, cut_tokens
 from hydit.families.single_stream import MAX_TEXT_TOKENS
 from hydit.pipeline.loaded_model import ModelConfig
 
@@ -24,10 +22,9 @@ class Conditioner(QwenConditioner):
         del self._model.layers[-1]
         self._model.norm = torch.nn.Identity()
         self.place_language_model(self._model)
-        self._states = lru_cache(CACHED_PROMPTS)(lambda ids: self.hidden_states(ids)[:, 0])
 
     def tokens(self, prompt: str) -> list[int]:
         return self.ids(render_chat(self.tokenizer, enable_thinking=True), prompt)
 
     def encode(self, prompt: str) -> Tensor:
-        return self._states(cut_tokens(self.tokens(prompt), MAX_TEXT_TOKENS, prompt))
+        return self.hidden_states(cut_tokens(self.tokens(prompt), MAX_TEXT_TOKENS, prompt))[:, 0]

@@ -64,7 +64,7 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *at
 BLOCK = Block.of_one_stream(block, LAYERS, mask_port("text"))
 
 
-def _padded(tokens: int) -> int:
+def padded(tokens: int) -> int:
     return tokens + -tokens % MULTIPLE
 
 
@@ -121,20 +121,23 @@ class ZImageDiT(JoinedTextDiT):
     rope = Rope((32, 48, 48), 256.0)
 
     def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
-        return super().step_shapes(batch, _padded(image))
+        return super().step_shapes(batch, padded(image))
 
     def positions(self, text_len: int, height: int, width: int) -> Tensor:
         """The image follows its text. Its padding is at the origin."""
         grid = Rope.grid(text_len + 1, height, width)
-        return torch.cat([F.pad(grid, (0, 0, 0, _padded(len(grid)) - len(grid))), _text_positions(text_len)])
+        return torch.cat([F.pad(grid, (0, 0, 0, padded(len(grid)) - len(grid))), _text_positions(text_len)])
+
+    def time_embedding(self, timestep: Tensor) -> Tensor:
+        return mlp(timestep_embedding(PURE_NOISE - timestep).to(self.dtype), self.weights, "t_embedder.mlp")
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: JoinedText) -> Tensor:
         w = self.weights
         text, cos, sin, attn_mask = conditioning
         batch, _, height, width = latents.shape
         tokens = self.token_count(latents.shape)
-        image_len = _padded(tokens)
-        time = mlp(timestep_embedding(PURE_NOISE - timestep).to(self.dtype), w, "t_embedder.mlp")
+        image_len = padded(tokens)
+        time = self.time_embedding(timestep)
 
         blocks = self.arch.stepped_blocks
         projected = torch.stack([linear(time, w, f"{name}.adaLN_modulation.0") for name in blocks])
@@ -160,7 +163,7 @@ class ZImageDiT(JoinedTextDiT):
     def refine_text(self, state: Tensor) -> Tensor:
         w = self.weights
         normed = rms_norm(state.to(self.device), w["cap_embedder.0.weight"], EPSILON).to(self.dtype)
-        padding = w["cap_pad_token"].expand(_padded(len(state)) - len(state), -1)
+        padding = w["cap_pad_token"].expand(padded(len(state)) - len(state), -1)
         x = torch.cat([linear(normed, w, "cap_embedder.1"), padding])
         return self.run_unmodulated(self.arch.prompt_blocks, x[None], _text_positions(len(x)))[0]
 
@@ -189,6 +192,7 @@ class ZImageCheckpoint(BlockCheckpoint):
     architecture = Architecture
     dit_class = ZImageDiT
     namings = (Naming(_DIFFUSERS), OWN_NAMING)
+    unread = ("norm_final.",)
     marker = "x_embedder.weight"
     fixed_config = MappingProxyType(_FIXED_CONFIG)
     block_counts = MappingProxyType({"n_layers": "depth", "n_refiner_layers": "refiner_depth"})

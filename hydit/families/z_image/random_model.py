@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
-from hydit.families.z_image import FAMILY, TURBO_SHIFT
+from hydit.families.z_image import FAMILY, TURBO_SHIFT, VAE_SETTINGS
 from hydit.families.z_image.diffusers_models import Transformer
 from hydit.families.z_image.dit import Architecture
 
@@ -27,8 +27,7 @@ class ModelSizes:
         from diffusers import AutoencoderKL
 
         sizes = FAMILY.vae.config(self.vae_channels, self.vae_layers, self.vae_groups)
-        without = {"use_quant_conv": False, "use_post_quant_conv": False}
-        return AutoencoderKL(**sizes, **without, scaling_factor=0.3611, shift_factor=0.1159).eval()
+        return AutoencoderKL(**sizes, **VAE_SETTINGS).eval()
 
 
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:

@@ -69,7 +69,7 @@ def _with_partial_unloading(patcher_class: Any) -> Any:
     class StreamingPatcher(patcher_class):
         def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *_: Any, **__: Any) -> float:
             hosted = self.model.diffusion_model.hosted
-            if not (hosted and hosted.residency):
+            if not (hosted and hosted.residency) or hosted.is_stepping:  # A patch may run its VAE between blocks.
                 return 0
             freed = hosted.residency.release(memory_to_free)
             _report_size(self)

@@ -1,6 +1,6 @@
 """What stands in the place of one of ComfyUI's DiTs. Whatever it cannot do is refused by name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -61,9 +61,16 @@ def require_plain_patcher(patcher: Any) -> None:
     _refuse(names)
 
 
-def require_plain_call(options: Mapping[str, Any], control: Mapping[str, Any], others: Mapping[str, Any]) -> None:
-    """`options` is the call's transformer_options, and `others` its arguments that the stock model does not read."""
-    names = [f"the patch {name}" for name, patches in options.get("patches", {}).items() if patches]
+def require_plain_call(
+    options: Mapping[str, Any], control: Mapping[str, Any], others: Mapping[str, Any], runs: Collection[str] = ()
+) -> None:
+    """`options` is the call's transformer_options, and `others` its arguments that the stock model does not read.
+
+    `runs` are the kinds of patch that the stand-in does run.
+    """
+    names = [
+        f"the patch {name}" for name, patches in options.get("patches", {}).items() if patches and name not in runs
+    ]
     for kind, replaced in options.get("patches_replace", {}).items():
         names += [f"the {kind} patch of {block}" for block in replaced]
     wrappers = options.get("wrappers", {}).get("diffusion_model", {})

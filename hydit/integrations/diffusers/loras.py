@@ -7,14 +7,14 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from hydit.catalog.layout import first_file
+from hydit.catalog.layout import PEFT_WEIGHTS, first_file
 from hydit.errors import InputError, first_line, require_choice, require_range
 from hydit.host.files import user_path
 from hydit.integrations.diffusers.peft_adapters import PeftAdapters
 from hydit.integrations.hosted import HostedDiT
 from hydit.request.kinds import MAX_STRENGTH
 from hydit.weights.digests import norm_digest
-from hydit.weights.lora import PEFT_WEIGHTS, MergedLoras, Update, Updates, by_weight, read_lora
+from hydit.weights.lora import MergedLoras, Update, Updates, by_weight, read_lora
 from hydit.weights.naming import DIT
 from hydit.weights.pretrained import layer_shapes
 

@@ -178,6 +178,12 @@ def host_state(model: Any, name: str, with_adapters: bool = False) -> dict[str, 
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError(f"{name}'s weights are offloaded layer by layer; accelerate the pipeline without that")
+    if quantizer := getattr(model, "hf_quantizer", None):
+        method = quantizer.quantization_config.quant_method
+        raise InputError(
+            f"{name} is quantised by diffusers ({getattr(method, 'value', method)}), and accelerate takes plain "
+            "weights. hydit.load_transformer reads GGUF and ComfyUI's quantised files; give the pipeline its result"
+        )
     state = {key: tensor.to("cpu") for key, tensor in model.state_dict().items() if not is_fused_copy(key)}
     for path, layer in peft_layers(model).items():
         is_merged = with_adapters and not layer.disable_adapters

@@ -1,9 +1,11 @@
 """Nodes for the tests, which a real ComfyUI loads. They stand in for the parts that come in one large size only."""
 
 import copy
+from types import SimpleNamespace
 
 import comfy.controlnet
 import comfy.ldm.hydit.controlnet
+import comfy.ldm.lumina.controlnet
 import comfy.ldm.wan.vae
 import comfy.model_detection
 import comfy.model_management
@@ -89,6 +91,41 @@ def RequirePlainPatcher(model):
 def RandomQwenVae(dim):
     sizes = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
     return (comfy.sd.VAE(sd=comfy.ldm.wan.vae.WanVAE(dim=dim, z_dim=16, attn_scales=[], **sizes).state_dict()),)
+
+
+@node(("MODEL_PATCH", "VAE", "IMAGE"), dim="INT", layers="INT")
+def RandomZControl(dim, layers):
+    """ComfyUI's own ControlNet, narrower than its loader allows, and a VAE that only shrinks."""
+    torch.manual_seed(0)
+    sizes = {"dim": dim, "n_heads": dim // 128, "n_kv_heads": dim // 128, "n_control_layers": layers}
+    options = {"refiner_control": layers == 15, "operations": comfy.ops.manual_cast, "dtype": torch.float32}
+    network = comfy.ldm.lumina.controlnet.ZImage_Control(**sizes, **options)
+    for parameter in network.parameters():
+        parameter.data.normal_(mean=parameter.ndim == 1, std=parameter.shape[-1] ** -0.5)
+    patcher = comfy.model_patcher.ModelPatcher(network, comfy.model_management.get_torch_device(), torch.device("cpu"))
+
+    def encode(image):
+        return torch.nn.functional.avg_pool2d(image.movedim(-1, 1), 8).repeat(1, 6, 1, 1)[:, :16]
+
+    return patcher, SimpleNamespace(encode=encode, spacial_compression_encode=lambda: 8), torch.rand(1, 64, 64, 3)
+
+
+@node(("MODEL",), model="MODEL", kind="STRING")
+def PatchOfKind(model, kind):
+    """It returns new tensors, where the ControlNet changes them in place."""
+    patched = model.clone()
+    patched.set_model_patch(lambda given: {"img": given["img"] + given["img_input"], "txt": -given["txt"]}, kind)
+    return (patched,)
+
+
+@node(("LATENT",), sampler="SAMPLER", sigmas="STRING", model="MODEL")
+def SampleToyModel(sampler, sigmas, model):
+    def denoised(latents, sigma):
+        return torch.sin(3 * latents + sigma)
+
+    denoised.inner_model = SimpleNamespace(model_patcher=model)
+    start = torch.linspace(-2, 2, 64).view(1, 1, 8, 8)
+    return ({"samples": sampler.sampler_function(denoised, start, torch.tensor(list(map(float, sigmas.split(",")))))},)
 
 
 def _allow_narrow_models():

@@ -21,13 +21,17 @@ from stream_models import checkpoint_of
 from support import ROOT, gpu_with_free, until
 from z_models import lora_pairs
 
+from hydit import Request
 from hydit.backends.checks import random_like, relative_error
+from hydit.catalog import family_named
 from hydit.components.memory import CONTEXT
 from hydit.families.common.dit import matrix_names
 from hydit.families.common.random_parts import EncoderSizes
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
 from hydit.families.z_image.dit import Architecture as ZArchitecture
+from hydit.request.settings import FlowSchedule
+from hydit.sampling.flow import FlowSampler
 
 COMFYUI = os.environ.get("HYDIT_TEST_COMFYUI")
 pytestmark = pytest.mark.skipif(not COMFYUI, reason="set HYDIT_TEST_COMFYUI to the folder of an installed ComfyUI")
@@ -256,6 +260,49 @@ def test_z_image_and_krea_2_with_a_lora_and_from_a_quantised_file(comfyui, name,
                 assert own < min(1.5 * theirs, change / 3)
             else:
                 assert relative_error(ours, stock) < limit
+
+
+@pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
+@pytest.mark.parametrize("patch", [6, 15, "double_block", "noise_refiner"])
+def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch, mode):
+    """A number is that of a ControlNet's layers. On a GPU both run in bf16."""
+    flow = Workflow()
+
+    def patched(model):
+        if isinstance(patch, str):
+            return flow("PatchOfKind", model=model, kind=patch)
+        key, _ = flow("RandomZControl", dim=STREAMS["Z-Image"][0].dim, layers=patch)
+        parts = {name: [key, index] for index, name in enumerate(("model_patch", "vae", "image"))}
+        return flow("ZImageFunControlnet", model=model, strength=0.8, **parts)
+
+    model = flow.load("Z-Image")
+    models = (model, patched(model), patched(flow.hydit(model, mode)), flow.hydit(patched(model), mode))
+    plain, stock, *ours = comfyui.run(flow, *(sample_stream(flow, "Z-Image", one) for one in models))
+    change = relative_error(plain, stock)
+    errors = [relative_error(latents, stock) for latents in ours]
+    print(f"The patch changes {change:.1e}, and the node is {max(errors):.1e} from the stock model")
+    assert max(errors) < (change / 3 if HAS_GPU else LIMIT) < change / 2
+
+
+def test_a_patch_inside_a_block_is_named(comfyui):
+    flow = Workflow()
+    model = flow("PatchOfKind", model=flow.hydit(flow.load("Z-Image")), kind="attn1_patch")
+    with pytest.raises(RuntimeError, match="cannot run the patch attn1_patch"):
+        comfyui.run(flow, sample_stream(flow, "Z-Image", model))
+
+
+@pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
+def test_hydits_samplers_are_comfyuis_on_the_same_sigmas(comfyui, sampler):
+    flow = Workflow()
+    ours = FlowSampler(Request("", sampler=sampler).resolve(family_named("Z-Image").defaults), FlowSchedule(shift=3.0))
+    sigmas = ", ".join(str(timestep / 1000) for timestep in [*ours.timesteps.tolist(), 0])
+    chosen = flow("KSamplerSelect", sampler_name=sampler)
+    (expected,) = comfyui.run(flow, flow("SampleToyModel", sampler=chosen, sigmas=sigmas, model=flow.load("Z-Image")))
+    latents = torch.linspace(-2, 2, 64).view(1, 1, 8, 8)
+    for timestep in ours.timesteps:
+        sigma = timestep / 1000
+        latents, _ = ours.step((latents - torch.sin(3 * latents + sigma)) / sigma, timestep, latents, None)
+    assert relative_error(latents, expected) < 1e-5
 
 
 def test_a_dynamic_patcher_gives_a_plain_one_whose_weights_comfyui_can_free(comfyui):
