@@ -54,7 +54,7 @@ EXAMPLES = {
     "only_masked": ("false", False),
 }
 PLAIN = {field.name: EXAMPLES[field.column][1] for field in RECORDED_FIELDS if "prompt" not in field.name}
-FOR_FLOWS = {"sampler": "unipc", "size_cond": (1024, 1024), "cache_interval": None}
+FOR_FLOWS = {"sampler": "unipc", "size_cond": (1024, 1024), "cache_interval": 1}
 EXPECTED = Request(
     "a red star",
     **PLAIN,

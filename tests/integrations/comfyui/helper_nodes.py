@@ -110,11 +110,11 @@ def RandomZControl(dim, layers):
     return patcher, SimpleNamespace(encode=encode, spacial_compression_encode=lambda: 8), torch.rand(1, 64, 64, 3)
 
 
-@node(("MODEL",), model="MODEL", kind="STRING")
-def PatchOfKind(model, kind):
+@node(("MODEL",), model="MODEL", place="STRING")
+def PatchOfKind(model, place):
     """It returns new tensors, where the ControlNet changes them in place."""
     patched = model.clone()
-    patched.set_model_patch(lambda given: {"img": given["img"] + given["img_input"], "txt": -given["txt"]}, kind)
+    patched.set_model_patch(lambda given: {"img": given["img"] + given["img_input"], "txt": -given["txt"]}, place)
     return (patched,)
 
 

@@ -270,7 +270,7 @@ def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch
 
     def patched(model):
         if isinstance(patch, str):
-            return flow("PatchOfKind", model=model, kind=patch)
+            return flow("PatchOfKind", model=model, place=patch)
         key, _ = flow("RandomZControl", dim=STREAMS["Z-Image"][0].dim, layers=patch)
         parts = {name: [key, index] for index, name in enumerate(("model_patch", "vae", "image"))}
         return flow("ZImageFunControlnet", model=model, strength=0.8, **parts)
@@ -286,7 +286,7 @@ def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch
 
 def test_a_patch_inside_a_block_is_named(comfyui):
     flow = Workflow()
-    model = flow("PatchOfKind", model=flow.hydit(flow.load("Z-Image")), kind="attn1_patch")
+    model = flow("PatchOfKind", model=flow.hydit(flow.load("Z-Image")), place="attn1_patch")
     with pytest.raises(RuntimeError, match="cannot run the patch attn1_patch"):
         comfyui.run(flow, sample_stream(flow, "Z-Image", model))
 
