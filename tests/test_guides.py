@@ -12,17 +12,22 @@ from pathlib import Path
 import httpx
 import pytest
 from adapter_files import photo, save_lora
+from comfyui_files import WORKFLOW, save_workflow
 from PIL import Image
 from safetensors.torch import save_file
 from stream_models import QWEN
 from support import ROOT, hydit, run
+from z_models import save_z_lora
 
 from hydit.catalog.configs import Card
+from hydit.families.z_image import TURBO
 from hydit.models.locate import DEMO_ROOT, locate
+from hydit.pictures import read_settings
 
 _, *_PARTS = re.split(r"(?m)^## (.*)\n", (ROOT / "docs/guides.md").read_text(encoding="utf-8"))
 GUIDES = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))
 SERVICE = "Running it as a service"
+COMFYUI = "Coming from ComfyUI or Forge"
 SHIPPING = "Building engines ahead and shipping them"
 
 
@@ -47,7 +52,7 @@ def default_model():
     install(DEMO_ROOT, "ckpts/HunyuanDiT-v1.2-Diffusers-Distilled")
 
 
-@pytest.mark.parametrize("title", [title for title in GUIDES if title not in (SERVICE, SHIPPING)])
+@pytest.mark.parametrize("title", [title for title in GUIDES if title not in (SERVICE, SHIPPING, COMFYUI)])
 @pytest.mark.slow
 def test_a_guides_commands_draw_pictures(title, default_model, z_root, small_model, demo):
     install(z_root, "ckpts/Z-Image-Turbo")
@@ -61,6 +66,16 @@ def test_a_guides_commands_draw_pictures(title, default_model, z_root, small_mod
     Image.linear_gradient("L").resize(photo().size).save("mask.png")
     run_guide(title)
     assert list(Path("results").glob("*.png"))
+
+
+def test_coming_from_comfyui_with_no_network(z_comfyui, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", None)
+    monkeypatch.setattr("hydit.families.z_image._DEFAULTS", {"z-image-turbo": replace(TURBO, sizes=((256, 256),))})
+    save_z_lora(z_comfyui / "loras/styles/ink.safetensors")
+    Path("ComfyUI/output").mkdir()
+    save_workflow(WORKFLOW, "ComfyUI/output/ComfyUI_00001_.png")
+    run_guide(COMFYUI)
+    assert [len(read_settings(f"results/{index}.png")["request"]["loras"]) for index in range(3)] == [1, 0, 1]
 
 
 @pytest.mark.slow

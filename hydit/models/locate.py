@@ -130,12 +130,14 @@ class ModelFiles(ModelFolder):
         sampler = self.scheduler_config(self.family.is_flow_matching).sampler or usual.sampler
         return replace(replace(usual, sampler=sampler), **self.card.own_defaults())
 
-    @property
-    def offered_defaults(self) -> Defaults:
-        """The defaults, with every size that the model is good at."""
-        defaults = self.defaults
+    def offered(self, defaults: Defaults) -> Defaults:
+        """Return its `defaults` with every size that the model is good at. This reads no file."""
         further = () if "sizes" in self.card.defaults else self.family.features.further_sizes
         return replace(defaults, sizes=defaults.sizes + further)
+
+    @property
+    def offered_defaults(self) -> Defaults:
+        return self.offered(self.defaults)
 
     @property
     def name(self) -> str:

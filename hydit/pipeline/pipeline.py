@@ -227,7 +227,7 @@ class Pipeline:
             yield
 
     def _warn_about(self, job: Job) -> None:
-        good = self.config.files.offered_defaults
+        good = self.config.files.offered(self.config.defaults)
         if good.is_far(job.size):
             sizes = ", ".join(f"{height}x{width}" for height, width in good.sizes)
             size = "{}x{}".format(*job.size)

@@ -20,7 +20,7 @@ from hydit.catalog.configs import require_settings
 from hydit.catalog.family import Family
 from hydit.errors import InputError
 from hydit.host.file_index import keep_digest, known_digest
-from hydit.host.links import followed
+from hydit.host.links import LINKED_MODELS, followed, real_path
 from hydit.host.records import read_json
 from hydit.host.stamps import Stamped
 from hydit.messages import Message, joined
@@ -255,7 +255,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise
     except Exception as error:  # Each file format has errors of its own.
         raise InputError(
-            "cannot read {path} as a checkpoint ({error}); give another file", path=path, error=error
+            "cannot read {path} as a checkpoint ({error}); give another file",
+            path=real_path(path) if LINKED_MODELS in path.parts else path,
+            error=error,
         ) from error
     if not isinstance(content, dict):
         raise InputError(

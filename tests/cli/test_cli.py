@@ -48,7 +48,7 @@ def test_upstreams_flags_keep_their_meaning(upstream_root, capsys):
     ("flags", "message"),
     [
         ("--image-size 1000", "use 992 or 1008"),
-        ("--image-size 256 4096", "width is 4096; give a whole number from 256 to 2048"),
+        ("--image-size 256 4096", "width is 4096; give a whole number from 256 to 2752"),
         ("--image-size 256 256 256", "has 3 numbers"),
         ("--batch-size 5", "from 1 to 4"),
         ("--infer-steps 0", "from 1 to 500"),

@@ -61,7 +61,7 @@ def test_the_engine_folders_records():
     (manifest,) = folder.glob("merge-*.json")
     assert Store(folder).manifest(manifest.stem).record() == stored(manifest)
     assert Store(folder).manifest(manifest.stem).spec.name == manifest.stem
-    assert Profiles.read(folder) == Profiles(max_batch=4, fixed=(Use(2, 256, 384), Use(1, 256, 384)))
+    assert Profiles.read(folder) == Profiles(max_tokens=16384, max_batch=4, fixed=(Use(2, 256, 384), Use(1, 256, 384)))
     assert use_counts(folder) == {Use(2, 256, 384): 1}
     assert contest(folder, ["a GPU", "a case"], dict.fromkeys(("trt", "fa"), pytest.fail)) == {"trt": 1.5, "fa": 2.5}
 

@@ -120,10 +120,10 @@ def test_a_drives_colon_and_backslashes_stay_in_a_path():
     )
 
 
-def test_letter_case_counts_in_a_loras_name_as_it_does_in_a_files(demo):
+def test_letter_case_does_not_count_in_a_loras_name(demo):
     folder = save_lora(Path("ckpts/t2i/lora/Ink"), demo.config.checkpoint.arch, 0)
     status = hydit("sample", "--demo", "--steps", 1, "--device", "cpu", "--prompt", "a <lora:INK:1>")
-    assert (folder.exists(), status) == (True, 0 if IS_WINDOWS else 2)
+    assert (folder.exists(), status) == (True, 0)
 
 
 @pytest.mark.parametrize("folder", [r"C:\Users\Li Na\AI (new)", r"\\nas\models", r"D:\\a b\\c"])

@@ -28,7 +28,7 @@ def expected(z_pipeline):
         (("--sampler", "ddpm"), "does not take the sampler ddpm; use one of euler"),
         (("--cache-interval", 3), "does not take cache_interval"),
         (("--beta-end", 0.02), "noise schedule has no beta_end"),
-        (("--shift", 0), "--shift is 0"),
+        (("--shift", 0), "the shift is 0"),
         (("--precision", "int8", "--scales", "a.safetensors"), "takes no --scales"),
     ],
 )

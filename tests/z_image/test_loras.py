@@ -73,7 +73,7 @@ def test_a_lora_reaches_the_texts_refiner_and_int8_and_leaves_no_trace(stack, z_
 
 
 def test_a_lora_of_another_family_is_refused_as_such(z_pipeline, pipeline, tmp_path):
-    with pytest.raises(InputError, match="is a LoRA for another model: nothing in Z-Image's DiT matches"):
+    with pytest.raises(InputError, match="is a LoRA for another model: nothing in Z-Image matches"):
         picture(z_pipeline, loras=[save_lora(tmp_path / "hunyuan", TINY.arch)])
     with pytest.raises(InputError, match="is a LoRA for another model"):
         picture(pipeline, loras=[save_z_lora(tmp_path / "z.safetensors")])

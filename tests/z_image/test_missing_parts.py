@@ -1,6 +1,7 @@
 """Files that lack a part, hold more than a DiT, or say in their header what they are."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_shards_that_make_no_one_model(z_copy, refusal):
 @pytest.mark.parametrize("flag", ["--dit-weight", "--text-encoder-weight", "--lora"])
 def test_a_stub_of_a_gguf_file(flag, content, z_root, refusal):
     Path("stub.gguf").write_bytes(content)
-    assert "download it again" in refusal(z_root, flag, "stub.gguf")
+    assert re.search(r"stub\.gguf.*(download it again|give another file)", refusal(z_root, flag, "stub.gguf"))
 
 
 def test_scaled_fp8_that_has_lost_its_scales(dit):

@@ -171,12 +171,12 @@ def test_options_and_use_decide_the_profiles():
         shapes = dict.fromkeys("{}x{}".format(*use.shape) for use in settled.fixed)
         return f"{Ranges.dynamic(settled)}, fixed {' '.join(shapes) or 'none'}"
 
-    assert profiles() == "batch 1-8 x tokens 256-16384, fixed 2x4096 1x4096"
+    assert profiles() == "batch 1-8 x tokens 256-16800, fixed 2x4096 1x4096"
     assert profiles("--max-size", "768", "--max-images", "2") == "batch 1-4 x tokens 256-2304, fixed none"
     assert profiles("--fixed-size", "512") == "batch 1-4 x tokens 256-2304, fixed 1x1024 2x1024"
     for use in [Use(2, 768, 1280), Use(2, 1280, 768), Use(8, 1024, 1024)]:
         record_use(Path(), use)
-    assert profiles("--reset", "--tuned") == "batch 1-8 x tokens 256-16384, fixed 2x4096 1x4096 2x3840 8x4096"
+    assert profiles("--reset", "--tuned") == "batch 1-8 x tokens 256-16800, fixed 2x4096 1x4096 2x3840 8x4096"
     assert hydit("build", "--min-size", 1024, "--max-size", 512) == hydit("build", "--max-images", 9) == 2
 
 
