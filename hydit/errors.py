@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Collection
 
-from hydit.messages import Message, joined
+from hydit.messages import Message, joined, listed
 
 
 class HyditError(Exception):
@@ -69,7 +69,7 @@ def is_out_of_memory(error: BaseException | str) -> bool:
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(
-            "{what} is {value!r:.200}; choose one of {choices}", what=what, value=value, choices=", ".join(choices)
+            "{what} is {value!r:.200}; choose one of {choices}", what=what, value=value, choices=listed(choices)
         )
 
 

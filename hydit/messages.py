@@ -62,3 +62,8 @@ def joined(separator: str, messages: Iterable[object]) -> Message:
 def warn(template: str, /, **values: object) -> None:
     """Log a warning that the page can translate. The arguments are those of a `Message`."""
     logging.getLogger("hydit").warning(Message(template, **values))
+
+
+def listed(names: Iterable[object]) -> Message:
+    """Join names with commas, which another language may write otherwise."""
+    return joined(", ", names)

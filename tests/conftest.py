@@ -5,7 +5,7 @@ import signal
 import ssl
 import threading
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -204,21 +204,24 @@ def start_site(make_service, tmp_path, monkeypatch):
     """Makes a server on loopback. With `language=None` it has no page."""
     from hydit.server.access import address, listen
     from hydit.server.application import api_application
-    from hydit.server.runner import Server
+    from hydit.server.runner import Doors, Server
 
     sites = []
 
-    def start(language="en", credentials=None, port=0, host_names=(), origins=(), **settings):
+    def start(language="en", credentials=None, port=0, customers=(), doors=None, **settings):
+        """`doors` has the other fields of `Doors`."""
         service = make_service(**settings)
-        app = api_application(service)
+        doors = Doors([credentials] if credentials else customers, **(doors or {}))
         if language:
-            from hydit.web.page import mount_page
+            from hydit.web.page import page_application
+            from hydit.web.translator import Translator
 
             (tmp_path / f"cache{len(sites)}").mkdir()
             monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / f"cache{len(sites)}"))
-            mount_page(app, service, language)
+            server = Server(service, partial(page_application, language=language), doors, Translator(language).message)
+        else:
+            server = Server(service, api_application, doors)
         listener = listen("127.0.0.1", port)
-        server = Server(app, service, credentials, host_names=host_names, origins=origins)
         thread = threading.Thread(target=server.run, args=([listener],))
 
         def stop(signal_number=signal.SIGINT):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hydit.catalog.family import Family
 from hydit.errors import InputError
 from hydit.host.records import read_json
+from hydit.messages import listed
 
 
 class Entry(NamedTuple):
@@ -51,7 +52,7 @@ def _lacking(source: object, kind: str) -> InputError:
         "{source} holds {kind}, and hydit runs {families}; give one of those",
         source=source,
         kind=kind,
-        families=", ".join(FAMILIES),
+        families=listed(FAMILIES),
     )
 
 
@@ -62,7 +63,7 @@ def family_named(name: str | None) -> Family:
         raise InputError(
             "the family is {name!r}, and this hydit runs {families}; upgrade it",
             name=name[:80],
-            families=", ".join(FAMILIES),
+            families=listed(FAMILIES),
         )
     return import_module(FAMILIES[name].module, "hydit.families").FAMILY
 

@@ -12,7 +12,7 @@ from typing import Any
 from hydit.catalog.layout import CARD, DIFFUSERS_DIT, SCHEDULER, Layout
 from hydit.errors import InputError
 from hydit.host.records import read_json, read_record, write_record
-from hydit.messages import Message, joined
+from hydit.messages import Message, joined, listed
 from hydit.request.features import Defaults
 from hydit.request.settings import FlowSchedule
 from hydit.request.table import SAMPLERS
@@ -59,14 +59,14 @@ class Card:
         listing = []
         for group, phrases in self.vocabulary.items():
             known |= set(words(" ".join(phrases)))
-            listing.append(Message("\n  {group}: {phrases}", group=Message(group), phrases=", ".join(phrases)))
+            listing.append(Message("\n  {group}: {phrases}", group=Message(group), phrases=listed(phrases)))
         unknown = [word for word in dict.fromkeys(words(prompt)) if word not in known]
         if not known or not unknown:
             return None
         return Message(
             "This is {description}. It does not know {unknown}. Its vocabulary:{listing}",
             description=Message(str(self.description)),
-            unknown=", ".join(unknown[:10]),
+            unknown=listed(unknown[:10]),
             listing=joined("", listing),
         )
 

@@ -84,6 +84,8 @@ class Family(ABC):
     name: str
     licence: str
     """A notice that is shown before a download."""
+    asks_for_filter = False
+    """Whether that licence asks a service to filter its pictures."""
     features: Features
     defaults: Defaults
     layouts: tuple[Layout, ...]

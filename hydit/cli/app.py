@@ -23,6 +23,7 @@ from hydit.request.request import Request
 from hydit.server.caps import Caps
 
 if TYPE_CHECKING:
+    from hydit.server.customers import Credentials
     from hydit.workers.local import Workers
 
 MAX_QUEUE = 256
@@ -37,8 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--host", "--server_name", "--server-name", default="127.0.0.1", help="default: %(default)s")
     port_help = "0 takes any free one (default: %(default)s)"
     group.add_argument("--port", "--server_port", "--server-port", type=int, default=7860, help=port_help)
-    auth_help = "protect the page and every route (default: $HYDIT_AUTH, which other users cannot see in ps)"
-    group.add_argument("--auth", default=os.environ.get("HYDIT_AUTH"), metavar="USER:PASSWORD", help=auth_help)
+    auth_help = (
+        "protect the page and every route; repeat it for customers with their own pictures and LoRAs "
+        "(default: $HYDIT_AUTH, which other users cannot see in ps)"
+    )
+    group.add_argument("--auth", action="append", metavar="USER:PASSWORD", help=auth_help)
+    monitor_help = "who may read every customer's /metrics, and nothing else"
+    group.add_argument("--metrics-auth", metavar="USER:PASSWORD", help=monitor_help)
     open_help = "beyond loopback, go without a password; otherwise one is made and printed"
     group.add_argument("--no-auth", action="store_true", help=open_help)
     host_help = "a name by which clients reach the server, such as a proxy's; repeatable"
@@ -53,11 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         cap_help = f"the most {what} that a request may ask for (default: {default or 'no cap'})"
         group.add_argument(flag, type=int, default=default, metavar="N", help=cap_help)
     group.add_argument("--lang", choices=LANGUAGES, default="en", help="the page's language (default: en)")
-    group.add_argument("--queue-size", type=int, default=16, metavar="N", help="requests that may wait (default: 16)")
+    queue_help = "requests of each customer that may wait (default: 16)"
+    group.add_argument("--queue-size", type=int, default=16, metavar="N", help=queue_help)
     group.add_argument("--results-dir", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     group.add_argument("--open", action="store_true", help="show the page in a browser, once it is ready")
     group.add_argument("--no-page", action="store_true", help="serve the API alone, which needs no Gradio")
     group.add_argument("--no-save", action="store_true", help="keep no picture on disk")
+    group.add_argument("--no-metadata", action="store_true", help="leave the settings out of the API's pictures")
+    filter_help = "an image classifier, such as Falconsai/nsfw_image_detection; what it flags is held back"
+    group.add_argument("--filter", metavar="ID|DIR", help=filter_help)
+    label_help = "a label of that classifier to hold back; repeatable (default: all but normal, safe and the like)"
+    group.add_argument("--filter-label", action="append", default=[], metavar="NAME", help=label_help)
     warm_help = "sizes to prepare before the server reports ready, as in 1024x1024 768x1280"
     group.add_argument("--warm-up", nargs="+", default=[], metavar="HEIGHTxWIDTH", help=warm_help)
     shared.add_workers(group)
@@ -114,6 +126,25 @@ def _origin(text: str) -> str:
     return origin[0].removesuffix("/").removesuffix({"http": ":80", "https": ":443"}[origin[1]])
 
 
+def _accounts(options: argparse.Namespace) -> tuple[list["Credentials"], "Credentials | None"]:
+    """Return the customers', and that for the metrics."""
+    from hydit.server.customers import Credentials, customer_names, require_distinct
+
+    given = options.auth or ([os.environ["HYDIT_AUTH"]] if "HYDIT_AUTH" in os.environ else [])
+    if options.no_auth and given:
+        raise InputError("--no-auth contradicts --auth or $HYDIT_AUTH; drop one")
+    accounts = list(dict.fromkeys(map(Credentials.parse, given)))
+    customer_names(accounts)
+    if options.metrics_auth is None:
+        require_distinct(accounts)
+        return accounts, None
+    if not accounts:
+        raise InputError("--metrics-auth protects nothing without --auth; give both")
+    monitor = Credentials.parse(options.metrics_auth, "--metrics-auth")
+    require_distinct([*accounts, monitor])
+    return accounts, monitor
+
+
 def run(options: argparse.Namespace) -> None:
     if options.config:
         options = with_file(options.parser, options.config, options.words[1:])
@@ -124,8 +155,9 @@ def run(options: argparse.Namespace) -> None:
     for package in SERVER_PACKAGES:
         require_extra(package, "the server")
     require_range("--queue-size", options.queue_size, 1, MAX_QUEUE)
-    if options.no_auth and options.auth is not None:
-        raise InputError("--no-auth contradicts --auth or $HYDIT_AUTH; drop one")
+    accounts, monitor = _accounts(options)
+    if options.filter_label and not options.filter:
+        raise InputError("--filter-label names a label of --filter's classifier; give that too")
     if options.open and options.no_page:
         raise InputError("--open shows the page, and --no-page serves none; drop one")
     for name in options.allow_host:
@@ -140,33 +172,47 @@ def run(options: argparse.Namespace) -> None:
     if results:
         require_writable(results, "--results-dir")
 
-    from hydit.server.access import Credentials, is_loopback, listen
-    from hydit.server.runner import answering_meanwhile, serve
+    from hydit.server.access import is_loopback, listen
+    from hydit.server.customers import Credentials
+    from hydit.server.runner import Doors, Server, answering_meanwhile, serve
 
-    credentials = None if options.auth is None else Credentials.parse(options.auth)
     with listen(options.host, options.port) as listener, ExitStack() as stack:
-        if credentials is None and not options.no_auth and not is_loopback(listener):
-            credentials = Credentials("hydit", secrets.token_urlsafe(12))
-            print(f"Others can reach {options.host}, so the user is hydit and the password {credentials.password}")
+        if not accounts and not options.no_auth and not is_loopback(listener):
+            accounts = [Credentials("hydit", secrets.token_urlsafe(12))]
+            print(f"Others can reach {options.host}, so the user is hydit and the password {accounts[0].password}")
             print("Choose your own with --auth USER:PASSWORD, or go without with --no-auth.", flush=True)
 
         with answering_meanwhile(listener):
             from hydit.server.application import api_application
+            from hydit.server.content_filter import ContentFilter
             from hydit.server.service import GenerationService
 
+            content_filter = ContentFilter(options.filter, options.filter_label) if options.filter else None
             _check_model(options, loras)
-            workers = stack.enter_context(_workers(options, warm_up_requests))
-            rewriter = options.enhance_model if options.enhance else None
-            service = GenerationService(workers, results, options.queue_size, loras, rewriter, caps)
-            app = api_application(service)
-            if not options.no_page:
+            service = GenerationService(
+                stack.enter_context(_workers(options, warm_up_requests)),
+                results,
+                options.queue_size,
+                loras,
+                rewriter=options.enhance_model if options.enhance else None,
+                caps=caps,
+                content_filter=content_filter,
+                hides_settings=options.no_metadata,
+                started_as=str(options.model_root) if shared.names_a_root(options) and not options.demo else "",
+            )
+            doors = Doors(accounts, monitor, [options.host, *options.allow_host], origins)
+            if options.no_page:
+                server = Server(service, api_application, doors)
+            else:
                 from hydit.web.cache import page_cache
 
                 stack.enter_context(page_cache(is_in_memory=results is None))
-                from hydit.web.page import mount_page
+                from hydit.web.page import page_application
+                from hydit.web.translator import Translator
 
-                mount_page(app, service, options.lang)
-        serve(app, service, listener, credentials, [options.host, *options.allow_host], origins, options.open)
+                make_app = partial(page_application, language=options.lang)
+                server = Server(service, make_app, doors, Translator(options.lang).message)
+        serve(server, service, listener, options.open)
 
 
 def with_file(parser: argparse.ArgumentParser, path: Path, words: list[str]) -> argparse.Namespace:
@@ -184,7 +230,9 @@ def with_file(parser: argparse.ArgumentParser, path: Path, words: list[str]) -> 
         if actions[flag].nargs == 0 and not isinstance(value, bool):
             raise InputError(f"{path} has {key} = {value!r:.80}; give true or false, with no quotes")
         stated += _words(flag, value, actions)
-    return shared.expand_home(parser.parse_args([*stated, *words]))
+    options = parser.parse_args([*stated, *words])
+    options.auth = parser.parse_args(words).auth or options.auth  # The file's customers would otherwise stay.
+    return shared.expand_home(options)
 
 
 def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> Iterator[str]:

@@ -175,7 +175,7 @@ class Output:
                 path = numbered_name(self._file, next(self._numbers))
                 picture.write(path)
             self._first = self._first or path
-            print(f"{path} (seed {picture.settings['request']['seed']})", flush=True)
+            print(f"{path} (seed {picture.settings['request']['seed']})" if picture.settings else path, flush=True)
 
     def _write_sheet(self, sweep: Sweep) -> None:
         assert self._first

@@ -63,13 +63,17 @@ class Remote:
     def generate(self, request: Request) -> list["Picture"]:
         from PIL import Image
 
-        from hydit.pictures.png import Picture, read_settings
+        from hydit.pictures.png import KEY, Picture, read_settings
 
         reply = self._call("/v1/images/generations", _body(request) | self.choices)
         for warning in reply["warnings"]:
             log.warning("%s", warning)
         files = [base64.b64decode(entry["b64_json"]) for entry in reply["data"]]
-        return [Picture(Image.open(io.BytesIO(data)), read_settings(io.BytesIO(data))) for data in files]
+        pictures = []
+        for data in files:
+            image = Image.open(io.BytesIO(data))
+            pictures.append(Picture(image, read_settings(io.BytesIO(data)) if KEY in image.info else {}))
+        return pictures
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         try:

@@ -130,6 +130,8 @@ def _on_server(
     def make(request: Request) -> Sequence["Picture"]:
         phases.begin("server")
         pictures = remote.generate(request)
+        if restorer and not pictures[0].settings:
+            raise InputError("the server leaves out the settings, so --from cannot be checked; give them as flags")
         if restorer:
             restorer.require_same_on_server(Recipe.from_settings(pictures[0].settings))
         return pictures

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 HOME_VARIABLE = "HYDIT_HOME"
 LOCAL_HOME = Path("ckpts")
+CUSTOMERS = "customers"
+"""The folder in hydit's home where each of a server's customers has one of its own."""
 PATIENCE = 5.0 if IS_WINDOWS else 0.0
 """Seconds to wait for a file's readers. Windows neither replaces nor deletes a file while it is open."""
 _RESERVED_NAME = re.compile(r'(CON|PRN|AUX|NUL|COM[1-9]|LPT[1-9]) *(\..*)?|.*[<>:"|?*\x00-\x1f].*', re.I | re.DOTALL)

@@ -17,8 +17,9 @@ def _modified(folder: Path) -> float | None:
 
 
 class Listing:
-    def __init__(self, folder: Path) -> None:
-        """Links are followed, and each folder is entered once. Hidden entries are left out."""
+    def __init__(self, folder: Path, barred: Path | None) -> None:
+        """Links are followed, but not into `barred`. Each folder is entered once. Hidden entries are left out."""
+        self._barred = barred and barred.resolve()
         self.folder = folder
         self.files: dict[Path, tuple[int, int]] = {}
         """The size of each file, and when it was modified."""
@@ -26,10 +27,13 @@ class Listing:
         self._folders: dict[Path, float | None] = {}
         self._add(folder, entered=set())
 
+    def _is_barred(self, path: str) -> bool:
+        return self._barred is not None and Path(os.path.realpath(path)).is_relative_to(self._barred)
+
     def _add(self, folder: Path, entered: set[str]) -> None:
         self._folders[folder] = _modified(folder)
         place = os.path.realpath(folder)
-        if place in entered:
+        if place in entered or self._is_barred(place):
             return
         entered.add(place)
         with suppress(OSError), os.scandir(folder) as entries:
@@ -41,7 +45,7 @@ class Listing:
         with suppress(OSError):  # A link may lead nowhere.
             if entry.is_dir():
                 self._add(Path(entry.path), entered)
-            else:
+            elif not (entry.is_symlink() and self._is_barred(entry.path)):
                 status = entry.stat()
                 self.files[Path(entry.path)] = (status.st_size, status.st_mtime_ns)
 
@@ -54,18 +58,18 @@ class Listing:
         )
 
 
-_listings: dict[Path, Listing] = {}
+_listings: dict[tuple[Path, Path | None], Listing] = {}
 
 
-def listing_of(folder: Path) -> Listing:
+def listing_of(folder: Path, barred: Path | None = None) -> Listing:
     """Return the same object for as long as the folder holds the same files."""
     folder = folder.absolute()
-    known = _listings.get(folder)
+    known = _listings.get((folder, barred))
     if known and known.is_current:
         return known
-    fresh = Listing(folder)
+    fresh = Listing(folder, barred)
     if known and known.files == fresh.files:
         vars(known).update(vars(fresh))
         return known
-    _listings[folder] = fresh
+    _listings[folder, barred] = fresh
     return fresh

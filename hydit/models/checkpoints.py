@@ -9,13 +9,13 @@ from hydit.catalog import every_family, family_of_folder
 from hydit.catalog.family import Family
 from hydit.catalog.layout import CHECKPOINTS, Layout, layout_of
 from hydit.errors import InputError, require_choice
-from hydit.host.files import home
+from hydit.host.files import CUSTOMERS, home
 from hydit.host.links import real_path
 from hydit.messages import Message
 from hydit.models.folders import DITS, PIPELINES, SUFFIXES, ModelsDirs, named_files, subfolders
-from hydit.models.locate import ModelFiles, locate
+from hydit.models.locate import ModelFiles, family_of_release, locate
 from hydit.models.single_files import as_release, single_files, split_release
-from hydit.weights.download import cached_snapshot
+from hydit.weights.download import cached_snapshot, folder_for
 
 
 class Offer(NamedTuple):
@@ -32,7 +32,8 @@ def _layouts() -> list[Layout]:
 
 def _folders(models_dirs: ModelsDirs) -> Iterator[tuple[str, Path]]:
     for parent in (home(), *subfolders(models_dirs, PIPELINES)):
-        yield from ((path.name, path) for path in sorted(parent.glob("[!.]*")) if layout_of(path, _layouts()))
+        folders = (path for path in sorted(parent.glob("[!.]*")) if path != home() / CUSTOMERS)
+        yield from ((path.name, path) for path in folders if layout_of(path, _layouts()))
     for family in every_family():
         for repository in family.models.values():
             if snapshot := cached_snapshot(repository):
@@ -71,9 +72,10 @@ def first_at_hand(models_dirs: ModelsDirs) -> Path | None:
 
 
 class CheckpointIndex:
-    def __init__(self, files: ModelFiles) -> None:
-        """A DiT in t2i/checkpoints goes with the encoders and VAE of `files`."""
+    def __init__(self, files: ModelFiles, started_as: str = "") -> None:
+        """A DiT in t2i/checkpoints goes with the encoders and VAE of `files`, which also answer to `started_as`."""
         self._files = files
+        self._started_as = started_as
 
     def _own_dits(self) -> dict[str, Path]:
         folders = (CHECKPOINTS, *(layout.dit for layout in _layouts() if not layout.is_diffusers))
@@ -94,6 +96,23 @@ class CheckpointIndex:
         others = [name for name, path in self._paths().items() if path.resolve() not in own]
         return list(dict.fromkeys([self._files.name, *others]))
 
+    def listed_as(self, name: str) -> str | None:
+        """Return which of `names` this is. A release also answers to its short name, and a DiT to its file's."""
+        names = self.names()
+        if name in names:
+            return name
+        if name and name == self._started_as:
+            return self._files.name
+        family = family_of_release(name)
+        repository = family and family.models.get(name, name)
+        releases = (repository, folder_for(repository, home()).name) if repository else ()
+        return next((one for one in releases if one in names), None) or self.name_of_file(name)
+
+    def families(self) -> list[Family]:
+        """Return those of the models that can run."""
+        others = (offer.family for offer in offers(self._files.models_dirs) if not offer.lacks)
+        return list(dict.fromkeys([self._files.family, *others]))
+
     def unavailable(self) -> list[Offer]:
         return [offer for offer in offers(self._files.models_dirs) if offer.lacks]
 
@@ -103,10 +122,11 @@ class CheckpointIndex:
         models_dirs = self._files.models_dirs
         path = self._paths().get(name)
         if path is None:
-            require_choice(Message("the checkpoint"), name, self.names())
+            listed = self.listed_as(name) or name
+            require_choice(Message("the checkpoint"), listed, self.names())
+            return self.files(listed)
         if name in self._own_dits():
             return locate(self._files.root, path, fetch=False, dit_only=self._files.dit_only, models_dirs=models_dirs)
-        assert path is not None
         _, release = split_release(name)
         return locate(as_release(str(path), release), fetch=not path.is_dir(), models_dirs=models_dirs)
 

@@ -4,15 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from hydit.catalog.layout import PEFT_WEIGHTS
 from hydit.errors import InputError
-from hydit.host.files import user_path
+from hydit.host.files import CUSTOMERS, home, user_path
 from hydit.host.listing import Listing, listing_of
-from hydit.messages import Message
+from hydit.messages import Message, listed
 
 VARIABLE = "HYDIT_MODELS_DIR"
 
@@ -64,9 +64,10 @@ def models_dir_of(dit: Path) -> ModelsDirs:
 
 def name_some(names: Sequence[str]) -> str:
     if len(names) <= _NAMED_AT_MOST:
-        return ", ".join(names)
-    listed = ", ".join(names[:_NAMED_AT_MOST])
-    return Message("{listed} and {count} more", listed=listed, count=len(names) - _NAMED_AT_MOST)
+        return listed(names)
+    return Message(
+        "{listed} and {count} more", listed=listed(names[:_NAMED_AT_MOST]), count=len(names) - _NAMED_AT_MOST
+    )
 
 
 class _Entry(NamedTuple):
@@ -155,9 +156,16 @@ class NamedFiles:
 _named_files = lru_cache(32)(NamedFiles)
 
 
-def named_files(models_dirs: ModelsDirs, kind: Sequence[str], own: Iterable[Path] = ()) -> NamedFiles:
-    """Return the files of this kind. `own` are hydit's folders for them, each of which hides the next."""
-    return _named_files(tuple(map(listing_of, own)), tuple(map(listing_of, subfolders(models_dirs, kind))))
+def named_files(
+    models_dirs: ModelsDirs, kind: Sequence[str], own: Iterable[Path] = (), customers_own: Path | None = None
+) -> NamedFiles:
+    """Return the files of this kind. `own` are hydit's folders for them, each of which hides the next.
+
+    A customer's folder comes before those. No other leads into any customer's.
+    """
+    shared = partial(listing_of, barred=home().absolute() / CUSTOMERS)
+    private = [listing_of(customers_own)] if customers_own else []
+    return _named_files((*private, *map(shared, own)), tuple(map(shared, subfolders(models_dirs, kind))))
 
 
 def path_or_named(name: str | Path, models_dirs: ModelsDirs, kind: Sequence[str]) -> str | Path:

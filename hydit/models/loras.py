@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +20,13 @@ READING_SECONDS = 0.5
 """The longest that one call reads headers for."""
 
 
-def lora_names(files: ModelFiles | None, models_dirs: folders.ModelsDirs = (), own: Iterable[Path] = ()) -> NamedFiles:
-    """Return the LoRAs in `own`, in the model's folder, in hydit's home and in ComfyUI's folders."""
+def lora_names(
+    files: ModelFiles | None, models_dirs: folders.ModelsDirs = (), customers_own: Path | None = None
+) -> NamedFiles:
+    """Return the LoRAs in a customer's folder, in the model's folder, in hydit's home and in ComfyUI's folders."""
     roots = [files.root, home()] if files else [home()]
-    places = [*own, *(root / LORAS for root in roots)]
-    return named_files(files.models_dirs if files else models_dirs, folders.LORAS, places)
+    places = [root / LORAS for root in roots]
+    return named_files(files.models_dirs if files else models_dirs, folders.LORAS, places, customers_own)
 
 
 def find_lora(name: str, files: ModelFiles) -> Path:

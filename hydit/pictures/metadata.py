@@ -113,7 +113,7 @@ def encode_lossy(
         exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = b"UNICODE\0" + parameters.encode("utf-16-be")
     if kind == "jpeg" and image.mode != "RGB":
         image = flattened(image)
-    xmp = _PACKET.format(escape(record, quote=False)).encode()
+    xmp = _PACKET.format(escape(record, quote=False)).encode() if record else b""
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=quality, exif=exif, xmp=xmp, icc_profile=image.info.get("icc_profile"))
     return buffer.getvalue()

@@ -34,7 +34,8 @@ HEADER_BYTES = 33  # A PNG's signature and its IHDR chunk, which must come first
 class Picture:
     image: Image.Image
     settings: dict[str, Any]
-    """Its `request` entry holds the arguments of a `Request` for this picture alone."""
+    """Its `request` entry holds the arguments of a `Request` for this picture alone. If it is empty, a file says only
+    that it is machine generated."""
 
     def png(self) -> bytes:
         """Return the picture as a PNG file's bytes, with its settings.
@@ -64,11 +65,12 @@ class Picture:
         return f"Machine generated with {self.settings.get('family', 'hydit')}."
 
     def _record(self) -> str:
-        return json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False)
+        return json.dumps({"format": FORMAT, **self.settings}, ensure_ascii=False) if self.settings else ""
 
     def _metadata_chunks(self) -> bytes:
         info = PngInfo()
-        info.add_itxt(KEY, self._record())
+        if self.settings:
+            info.add_itxt(KEY, self._record())
         parameters = parameters_text(self.settings)
         if parameters:
             info.add_text("parameters", parameters)

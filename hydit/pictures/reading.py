@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from hydit.errors import InputError, first_line
-from hydit.messages import Message
+from hydit.messages import Message, listed
 from hydit.pictures.colour import flattened, has_rgb_profile, to_srgb
 
 MAX_PIXELS = 150_000_000
@@ -59,7 +59,7 @@ def _faults_of(source: PictureSource, what: str) -> Iterator[None]:
         raise InputError(
             "{subject} is not a picture that hydit reads; save it as {formats}",
             subject=subject,
-            formats=", ".join(FORMATS),
+            formats=listed(FORMATS),
         ) from error
     except MemoryError as error:
         raise InputError("{subject} does not fit in this machine's memory; scale it down", subject=subject) from error

@@ -19,7 +19,7 @@ from hydit.host.devices import describe, device_guard, enough_memory, resolve_de
 from hydit.host.file_index import remember_places
 from hydit.host.hashing import hashing
 from hydit.host.imports import collect_garbage, exempt_from_collection
-from hydit.messages import Message, warn
+from hydit.messages import Message, listed, warn
 from hydit.models.identity import changed_loras, remember_model
 from hydit.models.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
 from hydit.pipeline.early_builds import check_and_start_building
@@ -229,7 +229,7 @@ class Pipeline:
     def _warn_about(self, job: Job) -> None:
         good = self.config.files.offered(self.config.defaults)
         if good.is_far(job.size):
-            sizes = ", ".join(f"{height}x{width}" for height, width in good.sizes)
+            sizes = listed(f"{height}x{width}" for height, width in good.sizes)
             size = "{}x{}".format(*job.size)
             warn("{size} is far from the trained sizes and may look poor. Good ones: {sizes}.", size=size, sizes=sizes)
         if self.config.is_tuned_for_other_weights:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 
 from hydit.errors import InputError
-from hydit.messages import Message
+from hydit.messages import Message, listed
 from hydit.request.settings import Preset
 from hydit.request.sizes import MAX_DERIVED_SIDE, MIN_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
 from hydit.request.table import RequestFields
@@ -49,7 +49,7 @@ class Features:
                 what=_KINDS[what],
                 value=value,
                 reason=reason,
-                choices=", ".join(choices),
+                choices=listed(choices),
             )
 
     def require_request(self, request: RequestFields) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydit.errors import InputError, require_at_most
-from hydit.messages import Message
+from hydit.messages import Message, listed
 from hydit.prompts import spans, take_lora_tags
 from hydit.request import table
 from hydit.request.features import Defaults
@@ -229,7 +229,7 @@ class Request(table.RequestFields):
             raise InputError(
                 "the model asks for {sampler}, which hydit lacks; choose a sampler: {samplers}",
                 sampler=sampler,
-                samplers=", ".join(table.SAMPLERS),
+                samplers=listed(table.SAMPLERS),
             )
         guidance = defaults.guidance if self.guidance is None else self.guidance
         usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip=not self.cache_interval)
@@ -256,7 +256,7 @@ class Request(table.RequestFields):
             what = Message("the ratio of the sides of a picture to edit")
             require_at_most(what, ratio, MAX_EDITED_RATIO, Message("crop or pad it"))
         if job.hires:
-            require_enlargeable(job.final_size)
+            require_enlargeable(job.final_size, job.hires or 1)
         return job
 
     def _usual_strength(self) -> float:

@@ -1,5 +1,7 @@
 """The sizes of pictures, as height and width."""
 
+import math
+
 from hydit.errors import InputError, require_at_most, require_range
 from hydit.messages import Message
 
@@ -12,6 +14,7 @@ MAX_AREA = 2400 * 1792
 MAX_DERIVED_SIDE = 2048
 """Of a size that follows from a picture or an enlargement, and that nobody has asked for."""
 MAX_ENLARGED_SIDE = 4096
+ENLARGEMENT_STEP = 0.05
 MAX_IMAGES = 4
 MAX_EDITED_RATIO = 100  # Of the sides of a picture to edit. Qwen's processor takes up to 200, after they are rounded.
 TILE = 512
@@ -42,9 +45,17 @@ def require_size(size: Size) -> None:
         )
 
 
-def require_enlargeable(size: Size) -> None:
-    what = Message("the enlarged picture's longer side")
-    require_at_most(what, max(size), MAX_ENLARGED_SIDE, Message("enlarge it less"))
+def require_enlargeable(size: Size, factor: float) -> None:
+    """`size` is that after it is enlarged by `factor`."""
+    if max(size) <= MAX_ENLARGED_SIDE:
+        return
+    own = round(max(size) / factor)
+    most = ENLARGEMENT_STEP * math.floor(MAX_ENLARGED_SIDE / own / ENLARGEMENT_STEP + 1e-9)
+    if most > 1:
+        remedy = Message("enlarge it at most {most:g} times", most=most)
+    else:
+        remedy = Message("at {own} pixels it is too large to enlarge, so give a smaller picture", own=own)
+    require_at_most(Message("the enlarged picture's longer side"), max(size), MAX_ENLARGED_SIDE, remedy)
 
 
 def nearest_side(pixels: float, step: int = PIXELS_PER_TOKEN) -> int:

@@ -1,4 +1,4 @@
-"""Who can reach the server: its socket, the names that it answers to, and one password in front of every route.
+"""Who can reach the server: its socket, the names that it answers to, and a password in front of every route.
 
 A link to a saved picture needs no password, since it is signed for one file and for a short time.
 """
@@ -10,9 +10,8 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from starlette.datastructures import Headers
@@ -23,7 +22,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.errors import InputError, require_range
 from hydit.pictures.png import file_version
-from hydit.server.replies import HttpError
+from hydit.server.customers import CUSTOMER, Credentials
+from hydit.server.replies import WRONG_PASSWORD, HttpError
 
 LIFE_SECONDS = 3600  # As long as OpenAI's.
 PICTURE_NAME = re.compile(r"[0-9]{1,18}\.(?i:png)")
@@ -32,28 +32,31 @@ PICTURE_NAME = re.compile(r"[0-9]{1,18}\.(?i:png)")
 class SignedLinks:
     """The key is made anew at each start, and so is never stored."""
 
-    def __init__(self, results: Path | None) -> None:
+    def __init__(self, results: Mapping[str | None, Path | None]) -> None:
+        """`results` has each customer's folder."""
         self._results = results
         self._key = secrets.token_bytes(32)
 
-    def query_for(self, path: Path) -> dict[str, str]:
+    def query_for(self, path: Path, customer: str) -> dict[str, str]:
         expires = str(int(time.time()) + LIFE_SECONDS)
-        return {"expires": expires, "signature": self._signature(path, expires)}
+        owner = {"customer": customer} if len(self._results) > 1 else {}
+        return {**owner, "expires": expires, "signature": self._signature(path, expires)}
 
-    def admits(self, route: str, query: bytes) -> bool:
+    def owner(self, route: str, query: bytes) -> str | None:
+        """Return whose picture a link is for, if it holds."""
         name = route.removeprefix("/results/")
         given = dict(parse_qsl(query.decode("latin-1")))
+        customer = given.get("customer", next(iter(self._results)))
+        folder = self._results.get(customer)
         expires = given.get("expires", "")
-        if not (self._results and PICTURE_NAME.fullmatch(name) and re.fullmatch("[0-9]{1,12}", expires)):
-            return False
-        expected = self._signature(self._results / name, expires)
-        return int(expires) > time.time() and hmac.compare_digest(
-            given.get("signature", "").encode(), expected.encode()
-        )
+        if not (folder and name != route and PICTURE_NAME.fullmatch(name) and re.fullmatch("[0-9]{1,12}", expires)):
+            return None
+        is_signed = _same(given.get("signature", ""), self._signature(folder / name, expires))
+        return customer if is_signed and int(expires) > time.time() else None
 
     def _signature(self, path: Path, expires: str) -> str:
         """It covers the file's version, since a deleted picture's number is given to the next."""
-        return hmac.new(self._key, f"{path.name} {file_version(path)} {expires}".encode(), "sha256").hexdigest()
+        return hmac.new(self._key, ascii((path, file_version(path), expires)).encode(), "sha256").hexdigest()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -138,68 +141,77 @@ COOKIE = "hydit"
 OPEN_ROUTES = ("/livez", "/readyz")
 
 
-class Credentials(NamedTuple):
-    user: str
-    password: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Credentials":
-        user, _, password = text.partition(":")
-        if not (user and password):
-            raise InputError("--auth lacks a user or a password; give USER:PASSWORD")
-        return cls(user, password)
-
-
 def _same(given: str, expected: str) -> bool:
     return secrets.compare_digest(given.encode(), expected.encode())
 
 
-def _header_says(given: str, expected: str) -> bool:
+def _user_of(given: Iterable[bytes], users: Mapping[str, str]) -> str | None:
+    """`users` go by their secrets, each of which is compared in constant time."""
+    matches = [user for one in given for secret, user in users.items() if secrets.compare_digest(one, secret.encode())]
+    return next(iter(matches), None)
+
+
+def _user_in_header(headers: Headers, accounts: Sequence[Credentials]) -> str | None:
     """Starlette reads a header as Latin-1. Clients send other characters as UTF-8, or can only percent-encode them."""
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    known = {
+        "basic": {base64.b64encode(":".join(account).encode()).decode(): account.user for account in accounts},
+        "bearer": {account.password: account.user for account in accounts},
+    }
     sent = given.encode("latin-1")
-    readings = (given.encode(), sent, unquote_to_bytes(sent))
-    return any(secrets.compare_digest(reading, expected.encode()) for reading in readings)
+    return _user_of((sent, given.encode(), unquote_to_bytes(sent)), known.get(scheme.lower(), {}))
 
 
-class AuthMiddleware:
+class Accounts:
     """Browsers use Basic authentication, OpenAI's clients a bearer token, and gradio_client `/login` and a cookie."""
 
-    def __init__(self, app: ASGIApp, credentials: Credentials, links: SignedLinks) -> None:
-        self._app = app
+    def __init__(self, customers: Sequence[Credentials], links: SignedLinks, monitor: Credentials | None) -> None:
+        """`monitor` may read every customer's metrics, and nothing else."""
+        self._customers = customers
         self._links = links
-        self._credentials = credentials
-        self._token = secrets.token_urlsafe()
-        basic = base64.b64encode(":".join(credentials).encode()).decode()
-        self._secrets = {"basic": basic, "bearer": credentials.password}
+        self._monitors = [monitor] if monitor else []
+        self._cookies = {account.user: secrets.token_urlsafe() for account in customers}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        scope[LINKS] = self._links
-        if scope["type"] != "lifespan" and scope["path"] not in OPEN_ROUTES:
-            try:
+    def identifying(self, app: ASGIApp) -> ASGIApp:
+        """Return `app` with the caller's name in each scope. This reads no body, and refuses nothing."""
+
+        async def identify(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "lifespan":
+                connection = HTTPConnection(scope)
+                cookie = connection.cookies.get(COOKIE, "").encode()
+                scope[LINKS] = self._links
+                scope[CUSTOMER] = (
+                    self._links.owner(scope["path"], scope["query_string"])
+                    or _user_in_header(connection.headers, self._customers)
+                    or _user_of([cookie], {token: user for user, token in self._cookies.items()})
+                )
+            await app(scope, receive, send)
+
+        return identify
+
+    def guarding(self, app: ASGIApp, say: Callable[[object], str]) -> ASGIApp:
+        """Return `app` for known callers alone. `say` words the refusal that a browser shows."""
+
+        async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+            chosen = app
+            if scope["type"] != "lifespan" and scope["path"] not in OPEN_ROUTES:
+                is_monitor = scope["path"] == "/metrics" and _user_in_header(Headers(scope=scope), self._monitors)
                 if (scope.get("method"), scope["path"]) == ("POST", "/login"):
-                    app = await self._login(Request(scope, receive))
-                elif not self._admits(HTTPConnection(scope)):
-                    raise HttpError(401, "this server needs the user and password that were given to --auth")
-            except HttpError as error:
-                app = error.response()
-        await app(scope, receive, send)
+                    chosen = await self._login(Request(scope, receive))
+                elif not (scope[CUSTOMER] or is_monitor):
+                    refusal = HttpError(401, "this server needs the user and password that were given to --auth")
+                    chosen = refusal.response(for_browsers=say(WRONG_PASSWORD))
+            await chosen(scope, receive, send)
 
-    def _admits(self, connection: HTTPConnection) -> bool:
-        if self._links.admits(connection.scope["path"], connection.scope["query_string"]):
-            return True
-        scheme, _, given = connection.headers.get("authorization", "").partition(" ")
-        expected = self._secrets.get(scheme.lower())
-        if expected and _header_says(given, expected):
-            return True
-        return _same(connection.cookies.get(COOKIE, ""), self._token)
+        return guard
 
     async def _login(self, request: Request) -> Response:
         body = await request.body()
         form = dict(parse_qsl(body.decode(errors="replace")))
         given = f"{form.get('username', '')}:{form.get('password', '')}"
-        if not _same(given, ":".join(self._credentials)):
-            raise HttpError(401, "the user or the password is wrong")
+        user = _user_of([given.encode()], {":".join(account): account.user for account in self._customers})
+        if user is None:
+            return HttpError(401, "the user or the password is wrong").response()
         response = Response()
-        response.set_cookie(COOKIE, self._token, httponly=True, samesite="strict")
+        response.set_cookie(COOKIE, self._cookies[user], httponly=True, samesite="strict")
         return response

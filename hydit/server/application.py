@@ -11,9 +11,10 @@ from starlette.requests import Request
 
 from hydit.errors import HyditError
 from hydit.host.installation import __version__
+from hydit.server.customers import CUSTOMER
 from hydit.server.openai_api import openai_routes
 from hydit.server.openai_body import REFUSED, SYNONYMS, ImagesRequest
-from hydit.server.replies import HttpError
+from hydit.server.replies import HttpError, Refusal
 from hydit.server.service import GenerationService
 
 
@@ -57,7 +58,7 @@ async def refuse_as_openai(request: Request, error: Any) -> Response:
     """Put the framework's own refusals in OpenAI's form. Gradio's clients read `detail`."""
     message = f"{request.method} {request.url.path[:80]}: {error.detail}"
     body = HttpError(error.status_code, message).body() | {"detail": error.detail}
-    return JSONResponse(body, error.status_code, error.headers)
+    return Refusal(body, error.status_code, error.headers)
 
 
 def operator_routes(service: GenerationService) -> APIRouter:
@@ -77,18 +78,20 @@ def operator_routes(service: GenerationService) -> APIRouter:
 
     @router.get("/health")
     async def health() -> dict[str, Any]:
-        queue = {"open": len(service.queue.open_tickets()), "size": service.queue.size}
+        queue = {"open": len(service.queue.open_tickets(service.customer)), "size": service.queue.size}
         return {
             "status": "ok",
             "hydit": __version__,
             "model": service.files.name,
-            "backend": service.backend,
+            "backend": service.latest.backend,
             "queue": queue,
         }
 
     @router.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        """Return the metrics in Prometheus's format."""
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        """Return the metrics in Prometheus's format. A customer sees no other's."""
+        return Response(
+            generate_latest(service.metrics.seen_by(request.scope.get(CUSTOMER))), media_type=CONTENT_TYPE_LATEST
+        )
 
     return router

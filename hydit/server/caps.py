@@ -35,7 +35,7 @@ class Caps:
             height, width = request.size or defaults.sizes[0]
             final_size = (round(height * (request.hires or 1)), round(width * (request.hires or 1)))
             self.require_size(final_size)
-            require_enlargeable(final_size)
+            require_enlargeable(final_size, request.hires or 1)
         return replace(request, steps=steps)
 
     def require_size(self, size: Size) -> None:

@@ -10,12 +10,13 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hydit.server.customers import CUSTOMER
 from hydit.server.replies import HUNG_UP, HttpError
 
 MB = 1_000_000
 MAX_UPLOAD = 200 * MB
 IN_MEMORY = 300 * MB
-"""For the bodies of all requests that are being read, or that wait for their answer."""
+"""For the bodies of all of one customer's requests that are being read, or that wait for their answer."""
 ARRIVING = 2 * (MAX_UPLOAD + MB)
 """For the page's uploads that are on their way."""
 MAX_JSON_MARKS = 100_000  # A body of nothing but empty lists would take 30 times its size once parsed.
@@ -84,8 +85,8 @@ def replaying(body: bytes, receive: Receive) -> Receive:
 class BodyLimitMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self.held: Counter[bool] = Counter()
-        """The bytes of open requests, by whether they go to disk."""
+        self.held: Counter[tuple[str | None, bool]] = Counter()
+        """The bytes of open requests, by their customer and by whether they go to disk."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -100,7 +101,7 @@ class BodyLimitMiddleware:
             if not (exchange.refusal or exchange.was_cut):  # Each framework has its own error for a body that ends.
                 raise
         finally:
-            self.held[exchange.goes_to_disk] -= exchange.held
+            self.held[exchange.account] -= exchange.held
         if exchange.was_cut:
             exchange.refusal = HttpError(HUNG_UP, "the client left")
         if exchange.refusal and not exchange.has_answered:
@@ -119,15 +120,15 @@ class _Exchange:
         self._receive = receive
         self._send = send
         self._limit = next((limit for start, limit in _LIMITS.items() if scope["path"].startswith(start)), _LIMITS["/"])
-        self.goes_to_disk = self._limit.goes_to_disk
+        self.account = (scope.get(CUSTOMER), self._limit.goes_to_disk)
         self._is_whole = False
         self._deadline = time.monotonic() + BODY_SECONDS
 
     def require_room(self, more: int) -> None:
         if self.held + more > self._limit.size:
             raise HttpError(413, f"the body is past the limit of {self._limit.size:,} bytes; send less")
-        room = ARRIVING if self.goes_to_disk else IN_MEMORY
-        if self.held + more > MB and self._owner.held[self.goes_to_disk] + more > room:
+        room = ARRIVING if self._limit.goes_to_disk else IN_MEMORY
+        if self.held + more > MB and self._owner.held[self.account] + more > room:
             raise HttpError(429, "the server holds as many large requests as it can; try again shortly")
 
     async def receive(self) -> Message:
@@ -148,7 +149,7 @@ class _Exchange:
         size = len(message.get("body", b""))
         self.require_room(size)
         self.held += size
-        self._owner.held[self.goes_to_disk] += size
+        self._owner.held[self.account] += size
         self.was_cut = message["type"] == "http.disconnect"
         self._is_whole = not message.get("more_body")
         return message

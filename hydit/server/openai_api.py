@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from hydit.request.request import Request
 from hydit.request.sizes import Size
 from hydit.server.access import LINKS, PICTURE_NAME
 from hydit.server.api_fields import PICTURE_FIELDS
+from hydit.server.customers import CUSTOMER
 from hydit.server.metrics import STATUS, TICKET
 from hydit.server.openai_body import OpenAiBody, read_body
 from hydit.server.queue import Ticket
@@ -66,7 +68,9 @@ def _encoded(picture: Picture, body: OpenAiBody) -> bytes:
     return picture.encode(body.output_format or "png", quality)
 
 
-def entries(body: OpenAiBody, link: Callable[[Path], str], model: str, pictures: list[MadePicture]) -> list[ImageEntry]:
+def entries(
+    body: OpenAiBody, link: Callable[[Path], str], model: str, hides_settings: bool, pictures: list[MadePicture]
+) -> list[ImageEntry]:
     found = []
     for made in pictures:
         request = made.settings["request"]
@@ -79,7 +83,9 @@ def entries(body: OpenAiBody, link: Callable[[Path], str], model: str, pictures:
         if body.response_format == "url" and made.path:
             entry.url = link(made.path)
         else:
-            data = made.png if body.output_format in (None, "png") else _encoded(made.picture, body)
+            picture = Picture(made.picture.image, {}) if hides_settings else made.picture
+            is_encoded = body.output_format in (None, "png") and not hides_settings
+            data = made.png if is_encoded else _encoded(picture, body)
             entry.b64_json = base64.b64encode(data).decode()
             if body.expects_a_link:
                 kind = body.output_format or "png"
@@ -147,7 +153,7 @@ class EventStream:
     def _partial_image(self, preview: Image.Image, index: int) -> str:
         image = flattened(preview)
         image = image.resize(self._size[::-1], Image.Resampling.BILINEAR) if self._size else image
-        text = base64.b64encode(_encoded(Picture(image, {"machine_generated": True}), self._body)).decode()
+        text = base64.b64encode(_encoded(Picture(image, {}), self._body)).decode()
         return self._event("partial_image", b64_json=text, partial_image_index=index, size="{}x{}".format(*image.size))
 
     def _event(self, name: str, **facts: Any) -> str:
@@ -188,7 +194,7 @@ def _require_deliverable(service: GenerationService, body: OpenAiBody, request: 
 
 def _link(http: HttpRequest, path: Path) -> str:
     links = http.scope.get(LINKS)
-    query = {"v": file_version(path), **(links.query_for(path) if links else {})}
+    query = {"v": file_version(path), **(links.query_for(path, http.scope[CUSTOMER]) if links else {})}
     return f"{http.base_url}results/{path.name}?{urlencode(query)}"
 
 
@@ -201,14 +207,17 @@ async def _wait(ticket: Ticket, http: HttpRequest, until_started: bool) -> None:
 
 
 async def _answer(service: GenerationService, http: HttpRequest, family: str) -> Response:
-    service.queue.require_room()
+    service.queue.require_room(service.customer)
     body, files = await read_body(http)
 
     def submit() -> tuple[Ticket, Request]:
         orders = body.orders(files, family == "image_edit", service.checkpoints)
         _require_deliverable(service, body, orders[0].request)
         preview = bool(body.stream and body.partial_images)
-        finish = partial(entries, body, partial(_link, http), orders[0].checkpoint or service.files.name)
+        if preview and service.content_filter:
+            orders[0] = replace(orders[0], warnings=(*orders[0].warnings, "This server's filter allows no previews."))
+        model = orders[0].checkpoint or service.files.name
+        finish = partial(entries, body, partial(_link, http), model, service.hides_settings)
         return service.submit(*orders, preview=preview, finish=finish), orders[0].request
 
     ticket, request = await run_in_threadpool(submit)
@@ -227,6 +236,12 @@ async def _answer(service: GenerationService, http: HttpRequest, family: str) ->
 def openai_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
+
+    def listed_as(model: str) -> str:
+        name = service.checkpoints.listed_as(model)
+        if name is None:
+            raise HttpError(404, f"there is no model {model[:80]!r}; /v1/models lists them", "model")
+        return name
 
     def describe(name: str) -> dict[str, Any]:
         files = service.checkpoints.files(name)
@@ -258,17 +273,26 @@ def openai_routes(service: GenerationService) -> APIRouter:
 
     @router.get("/v1/models/{model:path}")
     def model(model: str) -> dict[str, Any]:
-        if model not in service.checkpoints.names():
-            raise HttpError(404, f"there is no model {model[:80]!r}; /v1/models lists them", "model")
-        return describe(model)
+        return describe(listed_as(model))
+
+    @router.get("/v1/loras")
+    def loras(model: str | None = None) -> dict[str, Any]:
+        """List the LoRAs that the caller may use, or those of them that fit a `model`."""
+        offered = service.fitting_loras(service.checkpoints.files(listed_as(model)) if model else None)
+        data = [{"id": name, "object": "lora", "trigger_words": words} for name, words in offered.items()]
+        return {"object": "list", "data": data}
 
     @router.get("/results/{name}", response_class=FileResponse)
-    def picture(name: str, v: str | None = None) -> FileResponse:
+    def picture(name: str, v: str | None = None) -> Response:
         """Return a saved picture. A deleted one's number is given to the next, so a link has its version as `v`."""
         if not (service.results and PICTURE_NAME.fullmatch(name) and (service.results / name).is_file()):
             raise HttpError(404, "there is no such picture")
         if v not in (None, file_version(service.results / name)):
             raise HttpError(404, "that picture has been deleted or changed")
-        return FileResponse(service.results / name, headers={"Cache-Control": "private, no-cache"})
+        headers = {"Cache-Control": "private, no-cache"}
+        if not service.hides_settings:
+            return FileResponse(service.results / name, headers=headers)
+        with Image.open(service.results / name) as image:
+            return Response(Picture(image, {}).png(), media_type="image/png", headers=headers)
 
     return router

@@ -19,6 +19,7 @@ from hydit.pictures.reading import transparent_part
 from hydit.request.fields import BY_API_NAME
 from hydit.request.request import settled_seed
 from hydit.request.sizes import MAX_IMAGES, Size
+from hydit.request.table import USUAL_STRENGTH
 from hydit.server.api_fields import CHOICES, PICTURE_FIELDS, make_request, picture_bytes
 from hydit.server.caps import MAX_N
 from hydit.server.limits import require_modest_json
@@ -93,7 +94,7 @@ class OpenAiBody(BaseModel):
 
     def orders(self, files: Files, is_edit: bool, checkpoints: CheckpointIndex) -> list[GenerationRequest]:
         """Return a request for each batch. `files` are a form's."""
-        choices = self._choices(checkpoints.names())
+        choices = self._choices(checkpoints)
         values = {name: getattr(self, name) for name in _OUR_FIELDS}
         images = [*files.get("image", ()), *(image.image_url for image in self.images or ())]
         images += filter(None, [values["image"]])
@@ -117,18 +118,25 @@ class OpenAiBody(BaseModel):
         require_range("n", count, 1, MAX_N)
         request = make_request(values | {"prompt": self.prompt, "size": _size(self.size)})
         request = replace(request, seed=settled_seed(request.seed))
+        warnings = []
+        if is_edit and request.image is not None and not (request.strength or request.keeps_pixels or request.hires):
+            warnings.append(
+                f"{features.title} takes no instructions, so the picture was redrawn to fit the prompt, at a strength "
+                f"of {USUAL_STRENGTH}. Send a mask or a strength to say what may change."
+            )
+        read_mask = transparent_part if is_edit else None
         orders = []
         for start in range(0, count, MAX_IMAGES):
             batch = replace(request.after(start), images=min(count - start, MAX_IMAGES))
-            orders.append(GenerationRequest(batch, read_mask=transparent_part if is_edit else None, **choices))
+            orders.append(GenerationRequest(batch, read_mask=read_mask, warnings=tuple(warnings), **choices))
         return orders
 
-    def _choices(self, checkpoints: list[str]) -> dict[str, Any]:
+    def _choices(self, checkpoints: CheckpointIndex) -> dict[str, Any]:
         choices = {name: getattr(self, name) for name in CHOICES if getattr(self, name) is not None}
-        if self.model in checkpoints:
-            choices.setdefault("checkpoint", self.model)
+        if listed := self.model and checkpoints.listed_as(self.model):
+            choices.setdefault("checkpoint", listed)
         elif self.model and not self.model.removeprefix("openai/").startswith(_OPENAIS_MODELS):
-            message = f"there is no model {self.model[:80]!r}; this server has {', '.join(checkpoints)}"
+            message = f"there is no model {self.model[:80]!r}; this server has {', '.join(checkpoints.names())}"
             raise HttpError(404, message, "model")
         return choices
 

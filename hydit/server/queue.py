@@ -1,11 +1,13 @@
-"""The one bounded queue in front of the GPUs. The page and both APIs wait in it, and take turns a batch at a time."""
+"""The one bounded queue in front of the GPUs. The page and both APIs wait in it, a batch at a time."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import threading
 import time
 import traceback
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
@@ -36,8 +38,11 @@ def new_id() -> str:
 class Ticket(RunMonitor, Generic[Value]):
     """One piece of work, from waiting to its result."""
 
-    def __init__(self, work: "Callable[[Ticket], Any]", finish: Callable[[Any], Value], turns: int) -> None:
+    def __init__(
+        self, work: "Callable[[Ticket], Any]", finish: Callable[[Any], Value], turns: int, customer: str | None
+    ) -> None:
         super().__init__()
+        self.customer = customer
         self.future: Future[Value] = Future()
         self.submitted = time.perf_counter()
         self.started: float | None = None
@@ -46,12 +51,14 @@ class Ticket(RunMonitor, Generic[Value]):
         """Which of its turns it is at, from 0."""
         self.facts: dict[str, object] = {}
         """What the log says of it."""
+        self.pictures = 0
+        self.gpu_seconds = 0.0
         self._turns = turns
         self._stages: tuple[Callable[[Ticket], Any], Callable[[Any], Value]] | None = (work, finish)
         self._reason: HyditError = StoppedError("stopped")
 
-    def run(self, threads: ThreadPoolExecutor, finishers: ThreadPoolExecutor) -> None:
-        """Take one turn, and then go to the back of the queue if there are more."""
+    def run(self, queue_again: "Callable[[Ticket], None]", finishers: ThreadPoolExecutor) -> None:
+        """Take one turn, and then go to the back of its customer's line if there are more."""
         stages = self._stages
         self._stages = None
         if stages is None or not (self.turn or self.future.set_running_or_notify_cancel()):
@@ -70,7 +77,7 @@ class Ticket(RunMonitor, Generic[Value]):
         else:
             self.turn += 1
             self._stages = stages
-            threads.submit(self.run, threads, finishers)
+            queue_again(self)
 
     def _finish(self, finish: Callable[[Any], Value], made: Any) -> None:
         try:
@@ -96,7 +103,7 @@ class Ticket(RunMonitor, Generic[Value]):
         self._reason = reason or self._reason
         self.is_stopped = True
         if self.future.cancel():
-            self._stages = None  # The executor keeps a cancelled ticket until its turn.
+            self._stages = None  # Its line keeps a cancelled ticket until its turn.
 
     async def waiting(self) -> AsyncIterator[None]:
         """Yields every so often until the work ends, holding no thread."""
@@ -124,41 +131,71 @@ class Ticket(RunMonitor, Generic[Value]):
 
 
 class Queue:
-    """Each worker's work runs on one thread. Results are encoded and saved on others, while the next work runs."""
+    """Each customer has a line, and the lines take turns.
+
+    Each worker's work runs on one thread. Results are encoded and saved on others, while the next work runs.
+    """
 
     def __init__(self, size: int, workers: int = 1) -> None:
-        """`size` requests may wait behind those that run."""
+        """`size` requests of each customer may wait behind those that run."""
         self.size = size
         self.is_closed = False
         self._workers = workers
         self._threads = ThreadPoolExecutor(workers, "hydit")
         self._finishers = ThreadPoolExecutor(workers, "hydit-finish")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._tickets: list[Ticket] = []
+        self._lines: dict[str | None, deque[Ticket]] = defaultdict(deque)
+        self._last_turns: dict[str | None, int] = defaultdict(int)
+        self._turns = itertools.count(1)
 
-    def open_tickets(self) -> list[Ticket]:
-        return [ticket for ticket in self._tickets if not ticket.future.done()]
+    def open_tickets(self, customer: str | None = None) -> list[Ticket]:
+        """Return a customer's, or else everyone's."""
+        return [one for one in self._tickets if customer in (None, one.customer) and not one.future.done()]
 
-    def require_room(self) -> None:
+    def require_room(self, customer: str | None = None) -> None:
         if self.is_closed:
             raise ShuttingDownError
-        if len(self.open_tickets()) >= self.size + self._workers:
+        if len(self.open_tickets(customer)) >= self.size + self._workers:
             raise QueueFullError("the queue is full, with {size} waiting; try again shortly", size=self.size)
 
     def submit(
-        self, work: Callable[[Ticket], Any], finish: Callable[[Any], Any] = lambda made: made, turns: int = 1
+        self,
+        work: Callable[[Ticket], Any],
+        finish: Callable[[Any], Any] = lambda made: made,
+        turns: int = 1,
+        customer: str | None = None,
     ) -> Ticket:
         """`work` is called once in each turn, and `finish` is given its last result."""
         with self._lock:
-            self.require_room()
-            ticket = Ticket(work, finish, turns)
+            self.require_room(customer)
+            ticket = Ticket(work, finish, turns, customer)
             self._tickets = [*self.open_tickets(), ticket]
-            self._threads.submit(ticket.run, self._threads, self._finishers)
+            self._line_up(ticket)
         return ticket
 
+    def _line_up(self, ticket: Ticket) -> None:
+        with self._lock:
+            self._lines[ticket.customer].append(ticket)
+            self._threads.submit(self._serve_next)
+
+    def _serve_next(self) -> None:
+        """The turn goes to the customer who has been without one for longest."""
+        with self._lock:
+            customer = min((name for name, line in self._lines.items() if line), key=self._last_turns.__getitem__)
+            ticket = self._lines[customer].popleft()
+            if not ticket.future.cancelled():
+                self._last_turns[customer] = next(self._turns)
+        ticket.run(self._line_up, self._finishers)
+
     def ahead_of(self, ticket: Ticket) -> int:
+        """Return about how many will run before it."""
         tickets = self.open_tickets()
-        return tickets.index(ticket) if ticket in tickets and ticket.started is None else 0
+        if ticket not in tickets or ticket.started is not None:
+            return 0
+        place = [one for one in tickets if one.customer == ticket.customer].index(ticket)
+        others = Counter(one.customer for one in tickets if one.customer != ticket.customer)
+        return place + sum(min(count, place + 1) for count in others.values())
 
     def close(self, stop_running: bool) -> None:
         """Refuse new work, and that which waits."""

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.types import Receive, Scope, Send
 
 from hydit.errors import InputError, StoppedError
 from hydit.host.files import home
-from hydit.messages import PathText, as_message
+from hydit.messages import Message, PathText, as_message
+from hydit.server.content_filter import FlaggedError
 from hydit.server.queue import QueueFullError, ShuttingDownError
 
 _FOLDERS = re.compile(r"(?<![\w/:.~-])/(?:[^\s/,;:()]+/)+")
@@ -32,6 +35,7 @@ def public(message: object, gettext: Callable[[str], str] = str) -> str:
     return as_message(message).translated(gettext, _without_folders)
 
 
+WRONG_PASSWORD = Message("The user or the password is wrong. Reload the page to try again.")
 HUNG_UP = 499  # nginx's status for a client that left.
 _STATUSES = {InputError: 400, QueueFullError: 429, StoppedError: HUNG_UP, ShuttingDownError: 503}
 
@@ -58,16 +62,37 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+        self.kind = _TYPES.get(status, "invalid_request_error")
+        self.code: str | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
-        return error if isinstance(error, HttpError) else cls(status_of(error), public(error))
+        refusal = error if isinstance(error, HttpError) else cls(status_of(error), public(error))
+        if isinstance(error, FlaggedError):
+            refusal.kind = "image_generation_user_error"
+            refusal.code = "moderation_blocked"
+        return refusal
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": None}}
+        return {"error": {"message": message, "type": self.kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    def response(self, for_browsers: str | None = None) -> JSONResponse:
         # The same request would fail in the same way, and OpenAI's clients would send it twice more.
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, {"X-Should-Retry": "false"}))
+        headers = _HEADERS.get(self.status, {"X-Should-Retry": "false"})
+        return Refusal(self.body(), self.status, headers, for_browsers)
+
+
+class Refusal(JSONResponse):
+    """A browser that asks for a page gets the message as plain text."""
+
+    def __init__(
+        self, body: dict[str, Any], status: int, headers: Mapping[str, str] | None, for_browsers: str | None = None
+    ) -> None:
+        super().__init__(body, status, headers)
+        self._text = PlainTextResponse(for_browsers or body["error"]["message"], status, headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_for_a_page = Headers(scope=scope).get("accept", "").startswith("text/html")
+        is_api = scope["path"].startswith("/v1/")
+        await (self._text if is_for_a_page and not is_api else super().__call__)(scope, receive, send)

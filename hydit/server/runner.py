@@ -10,7 +10,7 @@ import webbrowser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -18,10 +18,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.server import limits
-from hydit.server.access import AuthMiddleware, Credentials, OriginMiddleware, SignedLinks, address
+from hydit.server.access import Accounts, OriginMiddleware, SignedLinks, address
+from hydit.server.customers import Credentials, CustomerRouter, customer_names
 from hydit.server.metrics import AccessLogMiddleware
 from hydit.server.queue import ShuttingDownError
-from hydit.server.replies import HttpError
+from hydit.server.replies import HttpError, public
 from hydit.server.service import GenerationService
 
 log = logging.getLogger(__name__)
@@ -29,20 +30,35 @@ log = logging.getLogger(__name__)
 LAST_ANSWER_SECONDS = 30  # For a client to take its picture, once the server has nothing else to do but exit.
 
 
+class Doors(NamedTuple):
+    """Who may come in."""
+
+    accounts: Sequence[Credentials] = ()
+    monitor: Credentials | None = None
+    host_names: Sequence[str] = ()
+    origins: Sequence[str] = ()
+
+
 class Server(uvicorn.Server):
     def __init__(
         self,
-        app: ASGIApp,
         service: GenerationService,
-        credentials: Credentials | None,
-        on_ready: Callable[[], object] = lambda: None,
-        host_names: Sequence[str] = (),
-        origins: Sequence[str] = (),
+        make_app: Callable[[GenerationService], Any],
+        doors: Doors,
+        say: Callable[[object], str] = public,
     ) -> None:
+        """`make_app` gives the application of one customer's service, and `say` words a refusal in its language."""
+        self.services = service.for_customers(customer_names(doors.accounts))
+        links = SignedLinks({name: own.results for name, own in self.services.items()})
+        accounts = Accounts(doors.accounts, links, doors.monitor)
+        origins = doors.origins
+        app: ASGIApp = CustomerRouter({name: make_app(own) for name, own in self.services.items()})
         app = limits.JsonLimitMiddleware(app)
-        if credentials:
-            app = AuthMiddleware(app, credentials, SignedLinks(service.results))
-        app = OriginMiddleware(limits.BodyLimitMiddleware(app), host_names, credentials is not None, origins)
+        if doors.accounts:
+            app = accounts.identifying(limits.BodyLimitMiddleware(accounts.guarding(app, say)))
+        else:
+            app = limits.BodyLimitMiddleware(app)
+        app = OriginMiddleware(app, doors.host_names, bool(doors.accounts), origins)
         if origins:  # It answers preflights by itself, and they carry no password.
             shown = ["x-request-id", "retry-after"]
             app = CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=shown)
@@ -52,7 +68,9 @@ class Server(uvicorn.Server):
         self.failure: BaseException | None = None
         self._queue = service.queue
         self._starting = service.start()
-        self._on_ready: Callable[[], object] | None = on_ready
+        self.on_ready: Callable[[], object] = lambda: None
+        """It is called once, when a worker has warmed up."""
+        self._has_started = False
         self._signals: list[int] = []
         self._open_requests = 0
         self._idle_since: float | None = None
@@ -64,8 +82,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._close_silent_connections()
-        if self._on_ready and self._starting.future.done():
-            self._report_start(self._on_ready)
+        if not self._has_started and self._starting.future.done():
+            self._report_start()
         if (self._signals or self.failure) and self._has_drained():
             logging.getLogger("uvicorn.error").disabled = True  # It would report each connection that is cut.
             self.should_exit = True
@@ -74,11 +92,11 @@ class Server(uvicorn.Server):
     def _count_open(self, change: int) -> None:
         self._open_requests += change
 
-    def _report_start(self, on_ready: Callable[[], object]) -> None:
-        self._on_ready = None
+    def _report_start(self) -> None:
+        self._has_started = True
         error = self._starting.error()
         if error is None:
-            on_ready()
+            self.on_ready()
         elif not isinstance(error, ShuttingDownError):
             self.failure = error
 
@@ -133,15 +151,7 @@ def answering_meanwhile(listener: socket.socket) -> Iterator[None]:
         thread.join()
 
 
-def serve(
-    app: ASGIApp,
-    service: GenerationService,
-    listener: socket.socket,
-    credentials: Credentials | None,
-    host_names: Sequence[str],
-    origins: Sequence[str],
-    opens_browser: bool = False,
-) -> None:
+def serve(server: Server, service: GenerationService, listener: socket.socket, opens_browser: bool = False) -> None:
     def announce() -> None:
         url = address(listener)
         print(f"Serving on {url}", flush=True)
@@ -150,7 +160,7 @@ def serve(
             threading.Thread(target=webbrowser.open, args=(own_url,), daemon=True).start()
 
     log.info("%s", service.info.description)
-    server = Server(app, service, credentials, announce, host_names, origins)
+    server.on_ready = announce
     try:
         server.run([listener])
     finally:

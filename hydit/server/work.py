@@ -55,8 +55,8 @@ def warm_up(requests: Sequence[Request], pipeline: Pipeline, monitor: RunMonitor
             pipeline.generate(request, stop_at_first_step)
 
 
-def examine_machine(pipeline: Pipeline, monitor: RunMonitor) -> list[Diagnosis]:
-    return list(examine(lambda: pipeline.config.files, Path(pipeline.config.settings.engine_dir)))
+def examine_machine(files: ModelFiles, pipeline: Pipeline, monitor: RunMonitor) -> list[Diagnosis]:
+    return list(examine(lambda: files, Path(pipeline.config.settings.engine_dir)))
 
 
 def nothing(pipeline: Pipeline, monitor: RunMonitor) -> None:

@@ -16,6 +16,7 @@ from hydit.web.controls import QUIETLY, Part, Poller, Values, choice
 from hydit.web.form import Form
 from hydit.web.status import Runs, Status, UploadGate, caption
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 from hydit.web.viewer import ShownPicture, as_files
 
 SIDES = (Message("Left"), Message("Right"))
@@ -28,12 +29,12 @@ class _Comparison(NamedTuple):
 
 class CompareTab:
     def __init__(
-        self, service: GenerationService, say: Translator, poller: Poller, page: gr.Blocks, form: Form
+        self, service: GenerationService, say: Translator, poller: Poller, uploads: Uploads, form: Form
     ) -> None:
         self._service = service
         self._say = say
         self._poller = poller
-        self._page = page
+        self._uploads = uploads
         self._form = form
         self._runs = Runs(service, say, "page")
         gr.Markdown(
@@ -83,7 +84,7 @@ class CompareTab:
 
     def _measure(self, made: list[MadePicture]) -> _Comparison:
         left, right = made
-        return _Comparison(as_files(made, self._page.upload_file_set), psnr(left.picture.image, right.picture.image))
+        return _Comparison(as_files(made, self._uploads), psnr(left.picture.image, right.picture.image))
 
     def _parts(self, values: Values) -> list[Part]:
         run = self._runs.of(values[self._poller.visitor])
@@ -108,6 +109,22 @@ class CompareTab:
         lines.append(
             say("PSNR {psnr:.1f} dB. Higher is closer: above 35, the two are hard to tell apart.", psnr=decibels)
             if math.isfinite(decibels)
-            else say("The pictures are identical.")
+            else f"{say('The pictures are identical.')} {self._why_identical(*comparison.pictures)}"
         )
         return "\n".join(lines)
+
+    def _why_identical(self, left: ShownPicture, right: ShownPicture) -> str:
+        say = self._say
+
+        def differ_in(*names: str) -> bool:
+            return any(left.settings.get(name) != right.settings.get(name) for name in names)
+
+        if differ_in("backend", "precision", "attention", "request"):
+            return say("The two sides worked differently, but by too little to change a pixel.")
+        if not differ_in("preset"):
+            return say("Both sides ran the same backend at the same speed.")
+        return say(
+            "With this model and these settings, on this machine, {left} and {right} do the same work.",
+            left=say.choice(left.settings["preset"]),
+            right=say.choice(right.settings["preset"]),
+        )

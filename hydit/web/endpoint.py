@@ -9,13 +9,15 @@ from typing import Any
 import gradio as gr
 
 from hydit.errors import HyditError
+from hydit.pictures.png import Picture
 from hydit.request.fields import BY_API_NAME, SIDES
 from hydit.request.request import Request
 from hydit.server.api_fields import API_DEFAULTS, CHOICES, make_request
 from hydit.server.queue import Ticket
 from hydit.server.replies import public
-from hydit.server.service import GenerationRequest, GenerationService
-from hydit.web.viewer import as_files
+from hydit.server.service import GenerationRequest, GenerationService, MadePicture
+from hydit.web.uploads import Uploads
+from hydit.web.viewer import ShownPicture, as_files
 
 Reply = tuple[list[gr.FileData], list[dict[str, Any]]]
 
@@ -46,17 +48,22 @@ def _to_request(service: GenerationService, arguments: Mapping[str, Any]) -> Gen
     return GenerationRequest(make_request(given), **choices)
 
 
-def add_endpoint(service: GenerationService, page: gr.Blocks) -> None:
+def add_endpoint(service: GenerationService, uploads: Uploads) -> None:
     signature = Signature(_parameters(), return_annotation=Reply)
+
+    def finish(pictures: list[MadePicture]) -> list[ShownPicture]:
+        if service.hides_settings:
+            pictures = [made._replace(png=Picture(made.picture.image, {}).png(), path=None) for made in pictures]
+        return as_files(pictures, uploads)
 
     def submit(values: tuple[Any, ...]) -> Ticket:
         order = _to_request(service, signature.bind(*values).arguments)
-        return service.submit(order, finish=partial(as_files, tracked=page.upload_file_set))
+        return service.submit(order, finish=finish)
 
     async def generate(*values: Any) -> Reply:
         """Make pictures. Returns their files and their settings. A LoRA is NAME[:STRENGTH], and a picture base64."""
         try:
-            ticket = service.metrics.follow("gradio_client", partial(submit, values))
+            ticket = service.follow("gradio_client", partial(submit, values))
             try:
                 async for _ in ticket.waiting():
                     pass

@@ -22,6 +22,7 @@ from hydit.server.service import GenerationRequest, GenerationService
 from hydit.web.controls import QUIETLY, Fold, Part, Updates, Values, choice, hidden_text, on_values, slider
 from hydit.web.picture_inputs import PictureInputs
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 
 LORA_ROWS = 4
 FREE_SIZE = "free_size"
@@ -48,8 +49,9 @@ def _note(label: str) -> gr.Textbox:
 
 
 class Form:
-    def __init__(self, service: GenerationService, say: Translator) -> None:
+    def __init__(self, service: GenerationService, say: Translator, uploads: Uploads) -> None:
         self._service = service
+        self._uploads = uploads
         self._say = say
         self._defaults = service.files.offered_defaults
         self._features = service.files.family.features
@@ -59,6 +61,8 @@ class Form:
             lines=2,
             elem_id="prompt",
         )
+        self.spent_prompt = hidden_text()
+        """The last one that was drawn, or that came from a picture. Any other is the visitor's, and is kept."""
         self.enhance = gr.Checkbox(
             label=say("Rewrite the prompt first"), visible=bool(service.rewriter), container=False
         )
@@ -90,7 +94,7 @@ class Form:
         random.click(None, outputs=self.seed, js="() => -1", **QUIETLY)
         self.background = choice(say("Background"), say.choices(BACKGROUNDS), BACKGROUNDS[0])
         self._lay_out_models()
-        self.pictures = PictureInputs(say)
+        self.pictures = PictureInputs(say, self._uploads)
         uploads = [box.html.upload for field, box in self.pictures.boxes.items() if field != "reference"]
         gr.on(uploads, None, outputs=self.size, js=f"() => '{PICTURE_SIZE}'", **QUIETLY)
         self._lay_out_short_cuts()

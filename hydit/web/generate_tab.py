@@ -11,16 +11,20 @@ from hydit.models.locate import ModelFiles
 from hydit.request.recipe import read_recipe
 from hydit.server.queue import Ticket
 from hydit.server.service import GenerationService
-from hydit.web.controls import EVENT, QUIETLY, Part, Poller, Updates, Values, on_values
+from hydit.web.controls import EVENT, QUIETLY, Part, Poller, Updates, Values, in_browser, on_values
 from hydit.web.form import PICTURE_SIZE, Form
-from hydit.web.picture_inputs import STARTS, as_upload
+from hydit.web.picture_inputs import STARTS
 from hydit.web.restore import Restorer
 from hydit.web.status import Run, Runs, Status, UploadGate
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 from hydit.web.viewer import as_files, named_file, picture_area, preview_html, results_html
 
 # It is read at the press, from the picture that is shown then.
-_SHOWN_SEED = "seed => Number(document.querySelector('#gallery figure:not([hidden])')?.dataset.seed ?? seed)"
+_SHOWN_SEED = """(seed, count) => {
+    const shown = document.querySelector('#gallery figure:not([hidden])')?.dataset.seed
+    return [Number(shown ?? seed), document.querySelector('#gallery .thumbnails') ? 1 : count]
+}"""
 USUAL_ENLARGEMENT = 2
 EXAMPLES = 6
 
@@ -31,16 +35,16 @@ def _example_prompts(files: ModelFiles) -> list[str]:
 
 
 class GenerateTab:
-    def __init__(self, service: GenerationService, say: Translator, poller: Poller, page: gr.Blocks) -> None:
+    def __init__(self, service: GenerationService, say: Translator, poller: Poller, uploads: Uploads) -> None:
         self._service = service
         self._say = say
         self._poller = poller
         self._runs = Runs(service, say, "page")
-        self._tracked = page.upload_file_set
+        self._uploads = uploads
         # Three parts, which the style sheet puts in two columns, or on a phone with the pictures in the middle.
         with gr.Column(elem_id="desk"):
             with gr.Column(elem_id="asking"):
-                form = Form(service, say)
+                form = Form(service, say, uploads)
                 with gr.Row():
                     start = gr.Button(say("Generate"), variant="primary", scale=3, min_width=120, elem_id="generate")
                     stop = gr.Button(say("Stop"), min_width=80, elem_id="stop")
@@ -59,16 +63,21 @@ class GenerateTab:
         self._restore = Restorer(service, form, self._notice, say)
         self.outputs = form.controls() | {self._notice.html, *form.pictures.accordions.values()}
         """Those of `on_button`."""
-        self._gate = UploadGate([start.click, form.prompt.submit], self._status, say)
+        presses = [start.click, form.prompt.submit]
+        gr.on(presses, None, form.prompt, form.spent_prompt, js="text => text", **QUIETLY)
+        in_browser(presses, {self._notice.html: ""})
+        self._gate = UploadGate(presses, self._status, say)
         failed = self._status.unanswered(say)
         poller.act([self._gate.passed], self._generate, failed, {*form.controls(), self._gate.outcome})
         poller.act([stop.click], lambda values: self._runs.stop(values[poller.visitor]), failed)
-        poller.watch(self._parts, {self._status.html, self._gallery}, {"status": self._status.lost(say)})
+        poller.watch(
+            self._parts, {self._status.html, self._notice.html, self._gallery}, {"status": self._status.lost(say)}
+        )
         poller.watch(form.choices, [*form.menus_of_files, *form.notes_on_files], inputs=form.menus_of_files)
         form.checkpoint.change(
             self._examples_of, form.checkpoint, self._examples, trigger_mode="always_last", **QUIETLY
         )
-        form.reuse.click(None, form.seed, form.seed, js=_SHOWN_SEED, **QUIETLY)
+        form.reuse.click(None, [form.seed, form.images], [form.seed, form.images], js=_SHOWN_SEED, **QUIETLY)
         dropped = self._dropped
         self.on_failure = self._notice.unanswered(say)
         on_values(
@@ -79,7 +88,7 @@ class GenerateTab:
     def on_button(self, values: Values) -> Updates:
         """Restore a shown picture's settings, or send the picture to a part of the form."""
         try:
-            path = named_file(values[EVENT], self._service.results)
+            path = named_file(values[EVENT], self._service.results, self._uploads)
             action = values[EVENT].get("action")
             return self._restore(path, values) if action == "restore" else self._send(path, str(action), values)
         except InputError as error:
@@ -98,10 +107,12 @@ class GenerateTab:
         ):
             field = "image"
         updates: Updates = {inputs.boxes[other].html: "" for other in (*STARTS, "edit")}
-        updates[inputs.boxes[field].html] = as_upload(path, self._tracked)
+        updates[inputs.boxes[field].html] = self._uploads.box_with(path)
         updates[inputs.accordions[field]] = gr.update(open=True)
         updates[form.size] = PICTURE_SIZE
-        updates[form.prompt] = "" if field == "edit" else read_recipe(path).request.prompt
+        if (values[form.prompt] or "").strip() in ("", (values[form.spent_prompt] or "").strip()):
+            prompt = "" if field == "edit" else read_recipe(path).request.prompt
+            updates |= {form.prompt: prompt, form.spent_prompt: prompt}
         updates[inputs.hires] = max(values[inputs.hires] or 1, USUAL_ENLARGEMENT) if field == "hires" else 1
         title = inputs.accordions[field].label
         return updates | self._notice.note(self._say("The picture is now under {title}.", title=title), shows=field)
@@ -124,7 +135,7 @@ class GenerateTab:
     def _generate(self, values: Values) -> None:
         def submit() -> Ticket:
             self._gate.require_arrived(values)
-            finish = partial(as_files, tracked=self._tracked)
+            finish = partial(as_files, uploads=self._uploads)
             return self._service.submit(self.form.to_request(values), preview=True, finish=finish)
 
         self._runs.start(values[self._poller.visitor], submit)
@@ -135,7 +146,10 @@ class GenerateTab:
             return []
         is_open = run.is_open  # Read first, so that a run which ends meanwhile is asked about again.
         line = self._runs.status(run)
-        return [Part("status", (run.id, line), lambda: {self._status.html: line}, is_open), self._pictures(run)]
+        parts = [Part("status", (run.id, line), lambda: {self._status.html: line}, is_open), self._pictures(run)]
+        if success := run.last_success:  # What was said before a picture came is not about that.
+            parts.append(Part("notice", success.id, lambda: {self._notice.html: ""}))
+        return parts
 
     def _pictures(self, run: Run) -> Part:
         """A preview stands only while its run goes on. Then the last finished pictures come back."""

@@ -5,7 +5,7 @@ Each picture has its own prompt and buttons, so there is no choice of one that c
 
 import math
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from html import escape
 from pathlib import Path
 
@@ -14,12 +14,15 @@ import gradio as gr
 from hydit.errors import InputError
 from hydit.host.files import remove_file
 from hydit.pictures.png import file_version, numbered, read_settings, read_size
-from hydit.web.controls import EVENT, QUIETLY, Updates, Values, on_values
+from hydit.server.service import GenerationService
+from hydit.web.controls import EVENT, QUIETLY, Part, Poller, Updates, Values, on_values
 from hydit.web.status import UNANSWERED, caption, paragraphs
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 from hydit.web.viewer import ShownPicture, buttons, named_file, picture_area, send_buttons
 
 PER_PAGE = 24
+_TO_THE_TOP = "() => { document.getElementById('search').scrollIntoView({block: 'center'}); return [] }"
 _NOT_OURS = (InputError, OSError, KeyError, TypeError, ValueError, AttributeError)
 
 
@@ -33,8 +36,13 @@ def _prompts(path: Path, version: str) -> str:
 
 
 class HistoryTab:
-    def __init__(self, results: Path, say: Translator, tab: gr.Tab) -> None:
-        self._results = results
+    def __init__(
+        self, service: GenerationService, say: Translator, poller: Poller, uploads: Uploads, tab: gr.Tab
+    ) -> None:
+        assert service.results
+        self._service = service
+        self._results = service.results
+        self._uploads = uploads
         self._say = say
         self._search = gr.Textbox(label=say("Search the prompts"), elem_id="search")
         self.cards = picture_area("history")
@@ -48,14 +56,25 @@ class HistoryTab:
         place = [self._search, self._page]
         first_page = [tab.select, self._search.change]
         gr.on(first_page, self._turn_to, self._search, outputs, trigger_mode="always_last", **QUIETLY)
-        newer.click(lambda words, page: self._turn_to(words, int(page) - 1), place, outputs, **QUIETLY)
-        older.click(lambda words, page: self._turn_to(words, int(page) + 1), place, outputs, **QUIETLY)
+        for button, step in ((newer, -1), (older, 1)):
+            turned = button.click(partial(self._turn_by, step), place, outputs, **QUIETLY)
+            turned.then(None, js=_TO_THE_TOP, **QUIETLY)
+        poller.watch(self._parts, outputs, inputs=place)
         on_values([self.cards.delete], self._delete, place, outputs, {self._place: say.message(UNANSWERED)})
+
+    def _parts(self, values: Values) -> list[Part]:
+        saved = self._service.saved
+        return [Part("history", saved, partial(self._turn_by, 0, values[self._search], values[self._page]))] * bool(
+            saved
+        )
+
+    def _turn_by(self, step: int, search: str | None, page: float | None) -> Updates:
+        return self._turn_to(search, int(page or 0) + step)
 
     def _delete(self, values: Values) -> Updates:
         fault = ""
         try:
-            path = named_file(values[EVENT], self._results)
+            path = named_file(values[EVENT], self._results, self._uploads)
             read_settings(path)  # Only hydit's own pictures are shown, so no other is deleted.
             remove_file(path)
         except (InputError, OSError) as error:

@@ -8,14 +8,13 @@ from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
-from gradio.utils import get_upload_folder
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.errors import InputError
 from hydit.messages import Message
-from hydit.server.application import refuse_as_openai
+from hydit.server.application import api_application, refuse_as_openai
 from hydit.server.limits import MAX_UPLOAD
 from hydit.server.service import GenerationService
 from hydit.web.cache import CACHE_BYTES, CACHE_BYTES_WITHOUT_SAVING, UploadCleanupMiddleware
@@ -28,6 +27,7 @@ from hydit.web.picture_inputs import preview_route
 from hydit.web.routes import GradioRoutesMiddleware
 from hydit.web.system_tab import SystemTab
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 
 
 def remember(controls: Collection[Any], loaded: Any) -> None:
@@ -73,11 +73,7 @@ def _heading(service: GenerationService, say: Translator, checkpoint: str | None
     return f"<h1>hydit</h1><p>{escape(model)} · {escape(say.message(service.info.device))}</p>"
 
 
-def _add_history(service: GenerationService, say: Translator, generate: GenerateTab, tabs: gr.Tabs) -> None:
-    assert service.results
-    with gr.Tab(say("History")) as tab:
-        history = HistoryTab(service.results, say, tab)
-
+def _connect_history(history: HistoryTab, generate: GenerateTab, tabs: gr.Tabs) -> None:
     def on_button(values: Values) -> Updates:
         return generate.on_button(values) | {tabs: gr.Tabs(selected="generate")}
 
@@ -86,30 +82,35 @@ def _add_history(service: GenerationService, say: Translator, generate: Generate
     )
 
 
-def build_page(service: GenerationService, language: str) -> gr.Blocks:
+def build_page(service: GenerationService, language: str) -> tuple[gr.Blocks, Uploads]:
     say = Translator(language)
     life = CACHE_LIFE if service.results else CACHE_LIFE_WITHOUT_SAVING
     with gr.Blocks(title=say("hydit: text to image, fast"), analytics_enabled=False, delete_cache=life) as page:
         heading = gr.HTML(_heading(service, say, None), elem_id="heading", padding=False)
         poller = Poller()
+        uploads = Uploads(page, service.customer if service.has_neighbours else None)
         with gr.Tabs() as tabs:
             with gr.Tab(say("Generate"), id="generate"):
-                generate = GenerateTab(service, say, poller, page)
+                generate = GenerateTab(service, say, poller, uploads)
             form = generate.form
             with gr.Tab(say("Compare")) as tab:
-                compare = CompareTab(service, say, poller, page, form)
+                compare = CompareTab(service, say, poller, uploads, form)
             tab.select(None, form.prompt, compare.prompt, js="text => text", **QUIETLY)
             if service.results:
-                _add_history(service, say, generate, tabs)
+                with gr.Tab(say("History")) as tab:
+                    _connect_history(HistoryTab(service, say, poller, uploads, tab), generate, tabs)
             with gr.Tab(say("System")) as tab:
                 SystemTab(service, say, poller, tab)
         form.checkpoint.change(
             lambda name: _heading(service, say, name), form.checkpoint, heading, trigger_mode="always_last", **QUIETLY
         )
         remember({*form.controls(), *compare.choices}, poller.connect(page))
-        add_endpoint(service, page)
+        add_endpoint(service, uploads)
     page.state_session_capacity = KEPT_SESSIONS
-    return page.queue(default_concurrency_limit=None)  # Requests pass straight through to the service's queue.
+    for block in page.blocks.values():
+        block.GRADIO_CACHE = str(uploads.folder)
+    page.queue(default_concurrency_limit=None)  # Requests pass straight through to the service's queue.
+    return page, uploads
 
 
 class LocaleMiddleware:
@@ -135,14 +136,17 @@ class LocaleMiddleware:
         await HTMLResponse(html, messages[0]["status"])(scope, receive, send)
 
 
-def mount_page(app: FastAPI, service: GenerationService, language: str) -> None:
+def page_application(service: GenerationService, language: str) -> FastAPI:
+    """Return the API's application, with the page on it."""
+    app = api_application(service)
+    page, uploads = build_page(service, language)
     app.add_middleware(LocaleMiddleware, language=language)
     limit = CACHE_BYTES if service.results else CACHE_BYTES_WITHOUT_SAVING
-    app.add_middleware(UploadCleanupMiddleware, folder=Path(get_upload_folder()), limit=limit)
-    app.add_api_route("/preview", preview_route(Translator(language)), include_in_schema=False)
+    app.add_middleware(UploadCleanupMiddleware, folder=uploads.folder, limit=limit)
+    app.add_api_route("/preview", preview_route(Translator(language), uploads), include_in_schema=False)
     gr.mount_gradio_app(
         app,
-        build_page(service, language),
+        page,
         "/",
         allowed_paths=[str(service.results)] if service.results else [],
         max_file_size=MAX_UPLOAD,
@@ -155,5 +159,7 @@ def mount_page(app: FastAPI, service: GenerationService, language: str) -> None:
         mcp_server=False,
     )
     mount: Any = app.routes[-1]
-    mount.app.add_middleware(GradioRoutesMiddleware)
+    mount.app.uploaded_file_dir = str(uploads.folder)
+    mount.app.add_middleware(GradioRoutesMiddleware, uploads=uploads)
     mount.app.add_exception_handler(HTTPException, refuse_as_openai)  # Every unknown path ends there.
+    return app

@@ -18,8 +18,8 @@ const tools = make(
     'div',
     {className: 'tools'},
     make('label', {}, words.brush, brush),
-    button(words.undo, () => write({...read(), strokes: read().strokes.slice(0, -1)})),
-    button(words.erase, () => write({...read(), strokes: []})),
+    button(words.undo, undo),
+    button(words.erase, erase),
 )
 const opener = button(words.choose, () => chooser.click())
 const box = make('div', {className: 'picture-box', tabIndex: 0}, make('p', {}, words.title), shown, tools, opener, arriving, fault, chooser)
@@ -29,6 +29,18 @@ function write(value) {
     props.value = value.paths.length ? JSON.stringify(value) : ''
     render()
     trigger('change')
+}
+
+const erased = []  // The strokes that each press of Erase all took away, from the picture that is shown.
+
+function erase() {
+    if (read().strokes.length) erased.push(read().strokes)
+    write({...read(), strokes: []})
+}
+
+function undo() {
+    const {strokes} = read()
+    write({...read(), strokes: strokes.length ? strokes.slice(0, -1) : erased.pop() ?? []})
 }
 
 // A press of Generate waits for all of `window.hyditUploads`. Each says whether its pictures arrived.
@@ -66,13 +78,13 @@ async function send(files) {
 
 const previewOf = path => `preview?${new URLSearchParams({path})}`
 
-function figureOf(path) {
+function figureOf(path, place) {
     const image = make('img', {src: previewOf(path), alt: '', onerror: () => fault.textContent = words.expired})
     const frame = make('div', {className: 'frame'}, image)
     if (settings.paints) image.onload = () => frame.append(canvasOver(image))
     const remove = button(words.remove, () => {
         fault.textContent = ''
-        write({paths: read().paths.filter(other => other !== path), strokes: []})
+        write({paths: read().paths.filter((_, index) => index !== place), strokes: []})
         if (!read().paths.length) trigger('clear')
     })
     return make('figure', {}, frame, remove)
@@ -123,7 +135,10 @@ function paint(canvas, strokes) {
 
 function render() {
     const {paths, strokes} = read()
-    if (shown.dataset.paths !== JSON.stringify(paths)) shown.replaceChildren(...paths.map(figureOf))
+    if (shown.dataset.paths !== JSON.stringify(paths)) {
+        shown.replaceChildren(...paths.map(figureOf))
+        erased.length = 0
+    }
     shown.dataset.paths = JSON.stringify(paths)
     shown.querySelectorAll('canvas').forEach(canvas => paint(canvas, strokes))
     tools.hidden = !(settings.paints && paths.length)

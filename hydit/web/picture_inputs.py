@@ -6,8 +6,6 @@ coordinates of its points, on a canvas of this `size`.
 
 import io
 import json
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -16,17 +14,18 @@ from typing import Any
 import gradio as gr
 from fastapi import Response
 from fastapi.responses import PlainTextResponse
-from gradio.utils import get_upload_folder
 from PIL import Image, ImageDraw
 
 from hydit.errors import InputError, require_range
 from hydit.messages import Message
-from hydit.pictures.reading import read_photo, require_picture
+from hydit.pictures.reading import read_photo
 from hydit.request import table
 from hydit.request.kinds import MAX_EDITED
+from hydit.request.sizes import ENLARGEMENT_STEP
 from hydit.server.limits import MAX_UPLOAD, MB
 from hydit.web.controls import QUIETLY, Fold, Values, choice, script, slider
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 
 PREVIEW_SIDE = 1024
 
@@ -34,30 +33,11 @@ decoding = threading.Lock()
 """The page decodes one upload at a time, which bounds its memory."""
 
 
-def uploaded(path: object) -> Path:
-    """`path` is the browser's word for it, and is believed only within Gradio's folder of uploads."""
-    folder = Path(get_upload_folder()).resolve()
-    file = Path(str(path).replace("\0", "")).absolute()
-    if file.drive.lower() == folder.drive.lower():  # To look at another host's share, Windows would log in there.
-        file = file.resolve()
-    if not (file.is_relative_to(folder) and file.is_file()):
-        raise InputError("the picture has expired on the server; remove it, and upload it again")
-    require_picture(file, Message("the picture"))
-    return file
-
-
-def as_upload(path: Path, tracked: set[str]) -> str:
-    """Return the value of a box that holds a copy of this file. Gradio removes the `tracked` files in time."""
-    copy = shutil.copy(path, tempfile.mkdtemp(dir=get_upload_folder()))
-    tracked.add(copy)
-    return json.dumps({"paths": [copy], "strokes": []})
-
-
-def preview_route(say: Translator) -> Callable[[str], Response]:
+def preview_route(say: Translator, uploads: Uploads) -> Callable[[str], Response]:
     def preview(path: str) -> Response:
         try:
             with decoding:
-                image = read_photo(uploaded(path), Message("the picture"))
+                image = read_photo(uploads.picture(path), Message("the picture"))
                 image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
         except InputError as error:
             return PlainTextResponse(say.message(error), 400)
@@ -69,8 +49,11 @@ def preview_route(say: Translator) -> Callable[[str], Response]:
 
 
 class PictureBox:
-    def __init__(self, title: str, name: str, say: Translator, most: int = 1, paints: bool = False) -> None:
+    def __init__(
+        self, title: str, name: str, say: Translator, uploads: Uploads, most: int = 1, paints: bool = False
+    ) -> None:
         """It takes `most` pictures. A further one replaces a lone one."""
+        self._uploads = uploads
         words = {
             "title": title,
             "choose": say("Choose, drop or paste a picture"),
@@ -90,7 +73,7 @@ class PictureBox:
         self.html = gr.HTML("", html_template="<i></i>", js_on_load=code, elem_id=name)
 
     def paths(self, values: Values) -> list[Path]:
-        return list(map(uploaded, self._held(values).get("paths", ())))
+        return list(map(self._uploads.picture, self._held(values).get("paths", ())))
 
     def path(self, values: Values) -> Path | None:
         return next(iter(self.paths(values)), None)
@@ -119,7 +102,8 @@ STARTS = ("image", "mask", "outpaint", "hires")
 
 
 class PictureInputs:
-    def __init__(self, say: Translator) -> None:
+    def __init__(self, say: Translator, uploads: Uploads) -> None:
+        self._uploads = uploads
         self._say = say
         self.accordions: dict[str, gr.Accordion] = {}
         """By the request's field that each sets, like `boxes`."""
@@ -134,7 +118,7 @@ class PictureInputs:
             self.mask_strength = slider(strength, 0.01, 1, 1, 0.01)
             self.only_masked = gr.Checkbox(label=say("Only the masked part, at the chosen size"))
         with self._fold("outpaint", say("Extending"), say("Picture to extend, by these pixels")):
-            with gr.Row():
+            with gr.Row(elem_id="margins"):
                 sides = (say("Above"), say("On the right"), say("Below"), say("On the left"))
                 self.margins = [slider(side, 0, 1024, 128, 8) for side in sides]
             self.outpaint_strength = slider(strength, 0.01, 1, table.OUTPAINT_STRENGTH, 0.01)
@@ -150,7 +134,7 @@ class PictureInputs:
         """Make a fold that begins with a box, and that is in use while the box has a picture."""
         fold = Fold(title, self._say)
         with fold.accordion:
-            self.boxes[field] = PictureBox(box_title, field, self._say, **options)
+            self.boxes[field] = PictureBox(box_title, field, self._say, self._uploads, **options)
         fold.mark_when("values[0]", [self.boxes[field].html])
         self.accordions[field] = fold.accordion
         return fold.accordion
@@ -160,9 +144,9 @@ class PictureInputs:
         fold = Fold(say("Enlarging"), say)
         self.accordions["hires"] = fold.accordion
         with fold.accordion:
-            self.hires = slider(say("Times as large (1 is off)"), 1, 4, 1, 0.25)
+            self.hires = slider(say("Times as large (1 is off)"), 1, 4, 1, ENLARGEMENT_STEP)
             self.hires_strength = slider(say("Strength"), 0.01, 1, table.HIRES_STRENGTH, 0.01)
-            self.boxes["hires"] = PictureBox(say("A picture to enlarge, if not a new one"), "hires", say)
+            self.boxes["hires"] = PictureBox(say("A picture to enlarge, if not a new one"), "hires", say, self._uploads)
         self.boxes["hires"].html.clear(None, outputs=self.hires, js="() => 1", **QUIETLY)
         fold.mark_when("values[0] > 1 || values[1]", [self.hires, self.boxes["hires"].html])
 

@@ -96,6 +96,7 @@ class Restorer:
         low, high = short_cuts.get("guidance_interval", ALL_TIMESTEPS)
         same = ("prompt", "negative", "sampler", "seed", "images", "steps", "background", "spacing")
         return {getattr(form, name): getattr(job, name) for name in same} | {
+            form.spent_prompt: job.prompt,
             form.enhance: False,  # The prompt is already the rewritten one.
             form.guidance: widened(form.guidance, job.guidance),
             form.shift: widened(form.shift, job.shift or 0),

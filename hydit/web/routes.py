@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hydit.server.limits import replaying
 from hydit.server.replies import HttpError
+from hydit.web.uploads import Uploads
 
 _PAGE = r"|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
 _FILE = r"file=([A-Za-z]:\\|(?:[A-Za-z]:)?/)[^/\\].*"
@@ -30,17 +31,18 @@ def _file_paths(value: Any) -> Iterator[object]:
         yield from _file_paths(member)
 
 
-def _names_a_url(body: bytes) -> bool:
-    """Gradio downloads any argument that is shaped like one of its files, and has a URL or a share for a path."""
+def _named_files(body: bytes) -> list[object]:
+    """Gradio copies any argument that is shaped like one of its files, and downloads one whose path is a URL."""
     try:
-        return any(re.search(r"://|^[/\\]{2}", str(path)) for path in _file_paths(json.loads(body)))
+        return list(_file_paths(json.loads(body)))
     except (ValueError, RecursionError):
-        return False  # Gradio refuses it.
+        return []  # Gradio refuses it.
 
 
 class GradioRoutesMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, uploads: Uploads) -> None:
         self._app = app
+        self._uploads = uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -52,6 +54,7 @@ class GradioRoutesMiddleware:
         elif method == "POST" and scope["path"] != "/gradio_api/upload":
             body = await Request(scope, receive).body()
             receive = replaying(body, receive)
-            if _names_a_url(body):
-                app = HttpError(400, "a file is given as a URL, and the server opens none; send its bytes").response()
+            if not all("://" not in str(path) and self._uploads.holds(path) for path in _named_files(body)):
+                message = "a file is given as a URL or a path, and the server opens neither; send its bytes"
+                app = HttpError(400, message).response()
         await app(scope, receive, send)

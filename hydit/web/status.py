@@ -148,7 +148,7 @@ class Runs:
             if run.earlier:
                 run.earlier.earlier = None
             try:
-                run.ticket = self._service.metrics.follow(self._route, submit)
+                run.ticket = self._service.follow(self._route, submit)
             except HyditError as error:
                 kind = QueueFullError if isinstance(error, QueueFullError) else HyditError
                 run.refusal = kind(as_message(error))  # The error itself holds on to the request.

@@ -11,7 +11,7 @@ from hydit.web.status import Runs, Status, paragraphs
 from hydit.web.translator import Translator
 
 EVERYONE = "everyone"
-"""The checks are of the machine, so visitors share one run of them."""
+"""The checks are of the machine, so one customer's visitors share one run of them."""
 
 
 class SystemTab:
@@ -37,16 +37,20 @@ class SystemTab:
 
     def _examine_once(self, values: Values) -> None:
         run = self._runs.of(EVERYONE)
-        if not (run and run.last_success):
+        success = run and run.last_success
+        if not (success and success.result[-1] == self._service.latest.files):
             self._examine(values)
 
     def _examine(self, _: Values) -> None:
         self._runs.start(EVERYONE, self._service.examine)
 
     def _parts(self, _: Values) -> list[Part]:
-        service = self._service
+        latest = self._service.latest
         running = self._say(
-            "Backend: {backend} · Precision: {precision}", backend=service.backend, precision=service.precision
+            "Model: {model} · Backend: {backend} · Precision: {precision}",
+            model=latest.files.name,
+            backend=latest.backend,
+            precision=latest.precision,
         )
         parts = [Part("running", running, lambda: {self._running: paragraphs(running)})]
         run = self._runs.of(EVERYONE)
@@ -55,11 +59,18 @@ class SystemTab:
             line = self._runs.status(run)
             parts.append(Part("system", line, lambda: {self._status.html: line}, is_open))
         if run and (success := run.last_success):
-            parts.append(Part("findings", success.id, lambda: self._results(*success.result)))
+            findings, engines, files = success.result
+            is_current = files == latest.files
+            parts.append(
+                Part("findings", (success.id, is_current), lambda: self._results(findings, engines, is_current))
+            )
         return parts
 
-    def _results(self, findings: list[Diagnosis], engines: list[str]) -> Updates:
-        return {self._findings: self._table(findings), self._engines: self._listing(engines)}
+    def _results(self, findings: list[Diagnosis], engines: list[str], is_current: bool) -> Updates:
+        table = (
+            self._table(findings) if is_current else paragraphs(self._say("The model has changed since the checks."))
+        )
+        return {self._findings: table, self._engines: self._listing(engines)}
 
     def _table(self, findings: list[Diagnosis]) -> str:
         rows = ("".join(f"<td>{escape(self._say.message(cell))}</td>" for cell in finding) for finding in findings)

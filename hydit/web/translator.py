@@ -2,6 +2,7 @@
 
 import gettext
 import io
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,6 +24,7 @@ CHOICES = {
     "pad": Message("padding"),
 }
 """How the page words each choice of a list. A tuned preset has only the name that its maker gave it."""
+_PUNCTUATION = {"zh": {", {source},": "“{source}”", ", ": "、", "; ": "；", ": ": "：", ". ": "。"}}
 
 
 def _catalogue(language: str) -> gettext.NullTranslations:
@@ -36,6 +38,7 @@ def _catalogue(language: str) -> gettext.NullTranslations:
 class Translator:
     def __init__(self, language: str) -> None:
         self._catalogue = _catalogue(language)
+        self._punctuation = _PUNCTUATION.get(language, {})
 
     def __call__(self, template: str, /, **values: object) -> str:
         """Take the arguments of a `Message`."""
@@ -43,7 +46,15 @@ class Translator:
 
     def message(self, message: object) -> str:
         """Say a message, or an error, from the rest of hydit."""
-        return public(message, lambda template: template and self._catalogue.gettext(template))
+        return public(message, self._template)
+
+    def _template(self, english: str) -> str:
+        """One with no words only joins its parts, and so is not in the catalogue."""
+        if re.search("[^\\W\\d]", re.sub("{[^}]*}", "", english)):
+            return self._catalogue.gettext(english)
+        for mark, own in self._punctuation.items():
+            english = english.replace(mark, own)
+        return english
 
     def choice(self, name: str) -> str:
         return self.message(CHOICES.get(name, name))

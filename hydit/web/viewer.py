@@ -2,7 +2,6 @@
 
 import base64
 import io
-import tempfile
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 from PIL import Image
 
 from hydit.errors import InputError
@@ -19,9 +17,9 @@ from hydit.pictures.png import file_version
 from hydit.server.access import PICTURE_NAME
 from hydit.server.service import MadePicture
 from hydit.web.controls import script
-from hydit.web.picture_inputs import uploaded
 from hydit.web.status import caption
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 
 
 class ShownPicture(NamedTuple):
@@ -54,23 +52,19 @@ class ShownPicture(NamedTuple):
         return f'data-file="{escape(file)}" data-version="{self.version}" data-seed="{seed}"'
 
 
-def as_files(pictures: list[MadePicture], tracked: set[str]) -> list[ShownPicture]:
-    """One that was not saved goes into Gradio's cache, and into `tracked`, whose files Gradio removes in time."""
+def as_files(pictures: list[MadePicture], uploads: Uploads) -> list[ShownPicture]:
+    """One that was not saved goes into Gradio's cache."""
     shown = []
     for made in pictures:
-        path = made.path
-        if path is None:
-            path = Path(tempfile.mkdtemp(dir=get_upload_folder())) / f"seed-{made.settings['request']['seed']}.png"
-            path.write_bytes(made.png)
-            tracked.add(str(path))
+        path = made.path or uploads.add(f"seed-{made.settings['request']['seed']}.png", made.png)
         shown.append(ShownPicture(path, made.settings, file_version(path)))
     return shown
 
 
-def named_file(event: Mapping[str, Any], results: Path | None) -> Path:
+def named_file(event: Mapping[str, Any], results: Path | None, uploads: Uploads) -> Path:
     """Return the file of the picture whose button was pressed, if it is still the one that was shown."""
     name = str(event.get("file"))
-    path = results / name if results and PICTURE_NAME.fullmatch(name) else uploaded(name)
+    path = results / name if results and PICTURE_NAME.fullmatch(name) else uploads.picture(name)
     if not event.get("version") or file_version(path) != event["version"]:
         raise InputError("that picture is no longer on the server")
     return path

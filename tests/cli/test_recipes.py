@@ -14,7 +14,7 @@ from hydit import Pipeline, read_recipe
 from hydit.pictures import read_settings
 from hydit.pictures.metrics import psnr
 from hydit.pictures.png import Picture
-from hydit.server.access import Credentials
+from hydit.server.customers import Credentials
 
 DEMO = ("sample", "--demo", "--device", "cpu", "--steps", 2)
 AGAIN = ("sample", "--device", "cpu", "--from")

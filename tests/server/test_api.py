@@ -19,7 +19,7 @@ from support import PROMPT, ROOT, decoded, hold, hydit, pixels, post, until
 
 from hydit import Lora
 from hydit.cli import make_parser
-from hydit.server.access import Credentials
+from hydit.server.customers import Credentials
 
 
 def gradio(url, **options):

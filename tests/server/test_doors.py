@@ -18,8 +18,8 @@ from support import hydit, post, run, until
 
 from hydit.host.system import IS_WINDOWS
 from hydit.server import limits
-from hydit.server.access import Credentials
 from hydit.server.caps import Caps
+from hydit.server.customers import Credentials
 from hydit.server.replies import HttpError
 
 
@@ -27,14 +27,14 @@ def test_only_the_servers_own_names_are_answered(start_site):
     def status(site, host):
         return httpx.get(f"{site.url}/v1/models", headers={"Host": host}, auth=("me", "secret")).status_code
 
-    site = start_site(None, host_names=["pictures.example"])
+    site = start_site(None, doors={"host_names": ["pictures.example"]})
     names = ("localhost:7860", "127.0.0.1", "[::1]:7860", "Pictures.example", "rebound.example:7860")
     assert [status(site, name) for name in names] == [200, 200, 200, 200, 400]
     assert status(start_site(None, Credentials("me", "secret")), "any.example") == 200
 
 
 def test_another_sites_page_can_neither_upload_nor_read(start_site):
-    site = start_site(host_names=["pictures.example"])
+    site = start_site(doors={"host_names": ["pictures.example"]})
 
     def upload(origin):
         files = {"files": ("a.png", b"data")}
@@ -46,7 +46,7 @@ def test_another_sites_page_can_neither_upload_nor_read(start_site):
 
 
 def test_a_page_on_another_port_is_another_site(start_site):
-    site = start_site(None, host_names=["127.0.0.1", "pictures.example"])
+    site = start_site(None, doors={"host_names": ["127.0.0.1", "pictures.example"]})
 
     def status(origin, **headers):
         return httpx.get(f"{site.url}/v1/models", headers={"Origin": origin, **headers}).status_code
@@ -99,12 +99,11 @@ def test_the_page_leaves_the_shared_folder_of_gradio_alone_and_a_config_expands_
 def test_beyond_loopback_there_is_a_password_unless_the_user_says(flags, monkeypatch, capsys):
     served = []
     monkeypatch.setattr("hydit.server.access.is_loopback", lambda listener: False)
-    monkeypatch.setattr(
-        "hydit.server.runner.serve", lambda app, service, listener, credentials, *_: served.append(credentials)
-    )
+    monkeypatch.setattr("hydit.server.runner.Server", lambda service, make_app, doors: served.extend(doors.accounts))
+    monkeypatch.setattr("hydit.server.runner.serve", lambda *_: None)
     assert hydit("app", "--demo", "--device", "cpu", "--no-page", "--port", 0, *flags) == 0
     if flags:
-        assert served == [Credentials("me", "secret") if "--auth" in flags else None]
+        assert served == [Credentials("me", "secret")] * ("--auth" in flags)
     else:
         assert len(served[0].password) >= 16
         assert f"the user is {served[0].user} and the password {served[0].password}" in capsys.readouterr().out

@@ -23,7 +23,7 @@ from support import PROMPT, decoded, hold, pixels, post, run, until
 
 from hydit.pictures import png, read_settings
 from hydit.server import limits
-from hydit.server.access import Credentials
+from hydit.server.customers import Credentials
 
 WITHOUT_GRADIO = "import sys; sys.modules['gradio'] = None; from hydit.cli import run_program; run_program()"
 

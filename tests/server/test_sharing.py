@@ -14,8 +14,9 @@ from hydit import Request
 from hydit.cli import make_parser
 from hydit.cli.app import with_file
 from hydit.pictures import read_settings
-from hydit.server.access import Credentials, address
+from hydit.server.access import address
 from hydit.server.caps import Caps
+from hydit.server.customers import Credentials
 from hydit.server.runner import answering_meanwhile
 from hydit.server.service import GenerationRequest
 
@@ -90,7 +91,9 @@ def test_other_servers_names_the_callers_id_and_the_log(start_site, caplog):
 
 
 def test_a_named_origin_may_call_and_its_preflight_needs_no_password(start_site):
-    site = start_site(language=None, credentials=Credentials("me", "secret"), origins=["https://app.example.com"])
+    site = start_site(
+        language=None, credentials=Credentials("me", "secret"), doors={"origins": ["https://app.example.com"]}
+    )
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     for origin, preflight, call in (("https://app.example.com", 200, 200), ("https://other.example.com", 400, 403)):
         replies = (

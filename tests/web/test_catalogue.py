@@ -21,7 +21,7 @@ CATALOGUE = {entry.msgid: entry.msgstr for entry in polib.pofile(ROOT / "hydit/w
 OUT_OF_REACH = re.compile(
     r"^(cli|batch|install|integrations)/|^(inference|config)\.py|/(diffusers_|comfyui|hosted|drop_in|random_)"
     r"|^tools/(bench|tune)|^host/(installation|private_torch|warm_process|files|gpu)|^weights/download"
-    r"|^server/(access|api_fields|openai_|runner)|^web/(endpoint|routes)|^workers/cluster|^request/fields|^pictures/metadata"
+    r"|^server/(access|api_fields|customers|openai_|runner)|^web/(endpoint|routes)|^workers/cluster|^request/fields|^pictures/metadata"
 )
 """The command line, the APIs, and what runs before a server starts. A new module is within reach until it is here."""
 SPEAKS = re.compile(
@@ -80,4 +80,4 @@ def test_a_message_is_translated_in_its_parts_but_users_text_is_not_and_no_folde
     error = pickle.loads(pickle.dumps(error))
     assert str(error) == f"the image, {source}, cannot be read (/a/b/{{c}}: the mask); give a whole file"
     assert Translator("en").message(error) == "the image, a.png, cannot be read ({c}: the mask); give a whole file"
-    assert Translator("zh").message(error) == "无法读取起始图片, a.png,（{c}: the mask），请上传完整的文件"
+    assert Translator("zh").message(error) == "无法读取起始图片“a.png”（{c}: the mask），请上传完整的文件"

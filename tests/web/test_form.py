@@ -10,6 +10,7 @@ from hydit.request.fields import FIELDS
 from hydit.request.kinds import OneOf
 from hydit.web.form import Form
 from hydit.web.translator import Translator
+from hydit.web.uploads import Uploads
 
 NOT_ON_THE_PAGE = {
     "original_prompt": "rewriting sets it",
@@ -25,8 +26,8 @@ NOT_ON_THE_PAGE = {
 
 @pytest.fixture
 def form(make_service):
-    with gr.Blocks():
-        form = Form(make_service(), Translator("en"))
+    with gr.Blocks() as page:
+        form = Form(make_service(), Translator("en"), Uploads(page, None))
         form.lay_out_settings()
     return form
 
@@ -102,7 +103,7 @@ def test_controls_keep_within_the_tables_limits_and_offer_its_choices(form):
 
 
 def test_each_control_changes_its_own_field(form, monkeypatch):
-    monkeypatch.setattr("hydit.web.picture_inputs.uploaded", lambda path: path)
+    monkeypatch.setattr(Uploads, "picture", lambda self, path: path)
     usual = {control: control.value for control in form.controls()}
     usual |= {
         form.pictures.boxes["control"].html: holding("c.png"),

@@ -237,7 +237,7 @@ def test_system_names_what_runs_and_lists_the_engines_anew(start_site, visit, mo
     site = start_site()
     page = visit(site)
     page.get_by_role("tab", name="System").click()
-    expect(page.locator("#running")).to_have_text("Backend: torch · Precision: fp32")
+    expect(page.locator("#running")).to_have_text("Model: demo_model · Backend: torch · Precision: fp32")
     expect(page.locator("#system-status")).to_contain_text("Done.")
     assert "/" not in page.locator("#findings tr", has_text="Weights").inner_text()
     folder = Path(site.service.info.settings.engine_dir)

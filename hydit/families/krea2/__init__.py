@@ -35,10 +35,11 @@ class Krea2Family(FlowFamily):
     name = "Krea 2"
     licence = (
         "Krea 2's weights are under Krea's community licence, which is gated. It is said to hold only below a million "
-        "dollars of revenue, and to require a content filter of a service. hydit has none. Read it before you use "
+        "dollars of revenue, and to require a content filter of a service, as --filter is. Read it before you use "
         f"them: https://huggingface.co/{MODELS['krea-2-turbo']}"
     )
     features = flow_features(name, without_fp16=Message("it was trained in bf16, which has more range"))
+    asks_for_filter = True
     defaults = TURBO
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}, required=(INDEX,)),)
     models = MODELS
