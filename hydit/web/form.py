@@ -83,7 +83,7 @@ class Form:
             self.sampler = choice(say("Sampler"), samplers, sampler)
             self.preset = choice(say("Speed"), say.choices(preset_names()), settings.preset)
             self.backend = choice(say("Backend"), self._service.backends, settings.mode)
-        with gr.Row():
+        with gr.Row() as self._sigmas_row:
             self.shift = slider(say("Shift (0 follows the model)"), 0, 12, 0, 0.05)
             spacings = [(say("the model's own"), "auto"), (say("beta"), "beta")]
             self.spacing = choice(say("Spacing"), spacings, "auto")
@@ -113,11 +113,12 @@ class Form:
 
     def _optional_blocks(self) -> dict[str, list[Any]]:
         """Return what sets each of the request's fields that a family may lack."""
-        plain = ("negative", "guidance", "sampler", "shift", "spacing", "cache_interval", "evaluations")
+        plain = ("negative", "guidance", "sampler", "cache_interval", "evaluations")
         return {
             **{name: [getattr(self, name)] for name in plain},
             **{name: [accordion] for name, accordion in self.pictures.accordions.items()},
             "guidance_interval": [self.own_interval, self.low, self.high],
+            "shift": [self._sigmas_row],
             "loras": [self._lora_accordion],
         }
 

@@ -118,9 +118,10 @@ class PictureInputs:
             self.mask_strength = slider(strength, 0.01, 1, 1, 0.01)
             self.only_masked = gr.Checkbox(label=say("Only the masked part, at the chosen size"))
         with self._fold("outpaint", say("Extending"), say("Picture to extend, by these pixels")):
-            with gr.Row(elem_id="margins"):
-                sides = (say("Above"), say("On the right"), say("Below"), say("On the left"))
-                self.margins = [slider(side, 0, 1024, 128, 8) for side in sides]
+            self.margins: list[gr.Slider] = []
+            for sides in ((say("Above"), say("On the right")), (say("Below"), say("On the left"))):
+                with gr.Row():
+                    self.margins += [slider(side, 0, 1024, 128, 8) for side in sides]
             self.outpaint_strength = slider(strength, 0.01, 1, table.OUTPAINT_STRENGTH, 0.01)
         self._lay_out_enlarging()
         with self._fold("control", say("ControlNet"), say("Picture to follow")), gr.Row():

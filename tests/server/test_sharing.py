@@ -82,7 +82,7 @@ def test_other_servers_names_the_callers_id_and_the_log(start_site, caplog):
         assert httpx.post(url, json=body, headers={"X-Request-ID": "job-7"}).headers["x-request-id"] == "job-7"
         reply = httpx.post(url, data=body, files={"user": (None, "u")}, headers={"X-Request-ID": "a status=200"})
     assert reply.headers["x-request-id"].startswith("req_")
-    assert re.search(r"id=job-7 .* model=demo_model size=272x256 steps=2\n", caplog.text)
+    assert re.search(r"id=job-7 .* model=demo_model size=272x256 steps=2 pictures=1 ", caplog.text)
     for name in ("0.png", "1.png"):
         expected = {"negative": "7", "steps": 2, "guidance": 3, "size": [256, 272]}
         assert read_settings(site.results / name)["request"].items() >= expected.items()
@@ -130,7 +130,7 @@ def test_flags_from_a_file():
     text = 'port = 1\r\nMax_Steps = 9\r\nno-page = true\r\nlow-vram = false\r\ndemo = false\r\nauth = "-a:b"\r\n'
     Path("server.toml").write_text(text + 'warm-up = ["256x256", "512x512"]\nallow-host = ["a", "b"]', "utf-8-sig")
     options = with_file(make_parser().parse_args(["app"]).parser, Path("server.toml"), ["--port", "2"])
-    expected = {"port": 2, "max_steps": 9, "no_page": True, "low_vram": False, "demo": False, "auth": "-a:b"}
+    expected = {"port": 2, "max_steps": 9, "no_page": True, "low_vram": False, "demo": False, "auth": ["-a:b"]}
     assert vars(options).items() >= (expected | {"warm_up": ["256x256", "512x512"], "allow_host": ["a", "b"]}).items()
 
 

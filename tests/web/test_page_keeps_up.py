@@ -18,6 +18,7 @@ from hydit.pictures.reading import read_photo
 from hydit.server.customers import Credentials
 from hydit.web.translator import Translator
 
+IS_WITHIN_ITS_SLIDER = "one => one.getBoundingClientRect().right <= one.parentElement.getBoundingClientRect().right + 1"
 PAINTED = "canvas => canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"
 
 
@@ -50,10 +51,11 @@ def test_notices_reuse_a_typed_prompt_and_erasing(start_site, visit):
         assert canvas.evaluate(PAINTED) == is_painted
 
     unfold(page, "Extending")
-    for side in ("Above", "On the right", "Below", "On the left"):
-        number(page, side).fill("1024")
-        number(page, side).hover()
-        assert number(page, side).evaluate("box => box.scrollWidth <= box.clientWidth")
+    limits = page.locator("#settings .max_value:visible")
+    expect(limits.filter(has_text="1024")).to_have_count(4)
+    for width in (1280, 900, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert limits.evaluate_all(f"labels => labels.every({IS_WITHIN_ITS_SLIDER})")
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def test_in_chinese_on_a_dark_phone(start_site, visit, tmp_path):
     assert pixels(Image.open(generate(page, site)))[3, 3].max() < 80
     expect(status).to_contain_text("完成。")
     expect(status).to_contain_text("它不认识：猫")
-    expect(status).to_contain_text("颜色: red")
+    expect(status).to_contain_text("颜色：red")
     assert contrast(page, "#status .warning") > 7
     assert page.locator("#gallery .caption").evaluate("caption => caption.scrollWidth <= caption.clientWidth")
     expect(page.locator("#restore")).not_to_contain_text("Drop")

@@ -127,7 +127,7 @@ def test_editing_by_instruction_with_several_pictures(start_site, visit, small_m
     expect(page.locator("#notice")).to_have_text("Settings restored.")
 
 
-def test_another_programs_picture_is_restored_with_a_notice_that_stays_in_view(start_site, visit):
+def test_another_programs_picture_is_restored_with_a_notice_in_view_until_the_next_picture(start_site, visit):
     info = PngImagePlugin.PngInfo()
     info.add_text("parameters", "a (red:1.2) star <lora:one:0.5>\nSteps: 3, Seed: 7, Size: 384x256, Clip skip: 2")
     Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=info)
@@ -144,4 +144,4 @@ def test_another_programs_picture_is_restored_with_a_notice_that_stays_in_view(s
         [256, 384],
         [["one", 0.5]],
     ]
-    expect(page.locator("#notice")).to_contain_text("Clip skip: 2")
+    expect(page.locator("#notice")).to_be_hidden()
