@@ -16,6 +16,7 @@ FILES = {
     "Z-Image": ("z_image_turbo_bf16", "qwen_3_4b", "ae"),
     "Krea 2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
     "Qwen-Image 2.1": ("qwen_image_2.1_bf16", "qwen3vl_8b_bf16", "qwen_image_2.1_vae_bf16"),
+    "FLUX.2 klein": ("flux-2-klein-4b-fp8", "qwen_3_4b", "flux2-vae"),
 }
 _WAN_NAMES = {
     r"^quant_conv": "conv1",
@@ -71,7 +72,7 @@ def states_of(root):
     return (
         checkpoint.namings[-1].state(dict(checkpoint.weights)),
         {name if name.startswith(("model.", "lm_head")) else f"model.{name}": one for name, one in encoder.items()},
-        with_ldm_names(vae) if files.family.name == "Z-Image" else with_wan_names(vae),
+        with_ldm_names(vae) if files.family.vae.has_engine else with_wan_names(vae),
     )
 
 

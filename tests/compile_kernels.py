@@ -55,8 +55,8 @@ def attention(q, *others):
 
 
 def run_block(dit, **options):
-    ((stage, weights),) = dit.block_calls()
-    run_fused(stage, weights, *empty(stage.inputs, dit.sizes, weights, dit.dtype), **options)
+    for stage, weights in dit.block_calls():
+        run_fused(stage, weights, *empty(stage.inputs, dit.sizes, weights, dit.dtype), **options)
 
 
 def main(major, minor, families):

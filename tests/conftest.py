@@ -96,7 +96,7 @@ def full_model(tmp_path_factory):
 
     @contextmanager
     def lend(name):
-        root = Path(kept or tmp_path_factory.mktemp("models")) / f"full-{name[0].lower()}"
+        root = Path(kept or tmp_path_factory.mktemp("models")) / f"full-{next(iter(family_named(name).models))}"
         with FileLock(f"{root}.lock"):
             if not (root / "model_index.json").exists():
                 random_model = family_named(name).part("random_model")
@@ -146,7 +146,7 @@ def z_pipeline(z_root):
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    """Gives a small model of Krea 2 or of Qwen-Image 2.1 by the family's name: its folder, and a pipeline of it."""
+    """Gives a small model by the family's name: its folder, and a pipeline of it."""
     from stream_models import save_small_model
 
     @cache

@@ -1,4 +1,4 @@
-"""A small Krea 2 and a small Qwen-Image 2.1, and the stock pipelines that they are compared with."""
+"""Small models of the families that came after Z-Image, and the stock pipelines that they are compared with."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,10 @@ from z_models import TINY_ENCODER
 from hydit.backends.checks import random_like
 from hydit.catalog import family_named
 from hydit.catalog.configs import Card
-from hydit.families import krea2, qwen_image
+from hydit.families import flux2, krea2, qwen_image
+from hydit.families.flux2 import dit as klein_dit
+from hydit.families.flux2 import random_model as random_klein
+from hydit.families.joint_attention import EncodedPrompt
 from hydit.families.krea2 import dit as krea_dit
 from hydit.families.krea2 import random_model as random_krea
 from hydit.families.qwen_image import dit as qwen_dit
@@ -20,6 +23,7 @@ from hydit.families.qwen_image import random_model as random_qwen
 
 KREA = krea2.FAMILY.name
 QWEN = qwen_image.FAMILY.name
+KLEIN = flux2.FAMILY.name
 SIZES = {
     KREA: random_krea.ModelSizes(
         krea_dit.Architecture(
@@ -41,6 +45,13 @@ SIZES = {
         qwen_dit.Architecture(depth=2, dim=256, mlp_dim=768, kv_heads=2, text_dim=64),
         TINY_ENCODER,
         vae_dim=8,
+    ),
+    KLEIN: random_klein.ModelSizes(
+        klein_dit.Architecture(depth=1, single_depth=2, dim=256, mlp_dim=768, text_dim=32),
+        replace(TINY_ENCODER, layers=28, mlp_dim=32, head_dim=8),
+        vae_channels=(8, 8, 16, 16),
+        vae_layers=1,
+        vae_groups=8,
     ),
 }
 
@@ -77,11 +88,13 @@ def stock_picture(pipe, prompt, seed=42, size=(256, 256), steps=2, guidance=1.0,
     """`guidance` has hydit's meaning, and a `size` of None leaves that to the pipeline."""
     if isinstance(pipe, diffusers.Krea2Pipeline):
         options["guidance_scale"] = guidance - 1
+    elif isinstance(pipe, diffusers.Flux2KleinPipeline | diffusers.Flux2KleinInpaintPipeline):
+        options["guidance_scale"] = guidance
     else:
         options |= {"true_cfg_scale": guidance, "output_resolution": 256}
     height, width = size or (None, None)
     generator = torch.Generator().manual_seed(seed)
-    reply = pipe(prompt, height=height, width=width, num_inference_steps=steps, generator=generator, **options)
+    reply = pipe(prompt=prompt, height=height, width=width, num_inference_steps=steps, generator=generator, **options)
     return pixels(reply.images[0])
 
 
@@ -92,7 +105,7 @@ def hard_checkpoint(name, arch, device):
     for key, tensor in weights.items():
         if "norm" in key and any(part in key for part in checkpoint.zero_centred):
             tensor -= 1
-        if key.endswith(("q_norm.weight", "k_norm.weight")):
+        if key.endswith(("q_norm.weight", "k_norm.weight", "query_norm.weight", "key_norm.weight")):
             tensor += 1
         elif key == "img_in.weight":
             tensor[5::130] *= 30
@@ -103,9 +116,11 @@ def step_arguments(name, dit, side, lengths):
     """Return seeded latents, timesteps and conditioning, with a sample for each length of text."""
     vae = family_named(name).vae
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    latents = draw(len(lengths), vae.channels, side // vae.scale, side // vae.scale).to(dit.device)
+    latents = draw(len(lengths), *vae.latent_shape((side, side))).to(dit.device)
     if name == KREA:
         states = [draw(length, dit.arch.text_layers, dit.arch.text_dim) for length in lengths]
+    elif name == KLEIN:
+        states = [EncodedPrompt(draw(n, 3 * dit.arch.text_dim), [draw(128, 5, 7)]) for n in lengths]
     else:
         states = [qwen_dit.EncodedPrompt(draw(n, dit.arch.text_dim), torch.zeros(n).bool(), []) for n in lengths]
     return latents, torch.full((len(lengths),), 600.0, device=dit.device), dit.condition(states, latents.shape)

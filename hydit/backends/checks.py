@@ -41,6 +41,8 @@ def random_like(like: Weights, generator: torch.Generator) -> dict[str, Tensor]:
         if name.endswith(".channel_scale"):
             inputs = like[name.replace(".channel_scale", ".weight")].shape[1]
             noise = (1 + 0.1 * noise) / math.sqrt(group_size(inputs))
+        elif name.endswith(".running_var"):
+            noise = (noise / 2).exp()
         elif not name.endswith((".weight", "_scale", ".gamma")):
             noise *= 0.1
         elif template.ndim == 1 or name.endswith(".gamma"):
@@ -137,7 +139,7 @@ def check_kernels(
 
 
 def random_latents(vae: VaeDecoder, size: Size) -> Tensor:
-    latents = torch.randn((1, *vae.latent_shape(size)), generator=torch.Generator().manual_seed(0))
+    latents = torch.randn((1, *vae.kind.latent_shape(size)), generator=torch.Generator().manual_seed(0))
     return vae.unscale(latents).to(next(vae.parameters()).device)
 
 

@@ -21,10 +21,12 @@ class Entry(NamedTuple):
     """Parts of tensors' names that no other family's DiT has."""
     owner: str
     """The account on the hub that releases it."""
-    diffusers: str
+    diffusers: str | tuple[str, ...]
     """How the names of its pipelines and its transformer begin in diffusers."""
     comfyui: str | None
     """How the name of its model's config begins in ComfyUI, if hydit has a stand-in for that model."""
+    kin: tuple[str, ...] = ()
+    """Parts of tensors' names that tell a model which has its `tensors` too, and which hydit lacks."""
 
 
 FAMILIES = {
@@ -34,6 +36,14 @@ FAMILIES = {
     "Z-Image": Entry(".z_image", ("cap_pad_token",), "Tongyi-MAI", diffusers="ZImage", comfyui="ZImage"),
     "Krea 2": Entry(".krea2", ("txtfusion.projector.", "text_fusion.projector."), "krea", "Krea2", comfyui="Krea2"),
     "Qwen-Image 2.1": Entry(".qwen_image", ("txt_in.text_norm.",), "Qwen", diffusers="QwenImage21", comfyui=None),
+    "FLUX.2 klein": Entry(
+        ".flux2",
+        ("single_stream_modulation.lin",),
+        "black-forest-labs",
+        diffusers=("Flux2KleinPipeline", "Flux2KleinInpaintPipeline", "Flux2Transformer"),
+        comfyui="Flux2",
+        kin=("guidance_in.", "guidance_embedder."),
+    ),
 }
 USUAL_FAMILY = "HunyuanDiT"
 """That of the default model, of a picture that records none, and of a folder that has no configs."""
@@ -41,6 +51,7 @@ USUAL_FAMILY = "HunyuanDiT"
 _OTHER_MODELS = {
     "cap_embedder.1.": "Lumina 2",
     "txt_norm.weight": "Qwen-Image 1",
+    "single_stream_modulation.lin": "FLUX.2 dev",
     "double_blocks.0.img_attn.": "FLUX or one of its kin",
     "joint_blocks.0.": "Stable Diffusion 3",
     "input_blocks.0.0.": "a Stable Diffusion UNet",
@@ -88,13 +99,20 @@ def family_of_folder(root: Path, source: object = None) -> Family:
     return families[0] if families else family_named(None)
 
 
+def name_of_family(tensors: Collection[str]) -> str | None:
+    """Return which of FAMILIES has a DiT with these tensors."""
+    listing = " ".join(tensors)
+    for name, entry in FAMILIES.items():
+        if any(part in listing for part in entry.tensors) and not any(part in listing for part in entry.kin):
+            return name
+    return None
+
+
 def family_of_tensors(names: Collection[str], source: object, expected: Family | None = None) -> Family:
     """Return the family of a DiT with these tensors. If nothing tells, the `expected` one says what they lack."""
-    listing = " ".join(names)
-    for name, entry in FAMILIES.items():
-        if any(part in listing for part in entry.tensors):
-            return family_named(name)
+    if name := name_of_family(names):
+        return family_named(name)
     for part, kind in _OTHER_MODELS.items():
-        if part in listing:
+        if any(part in name for name in names):
             raise _lacking(source, kind)
     return expected or family_named(None)

@@ -14,7 +14,7 @@ from hydit.errors import InputError
 from hydit.host.records import read_json, read_record, write_record
 from hydit.messages import Message, joined, listed
 from hydit.request.features import Defaults
-from hydit.request.settings import FlowSchedule
+from hydit.request.settings import OF_THE_PIPELINE, FlowSchedule
 from hydit.request.table import SAMPLERS
 
 FORMAT = 1
@@ -149,8 +149,8 @@ class SchedulerConfig:
         supported = _OF_FLOW_MATCHING if is_flow_matching else _OF_THE_MODEL
         require_settings(path, config, supported, Message("remove that if the model allows"))
         if is_flow_matching:
-            stated = {one.name: config[one.name] for one in fields(FlowSchedule) if config.get(one.name) is not None}
-            stated.pop("sample_sigmas", None)  # They are a pipeline's, and its scheduler would not read them.
+            names = [one.name for one in fields(FlowSchedule) if one.name not in OF_THE_PIPELINE]
+            stated = {name: config[name] for name in names if config.get(name) is not None}
             return cls({"shift": 1.0, **stated}, "euler")  # That is the class's own shift.
         scheduler = str(config.get("_class_name", "DDPMScheduler"))
         sampler = _SAMPLER_OF_CLASS.get(scheduler, scheduler)

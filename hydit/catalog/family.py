@@ -20,6 +20,7 @@ from hydit.host.system import command_line
 from hydit.messages import Message
 from hydit.request.features import Defaults, Features
 from hydit.request.request import Job
+from hydit.request.sizes import Size
 
 
 class Adapter(NamedTuple):
@@ -60,6 +61,15 @@ class VaeKind(NamedTuple):
     """Whether the latents of an `AutoencoderKL` go with a `shift_factor`."""
     lookalikes: tuple[str, ...] = ()
     """How ModelSpec's names begin for the models whose VAEs have the same shapes, and other latents."""
+    patch: int = 1
+    """The sampler's latents have a square of so many of the VAE's folded into their channels."""
+    is_sampled: bool = True
+    """Whether a flow starts from a sample of an input picture's latents, and not from their mean."""
+
+    def latent_shape(self, size: Size) -> tuple[int, int, int]:
+        """Return that of the sampler's latents."""
+        height, width = (side // (self.scale * self.patch) for side in size)
+        return self.channels * self.patch**2, height, width
 
     def config(self, widths: Sequence[int], layers: int, groups: int) -> dict[str, Any]:
         """Return the sizes in the config of an `AutoencoderKL` whose levels have these widths."""
@@ -120,7 +130,10 @@ class Family(ABC):
 
     @abstractmethod
     def stock_arguments(self, job: Job) -> Mapping[str, Any]:
-        """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count."""
+        """Return what `stock_pipeline` needs to do a job's work, beside its prompts, size, steps and count.
+
+        None stands for one of those that it does not take.
+        """
 
     @abstractmethod
     def folder_for_single_file(self, file: SingleFile, fetch: bool) -> Path:
@@ -144,7 +157,11 @@ class Family(ABC):
             if folder not in files.layout.without_weights:
                 require_unquantized(files.root / folder)
 
-    def reference_tokens(self, job: Job) -> int:
+    def require_runnable(self, dit: Path) -> None:
+        """Refuse a lone DiT that has the family's tensors, and says that it is a variant which hydit lacks."""
+        return
+
+    def reference_tokens(self, job: Job, defaults: Defaults) -> int:
         """Return the length of the stream that the job's pictures to edit make in each step, if they make one."""
         return 0
 

@@ -54,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _ask_for_release(unknown: UnknownReleaseError) -> bool:
     """Remember the answer, and return whether there was one."""
-    releases = dict(enumerate(unknown.family.models, 1))
+    releases = dict(enumerate(unknown.releases, 1))
     choices = " or ".join(f"{name} ({number})" for number, name in releases.items())
     print(printable(f"Is {unknown.path.name} sampled as {choices}? "), end="", file=sys.stderr, flush=True)
     answer = ""

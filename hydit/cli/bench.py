@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cpu", action="store_true", help="add the cpu row")
     cases_help = "[IMAGESx]HEIGHTxWIDTH[@STEPS] (default: one picture of the model's size)"
     parser.add_argument("--cases", nargs="+", metavar="CASE", help=cases_help)
+    parser.add_argument("--edit", type=Path, metavar="PHOTO", help="time each case as an edit of this photo too")
     parser.add_argument("--infer-steps", type=int, default=50, metavar="N", help="default: 50")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="warm runs, for a median (default: 3)")
     whole_help = "time `hydit sample` and a stock diffusers script from start to exit, in fresh processes"
@@ -47,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
     require_range("--repeats", options.repeats, 1, 100)
     if options.family and not options.random_weights:
         raise InputError("--family goes with --random-weights; name a model that you have with --model-root")
+    if options.edit and options.whole_command:
+        raise InputError("--whole-command times no edits; drop one of the two")
     cases = [parse_case(text, options.infer_steps) for text in options.cases or ()]
     for steps in (options.infer_steps, *(case.steps for case in cases)):
         require_range("the number of steps", steps, 2, MAX_STEPS)
@@ -90,6 +94,9 @@ def run(options: argparse.Namespace) -> None:
             "weights": files.card.description or files.name,
         }
         cases = cases or [parse_case("{}x{}".format(*files.defaults.sizes[0]), options.infer_steps)]
+        if options.edit:
+            cases += [replace(case, edit=[options.edit]).opened() for case in cases]
+            files.family.features.require_request(cases[-1])
         benchmark = Benchmark(files, settings, cases, options.repeats)
         if options.whole_command:
             results = command_report(setup, list(time_commands(benchmark, rows)))

@@ -9,7 +9,8 @@ PLACEHOLDER = "\0"
 CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
     "{{ turn.content if turn.content is string else turn.content[0].text }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 """What Qwen3's own gives for plain turns."""
 _UNMARKED = re.compile(r"<\|\w+\|>|</?(think|tool_call|tool_response)>")  # Qwen's, which are not marked as special.

@@ -103,9 +103,6 @@ class VaeDecoder(torch.nn.Module):
         """Decode one unscaled sample."""
         return to_bytes(self.pixels(latents))
 
-    def latent_shape(self, size: Size) -> tuple[int, ...]:
-        return self.kind.channels, size[0] // self.kind.scale, size[1] // self.kind.scale
-
     def stage(self, size: Size) -> Stage:
         """Return `forward` as a pure function of its weights, like the DiT's stages."""
 

@@ -1,10 +1,9 @@
 """The DiTs in ComfyUI's folders: their families, and which release the user has said that each is."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hydit.catalog import FAMILIES, every_family, family_named
+from hydit.catalog import FAMILIES, every_family, family_named, name_of_family
 from hydit.catalog.family import Family, SingleFile
 from hydit.catalog.layout import tensor_names
 from hydit.errors import InputError, require_choice
@@ -21,6 +20,8 @@ class UnknownReleaseError(InputError):
 
     path: Path
     family: Family
+    releases: Sequence[str]
+    """Those that it may be."""
 
 
 def as_release(name: str, release: str | None) -> str:
@@ -45,20 +46,20 @@ def remembered_release(path: Path) -> str | None:
 
 def family_of_dit(path: Path) -> Family | None:
     """Return None for a file of any other model. A file's header is read once."""
-
-    def read() -> str:
-        listing = " ".join(tensor_names(path))
-        return next((name for name, entry in FAMILIES.items() if any(part in listing for part in entry.tensors)), "-")
-
-    name = cached_digest(f"family among {', '.join(FAMILIES)}", [path], read)
+    name = cached_digest(
+        f"family among {', '.join(FAMILIES)}", [path], lambda: name_of_family(tensor_names(path)) or "-"
+    )
     return family_named(name) if name in FAMILIES else None
 
 
 def single_files(models_dirs: ModelsDirs) -> Iterator[tuple[str, Family, SingleFile]]:
     """Yield each DiT of hydit's families in these folders, with its name."""
     for name, path in named_files(models_dirs, DITS).by_name.items():
-        family = None
-        with suppress(OSError, InputError):  # It may be on its way in or out.
+        try:
             family = family_of_dit(path)
-        if family:
-            yield name, family, SingleFile(path, models_dirs)
+            if family is None:
+                continue
+            family.require_runnable(path)
+        except (OSError, InputError):  # It may also be on its way in or out.
+            continue
+        yield name, family, SingleFile(path, models_dirs)

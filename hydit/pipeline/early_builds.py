@@ -83,9 +83,8 @@ def check_and_start_building(
                 builder.start_export(builder.graph_source(signature))
             return
         own = DiTProfiles(profiles, dit)
-        for shape in filter(
-            own.covers, dit.step_shapes(job.batch, token_count(job.size), family.reference_tokens(job))
-        ):
+        shapes = dit.step_shapes(job.batch, token_count(job.size), family.reference_tokens(job, defaults))
+        for shape in filter(own.covers, shapes):
             profile, _ = choose_profile(builder, settings, own, dit, shape)
             builder.start(
                 profile.engines(engine_calls(dit, *contenders(builder, settings.trt_attention, dit, profile)))

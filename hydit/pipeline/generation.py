@@ -171,7 +171,7 @@ def check_stages(model: LoadedModel, job: Job) -> Finding:
 
 
 def _batch_shape(model: LoadedModel, job: Job, branches: int) -> tuple[int, ...]:
-    return job.images * branches, *model.vae.latent_shape(job.size)
+    return job.images * branches, *model.vae.kind.latent_shape(job.size)
 
 
 def guided_denoiser(model: LoadedModel, job: Job) -> GuidedDenoiser:
@@ -188,7 +188,7 @@ def sample_latents(
     preview: Preview | None = None,
 ) -> Tensor:
     sampler = sampler_for(job, model.config.schedule)
-    noise = RunNoise.of(job, guided.shape, model.config.device, sampler.samples_image)
+    noise = RunNoise.of(job, guided.shape, model.config.device, sampler.samples_image and model.vae.kind.is_sampled)
     init = encode_init_image(job, model.full_vae, noise.image)
     previewer = LatentPreviewer(model.vae, preview) if preview else None
     with model.adapters.loaded.sampling():
@@ -201,7 +201,7 @@ def _prepare(model: LoadedModel, job: Job, shapes: list[tuple[int, ...]], tiled:
     backend = model.backend
     if model.denoiser.graphs:
         model.conditioner.record_graphs()
-    reference = model.config.files.family.reference_tokens(job)
+    reference = model.config.files.family.reference_tokens(job, model.config.defaults)
     with backend_failures(backend.name):
         is_the_backends = model.vae.kind.has_engine and not tiled
         if is_the_backends:
@@ -231,11 +231,12 @@ def _record(model: LoadedModel, job: Job, contents: dict[str, Any], plan: Memory
     config = model.config
     schedule = config.schedule
     is_rotated = config.precision == "int8" and not config.files.family.features.calibrates
+    shifted = isinstance(schedule, FlowSchedule) and schedule.with_shift(job.shift)
     where_taken = {
         "int8": is_rotated and CONVROT,
         "attention": model.denoiser.has_int8_attention and "int8",
         "pieces": any(plan.pieces) and plan.pieces._asdict(),
-        "shift": isinstance(schedule, FlowSchedule) and schedule.with_shift(job.shift).shift_for(token_count(job.size)),
+        "shift": shifted and shifted.shift_for(token_count(job.size), job.steps),
     }
     return {
         **job.record(),

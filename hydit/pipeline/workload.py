@@ -35,7 +35,9 @@ def workload_of(job: Job, family: Family, defaults: Defaults, vae_dtype: torch.d
     )
     batches = {job.batch, *([] if job.guidance_interval == ALL_TIMESTEPS else [job.images])}
     steps = {
-        StepShape(batch, token_count(own.size), 0, family.reference_tokens(own)) for own in passes for batch in batches
+        StepShape(batch, token_count(own.size), 0, family.reference_tokens(own, defaults))
+        for own in passes
+        for batch in batches
     }
     return Workload(
         tuple(sorted(steps)), job.images, family.prefix_tokens(job), vae, has_cached_steps=job.cache_interval > 1

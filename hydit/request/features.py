@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 from hydit.errors import InputError
 from hydit.messages import Message, listed
@@ -82,6 +83,17 @@ class Features:
                 )
 
 
+class Editing(NamedTuple):
+    """How a model takes the pictures to edit."""
+
+    leads: int = -1
+    """The index of the one whose size the result has."""
+    enlarges: bool = True
+    """Whether each is resized to the usual area. If not, only a larger one is, and its sides are then cropped."""
+    min_side: int = 1
+    max_ratio: int = 100  # Of the sides. Qwen's processor takes up to 200, after they are rounded.
+
+
 @dataclass(frozen=True)
 class Defaults:
     """What a model fills in where a request is silent."""
@@ -96,6 +108,20 @@ class Defaults:
     """The trained sizes, as height and width. The first is the default."""
     step: int = PIXELS_PER_TOKEN
     """A side that follows from an input picture is a multiple of this."""
+    editing: Editing = Editing()  # noqa: RUF009
+    is_distilled: bool = False
+    """Whether it was trained for few steps, of which no preset skips any."""
+
+    def edited_size(self, height: int, width: int) -> Size:
+        """Return the size in which the model sees a picture to edit."""
+        if self.editing.enlarges:
+            return self.with_usual_area(height, width)
+        height, width = self.within_usual_area(height, width)
+        return height - height % self.step, width - width % self.step
+
+    def within_usual_area(self, height: int, width: int) -> Size:
+        scale = min(math.sqrt(math.prod(self.sizes[0]) / (height * width)), 1)
+        return int(height * scale), int(width * scale)
 
     def with_usual_area(self, height: int, width: int) -> Size:
         """Return a picture's shape with the area of the usual size, whatever the limits on a side."""

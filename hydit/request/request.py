@@ -1,5 +1,6 @@
 """A request for pictures, and the job that it becomes once nothing is left open. The fields are in `request.table`."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,11 +11,11 @@ from hydit.errors import InputError, require_at_most
 from hydit.messages import Message, listed
 from hydit.prompts import spans, take_lora_tags
 from hydit.request import table
-from hydit.request.features import Defaults
+from hydit.request.features import Defaults, Editing
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
 from hydit.request.settings import EXACT, Preset
-from hydit.request.sizes import MAX_DERIVED_SIDE, MAX_EDITED_RATIO, MIN_SIDE, Size, require_enlargeable
+from hydit.request.sizes import MAX_DERIVED_SIDE, MIN_SIDE, Size, require_enlargeable
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -93,6 +94,15 @@ class Job(table.RequestFields):
         result = self.size if self.size_asked and not self.only_masked else canvas_size(self)
         shares = (side / whole for side, whole in zip(photo, canvas_size(self), strict=True))
         return round(table.SOFT_EDGE * max(share * side for share, side in zip(shares, result, strict=True)))
+
+    @property
+    def is_masked_edit(self) -> bool:
+        return bool(self.edit) and self.mask is not None and not self.outpaint
+
+    def edited_sizes(self, defaults: Defaults) -> list[Size]:
+        """Return the size in which the model sees each picture to edit. One with a mask must match the result."""
+        sizes = [defaults.edited_size(picture.height, picture.width) for picture in self.edit]
+        return [self.size, *sizes[1:]] if self.is_masked_edit else sizes
 
     @property
     def guided(self) -> bool:
@@ -221,6 +231,8 @@ class Request(table.RequestFields):
 
     def resolve(self, defaults: Defaults, preset: Preset = EXACT) -> Job:
         opened = self.opened()
+        for picture in opened.edit:
+            _require_editable(picture, defaults.editing)
         negative = defaults.negative if self.negative is None else self.negative
         steps = self.steps or defaults.steps
         strength = self.strength or self._usual_strength()
@@ -232,7 +244,8 @@ class Request(table.RequestFields):
                 samplers=listed(table.SAMPLERS),
             )
         guidance = defaults.guidance if self.guidance is None else self.guidance
-        usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip=not self.cache_interval)
+        may_skip = not (self.cache_interval or defaults.is_distilled)
+        usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip)
         resolved: dict[str, Any] = {
             "prompt": self.prompt.strip(),
             "negative": negative.strip(),
@@ -251,10 +264,6 @@ class Request(table.RequestFields):
         job = Job(**(vars(opened) | resolved))
         if job.only_masked:
             job = _with_crop(job, defaults)
-        for picture in job.edit:
-            ratio = round(max(picture.size) / min(picture.size))
-            what = Message("the ratio of the sides of a picture to edit")
-            require_at_most(what, ratio, MAX_EDITED_RATIO, Message("crop or pad it"))
         if job.hires:
             require_enlargeable(job.final_size, job.hires or 1)
         return job
@@ -268,7 +277,8 @@ class Request(table.RequestFields):
 
     def _default_size(self, defaults: Defaults) -> Size:
         """Return the size of an opened request, which follows its input picture if it has one."""
-        picture: Any = self.image or (self.control and self.control.image) or (self.edit and self.edit[-1])
+        edited = self.edit and self.edit[defaults.editing.leads]
+        picture: Any = self.image or (self.control and self.control.image) or edited
         if not picture:
             return defaults.sizes[0]
         height, width = canvas_size(self) if self.image else (picture.height, picture.width)
@@ -282,11 +292,25 @@ class Request(table.RequestFields):
                 min_side=MIN_SIDE,
                 max_side=MAX_DERIVED_SIDE,
             )
-        return _with_usual_area(height, width, defaults) if self.edit else defaults.size_like(height, width)
+        if self.edit:
+            return _within_limits(defaults.edited_size(height, width), height, width, defaults)
+        return defaults.size_like(height, width)
 
 
-def _with_usual_area(height: int, width: int, defaults: Defaults) -> Size:
-    size = defaults.with_usual_area(height, width)
+def _require_editable(picture: Any, editing: Editing) -> None:
+    ratio = math.ceil(100 * max(picture.size) / min(picture.size)) / 100
+    what = Message("the ratio of the sides of a picture to edit")
+    require_at_most(what, int(ratio) if ratio.is_integer() else ratio, editing.max_ratio, Message("crop or pad it"))
+    if min(picture.size) < editing.min_side:
+        raise InputError(
+            "a picture to edit has a side of {side}, and the least is {least}; enlarge it",
+            side=min(picture.size),
+            least=editing.min_side,
+        )
+
+
+def _within_limits(size: Size, height: int, width: int, defaults: Defaults) -> Size:
+    """Return `size`, which follows from a picture of this height and width, or else another of that shape."""
     return size if min(size) >= MIN_SIDE and max(size) <= MAX_DERIVED_SIDE else defaults.size_like(height, width)
 
 
@@ -298,5 +322,6 @@ def _with_crop(job: Job, defaults: Defaults) -> Job:
     left, top, right, bottom = crop = box_round(
         job.mask, job.edge_width, job.size if job.size_asked else defaults.sizes[0]
     )
-    size = job.size if job.size_asked else _with_usual_area(bottom - top, right - left, defaults)
+    shape = (bottom - top, right - left)
+    size = job.size if job.size_asked else _within_limits(defaults.with_usual_area(*shape), *shape, defaults)
     return replace(job, crop=crop, size=size)

@@ -232,6 +232,8 @@ class FlowSchedule:
     time_shift_type: str = "exponential"
     sample_sigmas: tuple[float, ...] = ()
     """The sigmas before the shift, of a model that was distilled for those. Otherwise they are evenly spaced."""
+    empirical_mu: bool = False
+    """Whether a dynamic shift follows FLUX.2's fit to the token count and the steps, in the place of that line."""
 
     def __post_init__(self) -> None:
         require_range("--shift", self.shift, *SHIFTS)
@@ -251,16 +253,25 @@ class FlowSchedule:
     def with_shift(self, shift: float | None) -> "FlowSchedule":
         return self if shift is None else replace(self, shift=shift, use_dynamic_shifting=False)
 
-    def mu(self, tokens: int) -> float:
+    def mu(self, tokens: int, steps: int) -> float:
         """Return what a dynamic shift goes by, for a picture of so many tokens."""
+        if self.empirical_mu:
+            at_200_steps = 1.6927e-4 * tokens + 0.45666666
+            at_10_steps = at_200_steps if tokens > 4300 else 8.73809524e-5 * tokens + 1.89833333
+            return at_200_steps + (at_10_steps - at_200_steps) * (200 - steps) / 190
         slope = (self.max_shift - self.base_shift) / (self.max_image_seq_len - self.base_image_seq_len)
         return self.base_shift + slope * (tokens - self.base_image_seq_len)
 
-    def shift_for(self, tokens: int) -> float:
+    def shift_for(self, tokens: int, steps: int) -> float:
         """Return the fixed shift that gives such a picture the same sigmas."""
         if not self.use_dynamic_shifting:
             return self.shift
-        return math.exp(self.mu(tokens)) if self.time_shift_type == "exponential" else self.mu(tokens)
+        mu = self.mu(tokens, steps)
+        return math.exp(mu) if self.time_shift_type == "exponential" else mu
+
+
+OF_THE_PIPELINE = ("sample_sigmas", "empirical_mu")
+"""The fields of a `FlowSchedule` that diffusers' scheduler does not have."""
 
 
 def recorded_schedule(values: Mapping[str, Any]) -> Schedule | FlowSchedule:

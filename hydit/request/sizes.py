@@ -16,7 +16,6 @@ MAX_DERIVED_SIDE = 2048
 MAX_ENLARGED_SIDE = 4096
 ENLARGEMENT_STEP = 0.05
 MAX_IMAGES = 4
-MAX_EDITED_RATIO = 100  # Of the sides of a picture to edit. Qwen's processor takes up to 200, after they are rounded.
 TILE = 512
 """Where memory is short, the VAE takes a picture of more than this side's square in tiles of this side."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hydit.request.request import Job
-from hydit.request.settings import NOISY_SAMPLERS, FlowSchedule
+from hydit.request.settings import NOISY_SAMPLERS, OF_THE_PIPELINE, FlowSchedule
 from hydit.request.sizes import token_count
 from hydit.sampling.noise import RunNoise
 
@@ -45,10 +45,10 @@ def _euler_scheduler(job: Job, schedule: FlowSchedule) -> Any:
     schedule = schedule.with_shift(job.shift)
     if job.steps == 1:  # The one sigma is the first, which cannot be stretched to be the last too.
         schedule = replace(schedule, shift_terminal=None)
-    config = {name: value for name, value in asdict(schedule).items() if name != "sample_sigmas"}
+    config = {name: value for name, value in asdict(schedule).items() if name not in OF_THE_PIPELINE}
     scheduler = FlowMatchEulerDiscreteScheduler(**config)
     sigmas = _unshifted_sigmas(schedule, job.steps, job.spacing)
-    scheduler.set_timesteps(sigmas=sigmas, mu=schedule.mu(token_count(job.size)))
+    scheduler.set_timesteps(sigmas=sigmas, mu=schedule.mu(token_count(job.size), job.steps))
     return scheduler
 
 

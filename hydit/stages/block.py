@@ -24,6 +24,18 @@ class Norm(NamedTuple):
     """The name of the weight of an RMS norm. None makes it a layer norm with no weights."""
 
 
+def all_outputs(outputs: int, inputs: int) -> slice:
+    return slice(None)
+
+
+def first_half(outputs: int, inputs: int) -> slice:
+    return slice(outputs // 2)
+
+
+def second_half(outputs: int, inputs: int) -> slice:
+    return slice(outputs // 2, None)
+
+
 @dataclass(frozen=True)
 class Linear:
     """A linear layer of a block, which INT8 quantises."""
@@ -32,6 +44,15 @@ class Linear:
     streams: tuple[str, ...] = ("seq_len",)
     """The sizes of a `StepShape` that are the lengths of its inputs."""
     has_bias: bool = False
+    outputs: Callable[[int, int], slice] = all_outputs
+    """Where checkpoints fuse several layers into one weight, this gives its rows from that weight's shape."""
+
+    def tensor(self, weights: Weights, kind: str = WEIGHT) -> Tensor:
+        """Return its weight, its bias or its channel_scale."""
+        if self.outputs is all_outputs:
+            return weights[f"{self.name}.{kind}"]
+        rows = self.outputs(*weights[f"{self.name}.{WEIGHT}"].shape)
+        return weights[f"{self.name}.{kind}"][rows]
 
     def slices(self, weight: Tensor) -> Sequence[Tensor]:
         """Split the weight by its outputs, for engines. TensorRT-RTX is faster with one that stays in the cache."""
@@ -111,12 +132,12 @@ class Ops:
         return LinearInput(*quantize_tokens(x)) if self.is_quantized else LinearInput(x)
 
     def linear(self, x: LinearInput, layer: Linear) -> LinearOutput:
-        weight = self.weights[f"{layer.name}.weight"]
+        weight = layer.tensor(self.weights)
         if self.run:
             slices = tuple(self.run(MATMUL, {WEIGHT: part}, x.values)[0] for part in layer.slices(weight))
         else:
             slices = (matmul(x.values, weight, self.dtype),)
-        channel_scale = self.weights[f"{layer.name}.channel_scale"] if self.is_quantized else None
+        channel_scale = layer.tensor(self.weights, "channel_scale") if self.is_quantized else None
         return LinearOutput(slices, x.token_scale, channel_scale, self._bias(layer))
 
     def norm_modulate(self, x: Tensor, norm: Norm, modulation: Modulation) -> LinearInput:
@@ -128,7 +149,7 @@ class Ops:
 
         `cos` and `sin` are [batch, seq_len, head_dim / 2].
         """
-        dims = qkv_dims(self.weights[f"{layer.name}.weight"].shape)
+        dims = qkv_dims(layer.tensor(self.weights).shape)
         parts = self._value(self.linear(x, layer)).split(dims, dim=-1)
         q, k, v = (part.unflatten(-1, (-1, 2 * cos.shape[-1])) for part in parts)
         q = apply_rope(self._norm(q, layer.q_norm), cos, sin).to(self.dtype)
@@ -139,8 +160,10 @@ class Ops:
         """It may overwrite `x`."""
         return self.linear_input(x * self._value(gate).sigmoid())
 
-    def swiglu(self, gate: LinearOutput, up: LinearOutput) -> LinearInput:
-        return self.linear_input(F.silu(self._value(gate)) * self._value(up))
+    def swiglu(self, gate: LinearOutput, up: LinearOutput, leading: Tensor | None = None) -> LinearInput:
+        """The channels of `leading` go before the result's, for a layer that takes both."""
+        activated = F.silu(self._value(gate)) * self._value(up)
+        return self.linear_input(activated if leading is None else torch.cat([leading, activated], dim=-1))
 
     def gelu(self, up: LinearOutput) -> LinearInput:
         return self.linear_input(F.gelu(self._value(up), approximate="tanh"))
@@ -166,7 +189,7 @@ class Ops:
         return x, self.norm_modulate(x, norm, modulation)
 
     def _bias(self, layer: Linear) -> Tensor | None:
-        return self.weights[f"{layer.name}.bias"] if layer.has_bias else None
+        return layer.tensor(self.weights, "bias") if layer.has_bias else None
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.rms_weight:

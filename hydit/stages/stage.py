@@ -18,6 +18,8 @@ from hydit.stages.quantization import matmul
 DIMENSIONS = ("batch", "seq_len")
 """The only sizes of an engine's tensors that vary from one request to the next."""
 WEIGHT = "weight"
+REFERENCE_STEP = 512
+"""References are padded until they and the image are a multiple of so many tokens, so that photos share engines."""
 
 Sizes = Mapping[str, int]
 Shapes = dict[str, tuple[int, ...]]
@@ -42,7 +44,9 @@ class StepShape(NamedTuple):
 
     @property
     def sizes(self) -> Sizes:
-        return {**self._asdict(), "seq_len": self.seq_len}
+        """`visual` is the image with its references, and `masked` the last keys, among which is all the padding."""
+        masked = self.text + min(self.reference, REFERENCE_STEP)
+        return {**self._asdict(), "seq_len": self.seq_len, "visual": self.image + self.reference, "masked": masked}
 
     def matmul_lengths(self, stream: str) -> set[int]:
         """Return the numbers of tokens that a linear layer meets, whose input is one of `sizes` long."""

@@ -16,19 +16,27 @@ from hydit.weights.quantized import Dequantized, LazyWeights
 
 DIT = "dit"
 """The key of the DiT among a family's models. The others are its text encoders."""
+_INDEX = "#"
 
 
 def _renamer(table: Mapping[str, str]) -> Callable[[str], str]:
-    pattern = re.compile("|".join(map(re.escape, table)) or "^")
-    return lambda name: pattern.sub(lambda match: table.get(match[0], ""), f"^{name}").removeprefix("^")
+    pattern = re.compile("|".join(re.escape(part).replace(re.escape(_INDEX), "[0-9]+") for part in table) or "^")
+
+    def replacement(match: re.Match[str]) -> str:
+        index = re.search("[0-9]+", match[0])
+        if match[0] in table or index is None:
+            return table.get(match[0], "")
+        return table[match[0].replace(index[0], _INDEX, 1)].replace(_INDEX, index[0])
+
+    return lambda name: pattern.sub(replacement, f"^{name}").removeprefix("^")
 
 
 class Naming:
     def __init__(self, rules: Mapping[str, str | Sequence[str]], rolled: tuple[str, ...] = ()) -> None:
         """`rules` gives, for each part of one of hydit's names, what stands in its place. A ^ is the start of the name.
 
-        Where there are several, hydit's tensor is those joined. The `rolled` layers have their halves the other way
-        round.
+        A # is the index of a block. Where there are several, hydit's tensor is those joined. The `rolled` layers have
+        their halves the other way round.
         """
         lists = {ours: [parts] if isinstance(parts, str) else parts for ours, parts in rules.items()}
         self.ours = _renamer({part: ours for ours, parts in lists.items() for part in parts})

@@ -1,5 +1,6 @@
 """Loading the encoders and the VAE through transformers and diffusers, from local files only."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -125,7 +126,9 @@ def _from_state(model_class: Any, config: dict[str, Any], state: Weights, /, **o
     from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
     if has_ldm_names(state):
-        state = convert_ldm_vae_checkpoint(state, config)
+        # FLUX.2's has these two convolutions within its halves, and a batch norm that the converter would drop.
+        state = {re.sub(r"^(en|de)coder\.(?=(post_)?quant_conv)", "", name): one for name, one in state.items()}
+        state = convert_ldm_vae_checkpoint(state, config) | {name: state[name] for name in state if name[:3] == "bn."}
     elif has_wan_names(state):
         state = from_wan_names(state)
     model = model_class.from_config(config)

@@ -70,7 +70,8 @@ def test_a_lone_dit_gets_the_released_configs(name, release, folder):
     make = diffusers.FlowMatchEulerDiscreteScheduler.from_config
     assert settings(make(configs[SCHEDULER]).config) == settings(make(read(folder, SCHEDULER)).config)
     assert configs.get(MODEL_INDEX, {}).items() <= read(folder, MODEL_INDEX).items()
-    assert family.released_blocks.items() <= read(folder, "transformer/config.json").items()
+    (blocks,) = family.released_blocks.values()
+    assert blocks.items() <= read(folder, "transformer/config.json").items()
 
 
 @pytest.mark.parametrize(("name", "file"), [("Krea 2", "krea2_turbo"), ("Qwen-Image 2.1", "qwen_image_2.1")])
@@ -88,7 +89,7 @@ def test_the_tensors_of_comfyuis_int8_files_make_the_released_dit(name, file):
         family.released_checkpoint().arch,
         "int8",
     )
-    assert [len(state[key]) for key in state if key.endswith(family.text_norms)] == [checkpoint.arch.text_dim]
+    assert [len(state[key]) for key in state if key.endswith(family.text_inputs)] == [checkpoint.arch.text_dim]
 
 
 def test_wans_names_are_those_that_diffusers_converts():

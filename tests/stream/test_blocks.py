@@ -1,15 +1,16 @@
-"""The blocks of Z-Image, Krea 2 and Qwen-Image 2.1 on each backend, as far as that can be shown with no GPU."""
+"""The flow families' blocks on each backend, as far as that can be shown with no GPU."""
 
 import os
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from stream_models import KREA, QWEN, SIZES, checkpoint_of, hard_checkpoint, step_arguments
+from stream_models import KLEIN, KREA, QWEN, SIZES, checkpoint_of, hard_checkpoint, step_arguments
 from support import CPU, ROOT, hydit, onnx_session, run
 from z_models import TINY_Z
 
@@ -21,24 +22,24 @@ from hydit.backends.tensorrt.signature import signatures
 from hydit.catalog import family_named
 from hydit.stages.stage import StepShape, run_eagerly
 
-ARCHITECTURES = {"Z-Image": TINY_Z.arch, KREA: SIZES[KREA].arch, QWEN: SIZES[QWEN].arch}
+ARCHITECTURES = {"Z-Image": TINY_Z.arch, **{name: sizes.arch for name, sizes in SIZES.items()}}
 each_family = pytest.mark.parametrize("name", ARCHITECTURES)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GEFORCES = [(8, 6), (8, 9), (12, 0)]
 SHARED_MEMORY = 99 * 1024  # That of a GeForce card, for one program.
 
 
-def small_block(name, precision, dtype, device=CPU):
+def small_block(name, precision, dtype, device=CPU, kind=-1, arch=None):
     """Return a block, its random weights and its inputs. Triton's interpreter runs each token by itself."""
-    meta = checkpoint_of(name, ARCHITECTURES[name]).quantized(precision).meta_dit(dtype)
-    ((block, like),) = meta.block_calls()
+    meta = checkpoint_of(name, arch or ARCHITECTURES[name]).quantized(precision).meta_dit(dtype)
+    block, like = meta.block_calls()[kind]
     image, text = (8, 11) if device.type == "cuda" else (3, 4)
     return block, *random_arguments(
         block, meta.sizes | {"prefix": text}, like, StepShape(2, image, text), device, dtype
     )
 
 
-@pytest.mark.parametrize("name", [KREA, QWEN])
+@pytest.mark.parametrize("name", SIZES)
 def test_int8_stays_near_bf16_on_the_hard_model_and_the_check_tells_a_wrong_runner(name):
     checkpoint = hard_checkpoint(name, SIZES[name].arch, CPU)
     kinds = (("fp32", torch.float32), ("bf16", torch.bfloat16), ("int8", torch.bfloat16))
@@ -54,18 +55,27 @@ def test_int8_stays_near_bf16_on_the_hard_model_and_the_check_tells_a_wrong_runn
     assert not compare_stages(dits[1], without_rope, latents.shape, conditioning).passed
 
 
-@each_family
+@pytest.mark.parametrize(("name", "kind"), [*((name, -1) for name in ARCHITECTURES), (KLEIN, 0)])
 @pytest.mark.parametrize(("precision", "limit"), [("fp16", 3e-3), ("int8", 2e-2)])
 @pytest.mark.parametrize("run_matmul", [None, run_eagerly], ids=["its own matmuls", "bare matmuls"])
-def test_the_fused_block(name, precision, limit, run_matmul):
+def test_the_fused_block(name, kind, precision, limit, run_matmul):
     """Triton's interpreter has no bf16, so this is in fp16."""
     pytest.importorskip("triton")
     from hydit.backends.fused.backend import run_fused
     from hydit.backends.fused.prompt_attention import attend_in_two
 
-    block, weights, inputs = small_block(name, precision, torch.float16, DEVICE)
+    block, weights, inputs = small_block(name, precision, torch.float16, DEVICE, kind)
     outputs = run_fused(block, weights, *inputs, attention=partial(attend_in_two, "flash"), run=run_matmul)
     assert error_from_float32(block, weights, inputs, outputs) < limit
+
+
+def test_a_single_block_whose_last_rotation_straddles_its_two_inputs():
+    pytest.importorskip("triton")
+    from hydit.backends.fused.backend import run_fused
+
+    arch = replace(SIZES[KLEIN].arch, dim=128, mlp_dim=384)
+    block, weights, inputs = small_block(KLEIN, "int8", torch.float16, DEVICE, arch=arch)
+    assert error_from_float32(block, weights, inputs, run_fused(block, weights, *inputs)) < 2e-2
 
 
 @each_family
@@ -130,7 +140,7 @@ def test_the_full_size_engines_build_for_each_generation_of_cards(name, precisio
 def test_the_full_size_kernels_compile_and_fit_without_spills(capability):
     """Krea 2's kernels are the widest, and HunyuanDiT has its own. The others' compile for the commonest cards."""
     pytest.importorskip("triton")
-    families = ["HunyuanDiT", KREA, *(["Z-Image", QWEN] if capability == (8, 9) else [])]
+    families = ["HunyuanDiT", KREA, *(["Z-Image", QWEN, KLEIN] if capability == (8, 9) else [])]
     script = ROOT / "tests/compile_kernels.py"
     reply = run(sys.executable, script, *capability, *families, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert reply.returncode == 0, reply.stderr

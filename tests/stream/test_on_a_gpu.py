@@ -1,9 +1,9 @@
-"""Krea 2 and Qwen-Image 2.1 at full size on a GPU, with random weights."""
+"""The families that came after Z-Image at full size on a GPU, with random weights."""
 
 import pytest
 import torch
 from adapter_files import photo
-from stream_models import KREA, QWEN, hard_checkpoint, step_arguments
+from stream_models import KLEIN, QWEN, SIZES, hard_checkpoint, step_arguments
 
 from hydit import Pipeline
 from hydit.backends.checks import relative_error
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("mode", [pytest.param("tr
 GPU = torch.device("cuda", 0)
 
 
-@pytest.fixture(scope="module", params=[KREA, QWEN])
+@pytest.fixture(scope="module", params=SIZES)
 def name(request):
     return request.param
 
@@ -57,3 +57,19 @@ def test_other_prompts_and_pictures_to_edit_build_nothing(name, mode, root, engi
         result = pipeline("a red fox in the snow, " * 5 * repeats, edit=pictures, size=(1024, 1024), steps=2)
         assert result.pictures[0].settings["backend"] == mode
     assert not built
+
+
+def test_photos_of_new_shapes_share_engines_and_give_the_eager_picture(mode, full_model, engine_dir, monkeypatch):
+    """Each has about a million pixels once it is shrunk."""
+    photos = [photo(1024, 1024), photo(1200, 1600), photo(1920, 1080)]
+    with full_model(KLEIN) as root:
+        pipeline = Pipeline(root, mode=mode, engine_dir=engine_dir)
+        pipeline("a", edit=photos[:1], steps=2)
+        built = []
+        monkeypatch.setattr(WorkerPool, "submit", lambda self, task: built.append(task))
+        results = [pipeline("make it red", edit=[one], steps=2) for one in photos[1:]]
+        assert not built
+        assert results[-1].pictures[0].settings["backend"] == mode
+        del pipeline
+        expected = Pipeline(root, mode="torch")("make it red", edit=photos[-1:], steps=2).latents
+    assert relative_error(results[-1].latents, expected) < 0.05

@@ -60,4 +60,5 @@ def _on_noise(attention: Attention, dit: DiT, shape: StepShape) -> Work:
     q, k, v = draw(1, shape.seq_len, sum(heads), sizes["head_dim"], dtype=dit.dtype).split(heads, dim=2)
     if not dit.masks_text:
         return partial(attention, q, k, v)
-    return partial(attention, q, k, v, q.new_zeros(1, sizes["prefix"] if dit.has_prefix else shape.text).float())
+    masked = sizes["prefix"] if dit.has_prefix else shape.sizes["masked"]
+    return partial(attention, q, k, v, q.new_zeros(1, masked).float())

@@ -1,5 +1,7 @@
 """A block's operations in Triton kernels. In 16 bits its own matmuls are cuBLAS's."""
 
+import math
+
 import torch
 import triton
 from torch import Tensor
@@ -28,10 +30,10 @@ class FusedOps(Ops):
             return super().linear(x, layer)
         y = quantized_matmul(
             x.values,
-            self.weights[f"{layer.name}.weight"],
+            layer.tensor(self.weights),
             OutputQuantization(self.dtype),
             token_scale=x.token_scale,
-            channel_scale=self.weights[f"{layer.name}.channel_scale"],
+            channel_scale=layer.tensor(self.weights, "channel_scale"),
             bias=self._bias(layer),
         )
         return LinearOutput((y,))
@@ -41,7 +43,7 @@ class FusedOps(Ops):
 
     def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
         projected = self.linear(x, layer)
-        dims = qkv_dims(self.weights[f"{layer.name}.weight"].shape)
+        dims = qkv_dims(layer.tensor(self.weights).shape)
         parts = projected.slices if self.run else projected.slices[0].split(dims, dim=-1)
         norms = (layer.q_norm, layer.k_norm, None)
         starts = (0, dims[0], dims[0] + dims[1])
@@ -50,8 +52,13 @@ class FusedOps(Ops):
     def sigmoid_gate(self, x: Tensor, gate: LinearOutput) -> LinearInput:
         return self._activate(LinearOutput((x.contiguous(),)), "sigmoid", gate)
 
-    def swiglu(self, gate: LinearOutput, up: LinearOutput) -> LinearInput:
-        return self._activate(up, "silu", gate)
+    def swiglu(self, gate: LinearOutput, up: LinearOutput, leading: Tensor | None = None) -> LinearInput:
+        if leading is None:
+            return self._activate(up, "silu", gate)
+        dims = [part.shape[-1] for part in (leading, *up.slices)]
+        if self.is_quantized and math.gcd(*dims) % group_size(sum(dims)):  # The kernel rotates each part by itself.
+            return super().swiglu(gate, up, leading)
+        return self._activate(up, "silu", gate, leading.contiguous())
 
     def gelu(self, up: LinearOutput) -> LinearInput:
         return self._activate(up, "gelu")
@@ -110,14 +117,18 @@ class FusedOps(Ops):
     def _rms_weight(self, norm: Norm | None) -> Tensor | None:
         return self.weights[norm.rms_weight] if norm and norm.rms_weight else None
 
-    def _activate(self, x: LinearOutput, activation: str | None, gate: LinearOutput = _ABSENT) -> LinearInput:
+    def _activate(
+        self, x: LinearOutput, activation: str | None, gate: LinearOutput = _ABSENT, leading: Tensor | None = None
+    ) -> LinearInput:
         """Return the activation of x, or x times that of a `gate`. Where it can be, that is done in place."""
         first = x.slices[0]
         batch, seq_len, slice_dim = first.shape
-        dim = len(x.slices) * slice_dim
+        leading_dim = 0 if leading is None else leading.shape[-1]
+        dim = leading_dim + len(x.slices) * slice_dim
         out = self._empty_input(first, dim) if self.is_quantized or dim > slice_dim else LinearInput(first)
         chunk = WIDE_CHUNK if slice_dim % WIDE_CHUNK == 0 else WIDE_CHUNK // 2
         activation_kernel[batch * seq_len,](
+            leading=leading,
             slices=x.slices,
             token_scale=x.token_scale,
             channel_scale=x.channel_scale,
@@ -129,6 +140,7 @@ class FusedOps(Ops):
             out=out.values,
             out_scale=out.token_scale,
             DIM=dim,
+            LEADING=leading_dim,
             SLICE=slice_dim,
             CHUNK=chunk,
             ACTIVATION=activation,

@@ -116,6 +116,7 @@ def residual_norm_kernel(
 
 @triton.jit
 def activation_kernel(
+    leading: tl.tensor,
     slices: tl.tuple,
     token_scale: tl.tensor,
     channel_scale: tl.tensor,
@@ -127,16 +128,20 @@ def activation_kernel(
     out: tl.tensor,
     out_scale: tl.tensor,
     DIM: tl.constexpr,
+    LEADING: tl.constexpr,
     SLICE: tl.constexpr,
     CHUNK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
 ) -> None:
-    """A token is held in chunks, since rounding its width up to a power of two could waste a third of the work."""
+    """A token is held in chunks, since rounding its width up to a power of two could waste a third of the work.
+
+    Its first LEADING channels are those of `leading`, with no activation.
+    """
     token = tl.program_id(0).to(tl.int64)
     chunks = ()  # type: tuple[tl.tensor, ...]
     magnitudes = tl.zeros([CHUNK], tl.float32)
-    for index in tl.static_range(DIM // SLICE):
+    for index in tl.static_range((DIM - LEADING) // SLICE):
         for start in tl.static_range(0, SLICE, CHUNK):
             within = start + tl.arange(0, CHUNK)
             channels = index * SLICE + within
@@ -153,15 +158,29 @@ def activation_kernel(
                 values = hadamard_transform(values, CHUNK, GROUP_SIZE)
                 magnitudes = tl.maximum(magnitudes, tl.abs(values))
             chunks += (values,)
+    leading_chunks = ()  # type: tuple[tl.tensor, ...]
+    for start in tl.static_range(0, LEADING, CHUNK):
+        within = start + tl.arange(0, CHUNK)
+        values = tl.load(leading + token * LEADING + within, within < LEADING, 0.0).to(tl.float32)
+        if out_scale is not None:
+            values = hadamard_transform(values, CHUNK, GROUP_SIZE)
+            magnitudes = tl.maximum(magnitudes, tl.abs(values))
+        leading_chunks += (values,)
     if out_scale is not None:
         factor = _quantization_factor(magnitudes, out_scale + token)
-    for index in tl.static_range(DIM // SLICE):
+    for start in tl.static_range(0, LEADING, CHUNK):
+        within = start + tl.arange(0, CHUNK)
+        chunk = leading_chunks[start // CHUNK]
+        if out_scale is not None:
+            chunk = to_int8(chunk * factor)
+        tl.store(out + token * DIM + within, chunk, within < LEADING)
+    for index in tl.static_range((DIM - LEADING) // SLICE):
         for start in tl.static_range(0, SLICE, CHUNK):
             within = start + tl.arange(0, CHUNK)
             chunk = chunks[index * ((SLICE + CHUNK - 1) // CHUNK) + start // CHUNK]
             if out_scale is not None:
                 chunk = to_int8(chunk * factor)
-            tl.store(out + token * DIM + index * SLICE + within, chunk, within < SLICE)
+            tl.store(out + token * DIM + LEADING + index * SLICE + within, chunk, within < SLICE)
 
 
 @triton.jit

@@ -53,7 +53,7 @@ def _engine_calls(stage: Stage, sizes: Sizes, weights: Weights, attention: str) 
             EngineCall(Signature.of(MATMUL, sizes, {WEIGHT: matrix}), stream)
             for layer in stage.linears
             for stream in layer.streams
-            for matrix in layer.slices(weights[f"{layer.name}.{WEIGHT}"])
+            for matrix in layer.slices(layer.tensor(weights))
         ]
     parts = stage.forms[attention].stages if attention in stage.forms else [stage]
     return [EngineCall(Signature.of(part, sizes, weights)) for part in parts]
@@ -93,6 +93,7 @@ _CONFIG_KEYS = (
 def decoder_source(config: Mapping[str, Any]) -> str:
     """Return all that decides the graph. `config` is a loaded VAE's, or its config.json."""
     shape = {key: config.get(key) for key in _CONFIG_KEYS}
+    shape["block_out_channels"] = config.get("decoder_block_out_channels") or shape["block_out_channels"]
     shape["mid_block_add_attention"] = config.get("mid_block_add_attention", True)
     shape["use_post_quant_conv"] = config.get("use_post_quant_conv", True)
     return json.dumps({"diffusers": version("diffusers"), "config": shape})

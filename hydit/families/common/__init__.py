@@ -35,6 +35,14 @@ _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
 
 FRAME_DECODER = f"{__name__}.frame_vae:FrameDecoder"
+FLUX2_VAE = VaeKind(
+    "AutoencoderKLFlux2",
+    channels=32,
+    has_engine=True,
+    decoder_class=f"{__name__}.folded_vae:FoldedDecoder",
+    patch=2,
+    is_sampled=False,
+)
 _SINGLE_FILE = f"{__name__}.single_file"
 ENCODER = "qwen"
 """Its key among the models that a LoRA changes."""
@@ -62,6 +70,16 @@ def frame_vae_config(kind: VaeKind, shapes: Shapes, colours: int) -> Config:
     return {"_class_name": kind.class_name, "base_dim": dim, **wider}
 
 
+def flux2_vae_config(shapes: Shapes) -> Config:
+    """Return the config of FLUX.2's VAE, whose decoder may be narrower than its encoder."""
+    config = FLUX2_VAE.config_of_shapes(shapes)
+    if config["latent_channels"] != FLUX2_VAE.channels or "bn.running_mean" not in shapes:
+        raise ValueError(Message("it has other channels"))
+    widths = config["block_out_channels"]
+    narrowed = [width * shapes["decoder.conv_in.weight"][0] // widths[-1] for width in widths]
+    return config | ({"decoder_block_out_channels": narrowed} if narrowed != widths else {})
+
+
 def flow_features(title: str, without_fp16: str) -> Features:
     """Return the features that these families share. `without_fp16` is the reason for that."""
     lacking = {"control", "reference", "size_cond", "cache_interval", "edit"}
@@ -85,10 +103,12 @@ class FlowFamily(Family):
     encoder_type: str
     """QWEN3 or QWEN3_VL. Their language models have the same shapes."""
     comfyui_files: ComfyuiFiles
-    text_norms: tuple[str, ...]
-    """How the name ends, in each naming, of a DiT's tensor that is as long as the encoder is wide."""
-    released_blocks: Mapping[str, int]
-    """The numbers of blocks in the releases' config of the DiT."""
+    text_inputs: tuple[str, ...]
+    """How the name ends, in each naming, of a DiT's tensor whose last axis meets the encoder's states."""
+    hidden_states = 1
+    """How many of those states lie side by side on that axis."""
+    released_blocks: Mapping[int, Mapping[str, int]]
+    """The numbers of blocks in each release's config of the DiT, by the width of its encoder."""
 
     def __init__(self) -> None:
         self.encoders = {ENCODER: {QWEN3: "Qwen3Model", QWEN3_VL: "Qwen3VLModel"}[self.encoder_type]}
@@ -100,6 +120,15 @@ class FlowFamily(Family):
     @abstractmethod
     def release_configs(self, release: str, dit: Shapes, encoder_layers: int) -> dict[str, Config]:
         """Return the scheduler's config, and any other that no tensor tells, by their paths in a model's folder."""
+
+    def text_dim(self, dit: Shapes) -> int | None:
+        """Return the width of the encoder that a DiT with these tensors takes."""
+        inputs = (shape for name, shape in dit.items() if name.endswith(self.text_inputs))
+        return next((shape[-1] // self.hidden_states for shape in inputs if shape), None)
+
+    def releases_like(self, dit: Path) -> Sequence[str]:
+        """Return those of its `models` that have this DiT's sizes."""
+        return list(self.models)
 
     def release_of(self, files: ModelFolder) -> str | None:
         """Return which of its `models` a folder's configs describe, where there are several and they tell."""
@@ -119,6 +148,7 @@ class FlowFamily(Family):
             )
 
     def require_release(self, files: ModelFolder) -> None:
+        self.require_runnable(files.dit)
         name = None if files.own_dit else stated_release(self, files.dit)
         if name and self.release_of(files) not in (None, name):
             raise InputError(
@@ -165,4 +195,4 @@ class FlowFamily(Family):
 
     def possible_releases(self, file: SingleFile) -> Sequence[str]:
         release = import_module(_SINGLE_FILE).release_of(self, file)
-        return [release] if release else list(self.models)
+        return [release] if release else self.releases_like(file.path)

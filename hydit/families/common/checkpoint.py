@@ -157,7 +157,8 @@ class BlockCheckpoint(Checkpoint):
         for name, block in (self.arch.stepped_blocks | self.arch.prompt_blocks).items():
             for layer in block.linears:
                 if isinstance(layer, QkvLinear):
-                    q_dim, kv_dim, _ = qkv_dims(shapes[f"{name}.{layer.name}.weight"])
+                    outputs, inputs = shapes[f"{name}.{layer.name}.weight"]
+                    q_dim, kv_dim, _ = qkv_dims((len(range(outputs)[layer.outputs(outputs, inputs)]), inputs))
                     dims |= {f"{name}.{layer.name}.{part}": q_dim + kv_dim for part in ("weight", "bias")}
                     dims |= {f"{name}.{norm.rms_weight}": HEAD_DIM for norm in (layer.q_norm, layer.k_norm)}
         return dims

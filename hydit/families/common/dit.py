@@ -89,12 +89,15 @@ class BlockArchitecture(ABC):
     def step_flops(self, batch: int, tokens: int) -> float:
         """Return the arithmetic of a step for the image's tokens."""
         shapes = self.shapes()
-        matrices = sum(math.prod(shapes[name]) for name in matrix_names(self.stepped_blocks))
+        layers = ((name, layer) for name, block in self.stepped_blocks.items() for layer in block.linears)
+        of_image = {f"{name}.{layer.name}.weight" for name, layer in layers if layer.streams != ("text",)}
+        matrices = sum(math.prod(shapes[name]) for name in of_image)
         return 2 * batch * tokens * (matrices + len(self.stepped_blocks) * 2 * tokens * self.dim)
 
 
 def matrix_names(blocks: Mapping[str, Block]) -> list[str]:
-    return [f"{name}.{layer.name}.weight" for name, block in blocks.items() for layer in block.linears]
+    names = (f"{name}.{layer.name}.weight" for name, block in blocks.items() for layer in block.linears)
+    return list(dict.fromkeys(names))
 
 
 class Rope(NamedTuple):
@@ -131,6 +134,7 @@ class BlockDiT(DiT, ABC):
         self.sizes = arch.port_sizes()
         self._blocks: dict[str, Block] = arch.stepped_blocks | arch.prompt_blocks
         self._weights_of = {name: under(f"{name}.", weights) for name in self._blocks}
+        self._kinds = {block: self._weights_of[name] for name, block in arch.stepped_blocks.items()}
         self.kernel_modules = tuple(sorted({block.function.__module__ for block in self._blocks.values()}))
         self.dtype = working_dtype_of(weights)
         self.device = _resident_tensor(weights).device
@@ -154,7 +158,7 @@ class BlockDiT(DiT, ABC):
         return ((block, self._weights_of[name]) for name, block in self.arch.stepped_blocks.items())
 
     def block_calls(self) -> Sequence[tuple[Stage, Weights]]:
-        return list(dict(self.calls()).items())
+        return list(self._kinds.items())
 
     def fused_attentions(self, folder: Path, shape: StepShape, precisions: Collection[str]) -> Mapping[str, Attention]:
         return ranked_attentions(folder, self, shape, precisions)
@@ -168,14 +172,15 @@ class BlockDiT(DiT, ABC):
     def step_memory(self, shape: StepShape) -> StepMemory:
         """At its peak a token holds both halves of a SwiGLU, and their product."""
         dim = self.sizes["dim"]
-        widest = max(len(self.weights[name]) for name in matrix_names(self.arch.stepped_blocks))
+        widest = max(len(layer.tensor(weights)) for block, weights in self._kinds.items() for layer in block.linears)
         hidden = HIDDEN_COPIES * dim
         token = 3 * widest + hidden
         values = shape.seq_len * token
         if shape.chunk:
             values = shape.seq_len * (3 * dim + hidden) + shape.chunk * token
         activations = shape.batch * values * self.dtype.itemsize
-        in_float32 = 4 * (widest * dim + CHUNK_TOKENS * token)
+        largest = max(matrix.numel() for weights in self._kinds.values() for matrix in weights.values())
+        in_float32 = 4 * (largest + CHUNK_TOKENS * token)
         check = max(shape.seq_len * FLOAT32_COPIES * 4 * dim + in_float32, activations + shape.seq_len * 2 * 4 * dim)
         return StepMemory(activations, check)
 

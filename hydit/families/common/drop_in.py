@@ -1,5 +1,6 @@
 """What the stand-ins for diffusers' transformers share. A family's subclass adds the stock model's `forward`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -53,6 +54,10 @@ class BlockTransformer(HostedTransformer):
     def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
         """Return the blocks of diffusers' own transformer."""
         return list(stock.transformer_blocks)
+
+    def cache_context(self, name: str, **place_in_loop: object) -> AbstractContextManager[None]:
+        """Some pipelines announce each call to diffusers' caches, of which this model has none."""
+        return nullcontext()
 
     def velocity(self, latents: torch.Tensor, *arguments: Any) -> torch.Tensor:
         """Take the arguments of `HostedBlockDiT.velocity`."""

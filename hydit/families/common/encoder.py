@@ -1,6 +1,5 @@
 """Qwen's language models as text encoders, from transformers' folders, ComfyUI's files or llama.cpp's."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -37,7 +36,6 @@ from hydit.weights.quantized import Dequantized
 CACHED_PROMPTS = 8  # Each takes at most 32 MB.
 PADDING = 128
 """On a GPU a prompt is padded to a multiple of this. cuBLAS takes 30 ms or more to choose kernels for a new length."""
-GRAPH_LENGTHS = range(5 * PADDING, 0, -PADDING)  # The longest first, so that the others fit in its memory.
 VISION = "visual."
 
 
@@ -63,6 +61,9 @@ class QwenConditioner(Conditioner):
     Nothing warms it up, since the choice of attention kernels holds for every thread.
     """
 
+    graph_lengths: Sequence[int] = range(5 * PADDING, 0, -PADDING)
+    """The longest is first, so that the others fit in its memory."""
+
     def __init__(self, config: ModelConfig) -> None:
         from transformers import Qwen2Tokenizer
 
@@ -86,7 +87,7 @@ class QwenConditioner(Conditioner):
         """Return the prompt as the DiT's `condition` takes it."""
 
     def condition(self, job: Job, dit: BlockDiT, adapters: AdapterFiles, vae: FullVae) -> Any:
-        shape = [side // self.config.files.family.vae.scale for side in job.size]
+        shape = self.config.files.family.vae.latent_shape(job.size)
         conditioning = dit.condition(self.encode_all(tuple(map(bare, job.prompts)), job, vae), shape)
         return conditioning.select_samples(
             torch.arange(len(job.prompts), device=dit.device).repeat_interleave(job.images)
@@ -105,6 +106,13 @@ class QwenConditioner(Conditioner):
 
     def encode_all(self, prompts: tuple[str, ...], job: Job, vae: FullVae) -> list[Any]:
         return list(map(self.encode, prompts))
+
+    def require_chat_template(self) -> None:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                "{vocabulary} has no chat template, in which a prompt goes; give the model's own",
+                vocabulary=self.vocabulary,
+            )
 
     def empty_model(self, class_name: str) -> Any:
         """Return a model of this class of transformers', with the folder's config and no weights."""
@@ -165,17 +173,17 @@ class QwenConditioner(Conditioner):
         return tokenize_in_template(self.tokenizer, template, prompt)
 
     def record_graphs(self) -> None:
-        self._graphs.record(self._forward, (self._inputs([0] * length) for length in GRAPH_LENGTHS))
+        self._graphs.record(self._forward, (self._inputs([0] * length) for length in self.graph_lengths))
 
-    def hidden_states(self, ids: Sequence[int]) -> Tensor:
-        """Return [tokens, hidden_layers, dim]."""
-        return self._cached_states(tuple(ids))
+    def hidden_states(self, ids: Sequence[int], padded_to: int = 0) -> Tensor:
+        """Return [tokens, hidden_layers, dim]. With `padded_to`, that has the states of the padding too."""
+        return self._cached_states(tuple(ids), padded_to)
 
     @torch.no_grad()
-    def _run(self, ids: Sequence[int]) -> Tensor:
-        """Each token sees only those before it, so padding changes nothing."""
-        (states,) = self._graphs.run(self._forward, *self._inputs(ids))
-        return self.checked(states[: len(ids)])
+    def _run(self, ids: Sequence[int], padded_to: int) -> Tensor:
+        """Each token sees only those of the prompt before it, so further padding changes nothing."""
+        (states,) = self._graphs.run(self._forward, *self._inputs(ids, padded_to))
+        return self.checked(states[: padded_to or len(ids)])
 
     def checked(self, states: Tensor) -> Tensor:
         require_not_rewritten(self.config.stamps.components)  # The embedding table is mapped.
@@ -183,14 +191,20 @@ class QwenConditioner(Conditioner):
             raise NonFiniteError("the text encoder gave a NaN or an infinity")
         return states
 
-    def _inputs(self, ids: Sequence[int]) -> tuple[Tensor]:
-        length = PADDING * math.ceil(len(ids) / PADDING) if self.config.device.type == "cuda" else len(ids)
-        return (self._language_model.get_input_embeddings()(torch.tensor([[*ids] + [0] * (length - len(ids))])),)
+    def _inputs(self, ids: Sequence[int], padded_to: int = 0) -> tuple[Tensor, Tensor]:
+        """Return the embeddings, and which of them are padding."""
+        device = self.config.device
+        length = padded_to or len(ids)
+        length += -length % PADDING if device.type == "cuda" else 0
+        padded = [*ids] + [self.tokenizer.pad_token_id] * (length - len(ids))
+        is_padding = torch.arange(length, device=device) >= len(ids)
+        return self._language_model.get_input_embeddings()(torch.tensor([padded])), is_padding
 
-    def _forward(self, embeds: Tensor) -> tuple[Tensor]:
+    def _forward(self, embeds: Tensor, is_padding: Tensor) -> tuple[Tensor]:
         """transformers takes a 4D mask as it is. Without one it would choose another kernel within a graph."""
         length = embeds.shape[1]
-        mask = embeds.new_full((1, 1, length, length), torch.finfo(embeds.dtype).min).triu(1)
+        hidden = torch.finfo(embeds.dtype).min
+        mask = embeds.new_full((1, 1, length, length), hidden).triu(1).masked_fill_(is_padding, hidden)
         with without_plans():
             outputs = self._language_model(
                 inputs_embeds=embeds,

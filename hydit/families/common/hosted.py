@@ -1,6 +1,6 @@
 """A DiT in another framework's sampling loop, and what the stand-ins for ComfyUI's models share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import torch
@@ -42,6 +42,8 @@ class BlockStandIn(StandIn):
     hosted_class = HostedBlockDiT
     patch_kinds: ClassVar[tuple[str, ...]] = ()
     """Those of ComfyUI's patches that it runs between its blocks."""
+    refused_options: ClassVar[tuple[str, ...]] = ()
+    """The further transformer_options that the stock model heeds."""
 
     @property
     def base_weights(self) -> Weights:
@@ -49,6 +51,13 @@ class BlockStandIn(StandIn):
 
     def change(self, patched: Weights) -> None:
         super().change(self.hosted.checkpoint.weights.changed(patched))
+
+    def require_plain(self, others: Mapping[str, Any], unread: Collection[str]) -> None:
+        """Refuse any of the stock model's further arguments, but for those that it leaves `unread` too."""
+        options = others.get("transformer_options", {})
+        conditions = {name: value for name, value in others.items() if name not in ("transformer_options", *unread)}
+        conditions |= {name: options.get(name) for name in self.refused_options}
+        require_plain_call(options, {}, conditions, self.patch_kinds)
 
     def velocity(
         self,
@@ -59,14 +68,7 @@ class BlockStandIn(StandIn):
         wrap_runner: RunnerWrapper | None = None,
     ) -> Tensor:
         """`states` has a prompt for each sample, and `others` are the further arguments of the stock model's call."""
-        unread = ("transformer_options", "control", "attention_mask", "num_tokens", "clip_text_pooled")
-        conditions = {name: value for name, value in others.items() if name not in unread}
-        require_plain_call(
-            others.get("transformer_options", {}),
-            {},
-            {"control": others.get("control"), **conditions},
-            self.patch_kinds,
-        )
+        self.require_plain(others, unread=("attention_mask", "num_tokens", "clip_text_pooled"))
         height, width = x.shape[-2:]
         latents = F.pad(x, (0, width % 2, 0, height % 2), mode="circular")
         return self.hosted.velocity(latents, sigmas, [states], states.unbind, wrap_runner)[..., :height, :width]

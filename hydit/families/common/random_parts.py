@@ -29,6 +29,7 @@ class EncoderSizes:
     layers: int = 36
     heads: int = 32
     mlp_dim: int = 9728
+    head_dim: int = 128
     vocabulary: int = 151936
     vision_layers: int = 27
     vision_dim: int = 1152
@@ -41,7 +42,7 @@ class EncoderSizes:
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.heads // 4,
-            "head_dim": 128,
+            "head_dim": self.head_dim,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         }
 

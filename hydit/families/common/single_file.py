@@ -93,15 +93,12 @@ def _beside(file: SingleFile, kind: tuple[str, ...]) -> tuple[Stamp, ...]:
     )
 
 
-def _text_dim(family: FlowFamily, dit: Path) -> int | None:
-    return next((shape[0] for name, shape in read_header(dit).shapes.items() if name.endswith(family.text_norms)), None)
-
-
 def _find_encoder(family: FlowFamily, file: SingleFile) -> Path:
-    dim = _text_dim(family, file.path)
+    dim = family.text_dim(read_header(file.path).shapes)
     fitting = [one for one in _beside(file, TEXT_ENCODERS) if dim and _encoder_dim(family, one) == dim]
     usual = family.comfyui_files.text_encoders
-    expected = f"text_encoders/{usual[0]}.safetensors"
+    by_width = dict(zip(family.released_blocks, usual, strict=False))
+    expected = f"text_encoders/{by_width.get(dim or 0, usual[0])}.safetensors"
     return _choose(Message("a text encoder"), "--text-encoder-weight", fitting, usual, expected)
 
 
@@ -193,8 +190,8 @@ def _configs(family: FlowFamily, file: SingleFile, components: Mapping[str, Path
     layers = qwen_configs.language_model_config(configs[f"{layout.encoders[0]}/config.json"])["num_hidden_layers"]
     dit = read_header(file.path).shapes
     configs |= family.release_configs(release, dit, layers)
-    if _text_dim(family, file.path) in qwen_configs.RELEASED_DEPTHS:  # It is of a released size, and so as deep.
-        configs[f"{DIFFUSERS_DIT}/config.json"] = dict(family.released_blocks)
+    if blocks := family.released_blocks.get(family.text_dim(dit) or 0):  # It is of a released size, and so as deep.
+        configs[f"{DIFFUSERS_DIT}/config.json"] = dict(blocks)
     configs[MODEL_INDEX] = {"_class_name": family.stock_pipeline, **configs.get(MODEL_INDEX, {})}
     configs[SCHEDULER] = {"_class_name": "FlowMatchEulerDiscreteScheduler", **configs[SCHEDULER]}
     return configs
@@ -202,15 +199,17 @@ def _configs(family: FlowFamily, file: SingleFile, components: Mapping[str, Path
 
 def _required_release(family: FlowFamily, file: SingleFile) -> str:
     release = release_of(family, file)
+    releases = family.releases_like(file.path)
     if release is None:
         error = UnknownReleaseError(
             "{path} is a {family}, and nothing in it says of which release. Give --release {models}, once",
             path=file.path,
             family=family.name,
-            models=" or ".join(family.models),
+            models=" or ".join(releases),
         )
         error.path = file.path
         error.family = family
+        error.releases = releases
         raise error
     require_choice(Message("the release"), release, family.models)
     return release
@@ -219,6 +218,7 @@ def _required_release(family: FlowFamily, file: SingleFile) -> str:
 def folder_for_single_file(family: FlowFamily, file: SingleFile, fetch: bool) -> Path:
     """It has the file's name, and that of the release if the file does not tell it."""
     require_whole(file.path)
+    family.require_runnable(file.path)
     components, lacking = find_components(family, file)
     if lacking:
         fault = Message(

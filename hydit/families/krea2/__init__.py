@@ -26,8 +26,8 @@ from hydit.request.features import Defaults
 
 INDEX = "model_index.json"
 MODELS = {"krea-2-turbo": "krea/Krea-2-Turbo", "krea-2-raw": "krea/Krea-2-Raw"}
-TURBO = Defaults(steps=8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
-RAW = replace(TURBO, steps=28, guidance=5.5)  # That is 4.5 in diffusers, which counts from 0.
+TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, is_distilled=True)
+RAW = replace(TURBO, steps=28, guidance=5.5, is_distilled=False)  # That is 4.5 in diffusers, which counts from 0.
 _TURBO_SHIFT = 1.15  # Its exponent, whatever the picture's size.
 
 
@@ -55,8 +55,8 @@ class Krea2Family(FlowFamily):
     )
     encoder_type = QWEN3_VL
     comfyui_files = ComfyuiFiles(("qwen3vl_4b",), "qwen_image_vae")
-    text_norms = ("txtmlp.0.scale", "txt_in.norm.weight")
-    released_blocks = MappingProxyType({"num_layers": 28})
+    text_inputs = ("txtmlp.0.scale", "txt_in.norm.weight")
+    released_blocks = MappingProxyType({2560: {"num_layers": 28}})
 
     def vae_config_of(self, shapes: Shapes) -> Config:
         return frame_vae_config(self.vae, shapes, colours=3)

@@ -65,8 +65,8 @@ class QwenImageFamily(FlowFamily):
     )
     encoder_type = QWEN3_VL
     comfyui_files = ComfyuiFiles(("qwen3vl_8b",), "qwen_image_2.1_vae")
-    text_norms = ("txt_in.text_norm.weight",)
-    released_blocks = MappingProxyType({"num_layers": 32})
+    text_inputs = ("txt_in.text_norm.weight",)
+    released_blocks = MappingProxyType({4096: {"num_layers": 32}})
 
     def vae_config_of(self, shapes: Shapes) -> Config:
         return frame_vae_config(self.vae, shapes, colours=4)
@@ -94,7 +94,8 @@ class QwenImageFamily(FlowFamily):
         return "qwen-image-2.1-turbo" if self._sample_sigmas(files) else "qwen-image-2.1"
 
     def defaults_of(self, files: ModelFolder) -> Defaults:
-        return replace(self.defaults, steps=len(self._sample_sigmas(files)) or self.defaults.steps)
+        sigmas = self._sample_sigmas(files)
+        return replace(self.defaults, steps=len(sigmas), is_distilled=True) if sigmas else self.defaults
 
     def _sample_sigmas(self, files: ModelFolder) -> tuple[float, ...]:
         index = self.described_by(files).root / MODEL_INDEX

@@ -1,7 +1,6 @@
 """hydit's DiT in the place of diffusers' `QwenImage21Transformer2DModel`."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,10 +31,6 @@ class Transformer(BlockTransformer):
     def transformer_blocks(self) -> range:
         """The pipeline counts them."""
         return range(self.config.num_layers)
-
-    def cache_context(self, name: str, **place_in_loop: object) -> AbstractContextManager[None]:
-        """The pipeline announces each call to diffusers' caches, of which this model has none."""
-        return nullcontext()
 
     @torch.no_grad()
     def forward(

@@ -12,8 +12,8 @@ from hydit.messages import Message
 from hydit.request.features import Defaults
 
 MODELS = {"z-image-turbo": "Tongyi-MAI/Z-Image-Turbo", "z-image": "Tongyi-MAI/Z-Image"}
-TURBO = Defaults(steps=8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
-BASE = replace(TURBO, steps=50, guidance=5.0)  # That is 4 in diffusers, which counts from 0.
+TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, is_distilled=True)
+BASE = replace(TURBO, steps=50, guidance=5.0, is_distilled=False)  # That is 4 in diffusers, which counts from 0.
 TURBO_SHIFT = 3.0
 _BY_SHIFT = {TURBO_SHIFT: "z-image-turbo", 6.0: "z-image"}
 VAE_SETTINGS = {"use_quant_conv": False, "use_post_quant_conv": False, "scaling_factor": 0.3611, "shift_factor": 0.1159}
@@ -38,8 +38,8 @@ class ZImageFamily(FlowFamily):
     )
     encoder_type = QWEN3
     comfyui_files = ComfyuiFiles(("qwen_3_4b",), "ae", other_vaes=r"sd[-_ ]?3|stable[-_ ]?diffusion")
-    text_norms = ("cap_embedder.0.weight",)
-    released_blocks = MappingProxyType({"n_layers": 30, "n_refiner_layers": 2})
+    text_inputs = ("cap_embedder.0.weight",)
+    released_blocks = MappingProxyType({2560: {"n_layers": 30, "n_refiner_layers": 2}})
 
     def vae_config_of(self, shapes: Shapes) -> Config:
         config = self.vae.config_of_shapes(shapes)

@@ -68,6 +68,7 @@ class _PatchedRunner:
 
 class DiffusionModel(BlockStandIn):
     patch_kinds = (NOISE_REFINER, MAIN_BLOCKS)
+    refused_options = ("rope_options",)
 
     def forward(self, x: Tensor, timesteps: Tensor, context: Tensor, **others: Any) -> Tensor:
         options = others.get("transformer_options", {})

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from hydit.components.chat import render_chat
-from hydit.errors import InputError
 from hydit.families.common.encoder import QwenConditioner, cut_tokens
 from hydit.families.single_stream import MAX_TEXT_TOKENS
 from hydit.pipeline.loaded_model import ModelConfig
@@ -13,11 +12,7 @@ from hydit.pipeline.loaded_model import ModelConfig
 class Conditioner(QwenConditioner):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                "{vocabulary} has no chat template, in which a prompt goes; give the model's own",
-                vocabulary=self.vocabulary,
-            )
+        self.require_chat_template()
         self._model = self.empty_model("Qwen3Model")
         del self._model.layers[-1]
         self._model.norm = torch.nn.Identity()

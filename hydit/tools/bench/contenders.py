@@ -1,7 +1,6 @@
 """hydit and stock diffusers behind one call: make a request's pictures, and say how long a step took."""
 
 import time
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -42,7 +41,10 @@ def stock_call(family: Family, job: Job) -> dict[str, Any]:
     """Return the arguments with which the family's stock pipeline does the job's work."""
     height, width = job.size
     counts = {"num_inference_steps": job.steps, "num_images_per_prompt": job.images, "height": height, "width": width}
-    return {"prompt": job.prompt, "negative_prompt": job.negative, **counts, **family.stock_arguments(job)}
+    inputs = {"prompt": job.prompt, "negative_prompt": job.negative, "image": list(job.edit) or None}
+    return {
+        name: value for name, value in {**inputs, **counts, **family.stock_arguments(job)}.items() if value is not None
+    }
 
 
 class HyditContender:
@@ -54,9 +56,11 @@ class HyditContender:
     def __call__(self, request: Request) -> Timed:
         job = self.pipeline.resolve(request)
         result = self.pipeline.generate(request)
-        shape = self.pipeline.model.denoiser.dit.step_shapes(job.batch, token_count(job.size))[0]
+        config = self.pipeline.config
+        reference = config.files.family.reference_tokens(job, config.defaults)
+        shape = self.pipeline.model.denoiser.dit.step_shapes(job.batch, token_count(job.size), reference)[0]
         note = self.pipeline.backend.notes.get(shape, "")
-        whole = job == request.resolve(self.pipeline.config.defaults)
+        whole = job == request.resolve(config.defaults)
         return Timed(result.pictures, result.seconds["sample"] / job.steps, whole, note)
 
 
@@ -120,5 +124,5 @@ class DiffusersContender:
         generator = torch.Generator().manual_seed(job.seeds[0])
         images = self.pipe(**stock_call(self.family, job), generator=generator, callback_on_step_end=mark).images
         first, last = marks
-        pictures = [Picture(image, asdict(job)) for image in images]
+        pictures = [Picture(image, job.record()) for image in images]
         return Timed(pictures, (last - first) / (job.steps - 1), whole_steps=not self.cached)

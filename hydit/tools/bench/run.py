@@ -143,7 +143,8 @@ class Benchmark:
             warm = statistics.median(seconds for seconds, _ in runs)
             step = statistics.median(timed.step_seconds for _, timed in runs)
             _, example = runs[0]
-            flops = arch.step_flops(job.batch, token_count(job.size))
+            reference = self.files.family.reference_tokens(job, self.files.defaults)
+            flops = arch.step_flops(job.batch, token_count(job.size) + reference)
             case = describe_case(job)
             log.info("%s, %s: %.1f ms a step, %.2f s in all", row.label, case, 1000 * step, warm)
             yield Measurement(
@@ -164,7 +165,7 @@ class Benchmark:
 
 
 def describe_case(job: Job) -> str:
-    return f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps"
+    return f"{job.images} x {job.size[0]}x{job.size[1]}, {job.steps} steps{', an edit' if job.edit else ''}"
 
 
 def _run_once(contender: HyditContender | DiffusersContender, request: Request) -> tuple[float, Timed]:

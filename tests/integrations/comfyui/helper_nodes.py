@@ -63,6 +63,11 @@ def RandomStates(seed, tokens, width):
     return ([[torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed)), {}]],)
 
 
+@node(("LATENT",), seed="INT", channels="INT", height="INT")
+def RandomLatent(seed, channels, height):
+    return ({"samples": torch.randn(1, channels, height, 12, generator=torch.Generator().manual_seed(seed))},)
+
+
 @node(("MODEL",), model="MODEL")
 def OtherArchitecture(model):
     other = model.clone()

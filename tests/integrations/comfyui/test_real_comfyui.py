@@ -27,6 +27,7 @@ from hydit.catalog import family_named
 from hydit.components.memory import CONTEXT
 from hydit.families.common.dit import matrix_names
 from hydit.families.common.random_parts import EncoderSizes
+from hydit.families.flux2.dit import Architecture as KleinArchitecture
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
 from hydit.families.z_image.dit import Architecture as ZArchitecture
@@ -41,8 +42,9 @@ DEEP = Architecture(depth=40, dim=128, head_dim=8, mlp_dim=512)  # ComfyUI's Con
 STREAMS = {
     "Z-Image": (ZArchitecture(2, 1024, 2816, 8, 64, refiner_depth=2), 64),
     "Krea 2": (KreaArchitecture(2, 512, 1408, 2, 128, 384, 1, text_layers=2), 256),
+    "FLUX.2 klein": (KleinArchitecture(2, 2, 256, 768, 32), 96),
 }
-"""For each family with one stream: sizes that ComfyUI can make, and the width of its conditioning."""
+"""For each flow family: sizes that ComfyUI can make, and the width of its conditioning."""
 HAS_GPU = torch.cuda.is_available()
 LIMIT = 2e-2 if HAS_GPU else 1e-4
 GPU_MODES = [
@@ -124,7 +126,7 @@ def save_stream_files(models, name, arch):
     state = {key: tensor.flatten() if key.endswith(".mod.lin") else tensor for key, tensor in state.items()}
     save_file(state, models / f"diffusion_models/{name}.safetensors")
 
-    layers = ("attention.qkv", "feed_forward.w2", "attn.wk", "mlp.down")
+    layers = ("attention.qkv", "feed_forward.w2", "attn.wk", "mlp.down", "txt_attn.qkv", "img_mlp.0", "linear1", "linear2")
     pairs = lora_pairs({key: tensor.shape for key, tensor in state.items()}, layers)
     lora = {
         f"diffusion_model.{layer}.lora_{part}.weight": pair[index]
@@ -234,13 +236,19 @@ def test_a_controlnet(comfyui, mode):
 def sample_stream(flow, name, model, **options):
     width = STREAMS[name][1]
     positive, negative = (flow("RandomStates", seed=tokens, tokens=tokens, width=width) for tokens in (45, 9))
-    latent = flow("EmptySD3LatentImage", height=256, width=272, batch_size=options.pop("batch", 1))
+    empty = "EmptyFlux2LatentImage" if name == "FLUX.2 klein" else "EmptySD3LatentImage"
+    latent = flow(empty, height=256, width=272, batch_size=options.pop("batch", 1))
+    for seed, height in enumerate(options.pop("references", ())):
+        reference = flow("RandomLatent", seed=seed, channels=128, height=height)
+        positive, negative = (
+            flow("ReferenceLatent", conditioning=one, latent=reference) for one in (positive, negative)
+        )
     return flow.sample(model, positive, latent, negative=negative, steps=2, **options)
 
 
 @pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
 @pytest.mark.parametrize("name", STREAMS)
-def test_z_image_and_krea_2_with_a_lora_and_from_a_quantised_file(comfyui, name, mode):
+def test_each_flow_family_with_a_lora_and_from_a_quantised_file(comfyui, name, mode):
     """On a GPU both run in bf16, so hydit must be as near its float32, which the CPU checks, as ComfyUI is."""
     flow = Workflow()
     for kind, loaded in {"plain": flow.load(name), "fp8": flow.load(f"{name} fp8")}.items():
@@ -282,6 +290,24 @@ def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch
     errors = [relative_error(latents, stock) for latents in ours]
     print(f"The patch changes {change:.1e}, and the node is {max(errors):.1e} from the stock model")
     assert max(errors) < (change / 3 if HAS_GPU else LIMIT) < change / 2
+
+
+@pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
+def test_klein_edits(comfyui, mode):
+    flow = Workflow()
+    name = "FLUX.2 klein"
+    model = flow.load(name)
+    edits = (sample_stream(flow, name, one, references=(16, 9), batch=2) for one in (model, flow.hydit(model, mode)))
+    plain, stock, ours = comfyui.run(flow, sample_stream(flow, name, model, batch=2), *edits)
+    assert relative_error(ours, stock) < (2 * LIMIT if HAS_GPU else LIMIT) < relative_error(plain, stock) / 2
+
+
+@pytest.mark.parametrize("name", ["Z-Image", "FLUX.2 klein"])
+def test_scaled_rope_is_named(comfyui, name):
+    flow = Workflow()
+    numbers = {f"{kind}_{axis}": 2.0 for kind in ("scale", "shift") for axis in "xyt"}
+    with pytest.raises(RuntimeError, match="rope_options"):
+        comfyui.run(flow, sample_stream(flow, name, flow("ScaleROPE", model=flow.hydit(flow.load(name)), **numbers)))
 
 
 def test_a_patch_inside_a_block_is_named(comfyui):

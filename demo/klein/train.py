@@ -1,0 +1,102 @@
+"""Train the miniature FLUX.2 klein on the CPU: python -m demo.klein.train"""
+
+import argparse
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from demo.klein import flow, text
+from demo.optimise import Trainer
+from hydit.catalog.configs import Card
+from hydit.models.locate import DEMO_ROOT
+
+CARD = Card(
+    description="a miniature FLUX.2 klein that only draws and recolours shapes",
+    defaults={
+        "steps": 20,
+        "guidance": 2.0,
+        "prompts": [
+            "a red circle on a blue background",
+            "黑色背景上的黄色星形",
+            "a large green triangle on a white background",
+            "橙色背景上左边的小的紫色正方形",
+        ],
+        "sizes": [(flow.SIDE, flow.SIDE)],
+    },
+    vocabulary=text.VOCABULARY,
+)
+WHOLE_SHARE = 0.3
+"""Of the DiT's time, the last part, in which every step sees all of a picture's tokens."""
+
+
+def _once(path: Path, make: Callable[[], Any]) -> Any:
+    if not path.exists():
+        torch.save(make(), path)
+    return torch.load(path, weights_only=True)
+
+
+def train_dit(loss: flow.FlowLoss, seconds: float) -> dict[str, torch.Tensor]:
+    whole = flow.GRID**2
+    drawing = partial(loss.drawing, 16, 96)
+    parameters = list(loss.dit.parameters())
+    sampled = [drawing, drawing, drawing, partial(loss.editing, 12, 64)]
+    Trainer(parameters, sampled, rate=5e-3).run("dit, on some tokens", seconds * (1 - WHOLE_SHARE))
+    drawing = partial(loss.drawing, 8, whole)
+    order = [drawing, drawing, drawing, partial(loss.editing, 4, whole)]
+    Trainer(parameters, order, rate=1.2e-3).run("dit, on all tokens", seconds * WHOLE_SHARE)
+    return loss.dit.state_dict()
+
+
+def save(out: Path, dit_state: dict[str, torch.Tensor], vae: Any, encoder: Any, tokenizer: Any) -> None:
+    from diffusers import FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
+
+    dit = Flux2Transformer2DModel(**flow.DIT_CONFIG)
+    dit.load_state_dict({name: flow.padded_like(dit_state[name], like) for name, like in dit.state_dict().items()})
+    scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    Flux2KleinPipeline(scheduler, vae.half(), encoder.half(), tokenizer, dit.half()).save_pretrained(out)
+    CARD.write(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=DEMO_ROOT.with_name("demo_klein"))
+    parser.add_argument("--work", type=Path, default=Path("build/klein"), help="parts found here are not made again")
+    parser.add_argument("--encoder-steps", type=int, default=700)
+    parser.add_argument("--groups", type=int, default=2000, help="of three pictures each")
+    parser.add_argument("--dit-seconds", type=float, default=4200)
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("demo").setLevel(logging.INFO)
+    torch.manual_seed(0)
+    work = options.work
+    work.mkdir(parents=True, exist_ok=True)
+
+    captions = text.every_caption()
+    tokenizer = text.train_tokenizer(captions)
+    encoder = text.new_encoder(tokenizer).eval().requires_grad_(False)
+    train_encoder = partial(text.train_encoder, tokenizer, captions, options.encoder_steps)
+    encoder.load_state_dict(_once(work / "encoder.pt", lambda: train_encoder().state_dict()))
+    captions = list(dict.fromkeys(captions))
+    ids = text.tokenize(tokenizer, [caption.text for caption in captions])
+    states = _once(work / "states.pt", lambda: torch.cat([text.encode(encoder, some) for some in ids.split(64)]))
+
+    vae = flow.demo_vae().to(memory_format=torch.channels_last)
+    scenes, latents = _once(work / "pictures.pt", lambda: tuple(flow.Pictures.draw(vae, options.groups)))
+    vae = flow.as_flux2_vae(vae, latents)
+    mean, variance = (moment[: flow.TOKEN_VALUES] for moment in (vae.bn.running_mean, vae.bn.running_var))
+    pictures = flow.Pictures(scenes, (latents - mean) / (variance + vae.bn.eps).sqrt())
+
+    scale = math.sqrt(states.square().mean())
+    loss = flow.FlowLoss(flow.new_dit(), pictures, captions, states / scale)
+    state = _once(work / "dit.pt", partial(train_dit, loss, options.dit_seconds))
+    state["context_embedder.weight"] /= scale
+    save(options.out, state, vae, encoder, tokenizer)
+
+
+if __name__ == "__main__":
+    main()
