@@ -37,8 +37,9 @@ def outlines(x: Tensor, y: Tensor) -> Tensor:
 class Painter:
     """Holds its tables on the device, so that drawing can be part of a CUDA graph."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, texture: float = TEXTURE) -> None:
         self.device = device
+        self.texture = texture
         self.palette, self.directions, self.radii = (
             torch.tensor(table, dtype=torch.float32, device=device) for table in (PALETTE, _DIRECTIONS, _RADII)
         )
@@ -59,7 +60,7 @@ class Painter:
         def surface(index: Tensor) -> Tensor:
             shading = SHADING * along(uniform(0, 2 * math.pi)) / (max(height, width) / 2)
             waves = torch.sin(along(uniform(0, math.pi)) * 2 * math.pi / uniform(20, 28) + uniform(0, 2 * math.pi))
-            return self.palette[index][..., None, None] + (shading + TEXTURE * waves)[:, None]
+            return self.palette[index][..., None, None] + (shading + self.texture * waves)[:, None]
 
         radius = side * (self.radii[size][:, None, None] + uniform(-0.02, 0.02))
         across, down = (

@@ -17,6 +17,8 @@ FILES = {
     "Krea 2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
     "Qwen-Image 2.1": ("qwen_image_2.1_bf16", "qwen3vl_8b_bf16", "qwen_image_2.1_vae_bf16"),
     "FLUX.2 klein": ("flux-2-klein-4b-fp8", "qwen_3_4b", "flux2-vae"),
+    "Qwen-Image 1": ("qwen_image_edit_2511_fp8mixed", "qwen_2.5_vl_7b_fp8_scaled", "qwen_image_vae"),
+    "FLUX 3 Klein": ("flux3-image-klein-int8-convrot", "qwen3vl_4b_int8_convrot", "flux2-vae"),
 }
 _WAN_NAMES = {
     r"^quant_conv": "conv1",

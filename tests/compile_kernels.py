@@ -42,11 +42,14 @@ def compile_only(function, *arguments, grid, warmup, run=JITFunction.run, **opti
 
 def empty(ports, sizes, weights, dtype=None):
     settled = (port.settled(sizes, weights, dtype) for port in ports)
-    return [torch.empty(port.at(StepShape(1, 4096, 128).sizes), dtype=port.dtype, device="meta") for port in settled]
+    return [
+        torch.empty(port.at(StepShape(1, 4096, 128, reference=512).sizes), dtype=port.dtype, device="meta")
+        for port in settled
+    ]
 
 
-def empty_outputs(sizes, stage, weights, *inputs):
-    return empty(stage.outputs, sizes, weights)
+def empty_outputs(sizes, stage, weights, x):
+    return [output[:, : x.shape[1]].contiguous() for output in empty(stage.outputs, sizes, weights)]
 
 
 def attention(q, *others):

@@ -95,7 +95,10 @@ def test_a_second_family_is_one_folder_and_one_line_of_the_table(tiny_copy, monk
 @pytest.mark.parametrize("flag", ["--model-root", "--dit-weight"])
 @pytest.mark.parametrize(
     ("tensor", "name"),
-    [("model.diffusion_model.double_blocks.0.img_attn.qkv.weight", "FLUX"), ("txt_norm.weight", "Qwen-Image")],
+    [
+        ("model.diffusion_model.double_blocks.0.img_attn.qkv.weight", "FLUX"),
+        ("addition_t_embedding.weight", "Qwen-Image-Layered"),
+    ],
 )
 def test_a_file_of_another_family_is_refused_by_its_name(flag, tensor, name, capsys):
     save_file({tensor: torch.zeros(1)}, "other.safetensors")

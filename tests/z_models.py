@@ -104,7 +104,9 @@ def lora_pairs(shapes, layers, seed=0, rank=4):
 
 
 def diffusers_shapes(checkpoint):
-    state = checkpoint.namings[0].state(checkpoint.meta_dit(torch.half).weights)
+    state = checkpoint.namings[0].state(
+        {name: torch.empty(shape, device="meta") for name, shape in checkpoint.arch.shapes().items()}
+    )
     return {name: tensor.shape for name, tensor in state.items()}
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from demo.klein import flow, text
+from demo.klein import flow, text, vae
 from demo.optimise import Trainer
 from hydit.catalog.configs import Card
-from hydit.models.locate import DEMO_ROOT
+from hydit.models.locate import DEMOS
 
 CARD = Card(
     description="a miniature FLUX.2 klein that only draws and recolours shapes",
@@ -26,7 +26,7 @@ CARD = Card(
             "a large green triangle on a white background",
             "橙色背景上左边的小的紫色正方形",
         ],
-        "sizes": [(flow.SIDE, flow.SIDE)],
+        "sizes": [(vae.SIDE, vae.SIDE)],
     },
     vocabulary=text.VOCABULARY,
 )
@@ -43,32 +43,33 @@ def _once(path: Path, make: Callable[[], Any]) -> Any:
 def train_dit(loss: flow.FlowLoss, seconds: float) -> dict[str, torch.Tensor]:
     whole = flow.GRID**2
     drawing = partial(loss.drawing, 16, 96)
-    parameters = list(loss.dit.parameters())
+    parameters = [*loss.dit.parameters(), *loss.probes.parameters()]
     sampled = [drawing, drawing, drawing, partial(loss.editing, 12, 64)]
-    Trainer(parameters, sampled, rate=5e-3).run("dit, on some tokens", seconds * (1 - WHOLE_SHARE))
+    Trainer(parameters, sampled, rate=3e-3).run("dit, on some tokens", seconds * (1 - WHOLE_SHARE))
     drawing = partial(loss.drawing, 8, whole)
     order = [drawing, drawing, drawing, partial(loss.editing, 4, whole)]
     Trainer(parameters, order, rate=1.2e-3).run("dit, on all tokens", seconds * WHOLE_SHARE)
     return loss.dit.state_dict()
 
 
-def save(out: Path, dit_state: dict[str, torch.Tensor], vae: Any, encoder: Any, tokenizer: Any) -> None:
+def save(out: Path, dit_state: dict[str, torch.Tensor], autoencoder: Any, encoder: Any, tokenizer: Any) -> None:
     from diffusers import FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
 
     dit = Flux2Transformer2DModel(**flow.DIT_CONFIG)
-    dit.load_state_dict({name: flow.padded_like(dit_state[name], like) for name, like in dit.state_dict().items()})
+    dit.load_state_dict({name: vae.padded_like(dit_state[name], like) for name, like in dit.state_dict().items()})
     scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    Flux2KleinPipeline(scheduler, vae.half(), encoder.half(), tokenizer, dit.half()).save_pretrained(out)
+    Flux2KleinPipeline(scheduler, autoencoder.half(), encoder.half(), tokenizer, dit.half()).save_pretrained(out)
     CARD.write(out)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=DEMO_ROOT.with_name("demo_klein"))
+    parser.add_argument("--out", type=Path, default=DEMOS["klein"])
     parser.add_argument("--work", type=Path, default=Path("build/klein"), help="parts found here are not made again")
     parser.add_argument("--encoder-steps", type=int, default=700)
-    parser.add_argument("--groups", type=int, default=2000, help="of three pictures each")
-    parser.add_argument("--dit-seconds", type=float, default=4200)
+    parser.add_argument("--rounds", type=int, default=3, help="of the training scenes, each in three colourings")
+    parser.add_argument("--vae-seconds", type=float, default=480)
+    parser.add_argument("--dit-seconds", type=float, default=3300)
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("demo").setLevel(logging.INFO)
@@ -85,17 +86,16 @@ def main() -> None:
     ids = text.tokenize(tokenizer, [caption.text for caption in captions])
     states = _once(work / "states.pt", lambda: torch.cat([text.encode(encoder, some) for some in ids.split(64)]))
 
-    vae = flow.demo_vae().to(memory_format=torch.channels_last)
-    scenes, latents = _once(work / "pictures.pt", lambda: tuple(flow.Pictures.draw(vae, options.groups)))
-    vae = flow.as_flux2_vae(vae, latents)
-    mean, variance = (moment[: flow.TOKEN_VALUES] for moment in (vae.bn.running_mean, vae.bn.running_var))
-    pictures = flow.Pictures(scenes, (latents - mean) / (variance + vae.bn.eps).sqrt())
-
+    scenes, latents = _once(work / "pictures.pt", lambda: tuple(flow.Pictures.draw(options.rounds)))
+    variance, mean = torch.var_mean(latents.flatten(0, -2), 0)
+    pictures = flow.Pictures(scenes, (latents - mean) / variance.sqrt())
     scale = math.sqrt(states.square().mean())
     loss = flow.FlowLoss(flow.new_dit(), pictures, captions, states / scale)
     state = _once(work / "dit.pt", partial(train_dit, loss, options.dit_seconds))
     state["context_embedder.weight"] /= scale
-    save(options.out, state, vae, encoder, tokenizer)
+
+    autoencoder = vae.as_flux2_vae(_once(work / "vae.pt", partial(vae.train_vae, options.vae_seconds)), latents)
+    save(options.out, state, autoencoder, encoder, tokenizer)
 
 
 if __name__ == "__main__":

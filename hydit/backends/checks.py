@@ -129,7 +129,8 @@ def check_kernels(
     instead: str,
 ) -> None:
     """Check one of these calls for each stage and mix of precisions, unless it has passed with the same `kernels`."""
-    examples = {(stage, tuple(tensor.dtype for tensor in weights.values())): weights for stage, weights in calls}
+    running = (call for call in calls if not call[0].is_idle(shape))
+    examples = {(stage, tuple(tensor.dtype for tensor in weights.values())): weights for stage, weights in running}
     gpu = torch.cuda.get_device_name()
     for (stage, dtypes), like in examples.items():
         check = partial(

@@ -44,5 +44,6 @@ def blocks_on_noise(run: Runner, dit: DiT, shape: StepShape, device: torch.devic
     calls = [
         (stage, *random_arguments(stage, dit.sizes, like, shape, device, dit.dtype))
         for stage, like in dit.block_calls()
+        if not stage.is_idle(shape)
     ]
     return lambda: [run(stage, weights, *inputs) for stage, weights, inputs in calls]

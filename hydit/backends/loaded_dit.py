@@ -4,12 +4,13 @@ LoRAs change the tensors in place, because CUDA graphs hold their addresses. A b
 since DiTs hold those, and the graphs go.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -33,6 +34,39 @@ RESIDENT = Placement()
 
 Group = tuple[str, ...]
 """The names of the weights that move together."""
+
+
+class _ChangedWeights(NamedTuple):
+    """A checkpoint with some tensors replaced, and then some updated."""
+
+    checkpoint: Checkpoint
+    device: torch.device
+    dtype: torch.dtype
+    replacements: Weights
+    updates: Updates
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.replacements[name] if name in self.replacements else self.checkpoint.read(name, self.device)
+        if name in self.updates:
+            read = partial(self.checkpoint.read, device=self.device)
+            tensor = merged(tensor.to(self.device), self.updates[name], read)
+        return tensor.to(self.device, self.dtype)
+
+    def read_late(self, names: Sequence[str]) -> Iterator[Tensor]:
+        """The file is mapped for just this long."""
+        yield from map(self._replace(checkpoint=_mapped(self.checkpoint)).tensor, names)
+        if source := self.checkpoint.source:
+            require_unchanged(source.stamps)
+
+
+def _mapped(checkpoint: Checkpoint) -> Checkpoint:
+    """Return it with its tensors, which must be those that it had."""
+    if checkpoint.source is None:
+        return checkpoint
+    require_unchanged(checkpoint.source.stamps)
+    if checkpoint.weights:
+        return checkpoint
+    return replace(checkpoint, weights=read_checkpoint(checkpoint.source.path, checkpoint.load_key).weights)
 
 
 class LoadedDiT:
@@ -135,16 +169,13 @@ class LoadedDiT:
         self._changed |= wanted  # So that a failure half way is mended by the next call.
         if not self._changed:
             return
-        if source := self._checkpoint.source:
-            require_unchanged(source.stamps)
-            if not self._checkpoint.weights:
-                weights = read_checkpoint(source.path, self._checkpoint.load_key).weights
-                self._checkpoint = replace(self._checkpoint, weights=weights)
+        self._checkpoint = _mapped(self._checkpoint)
         synchronize(self._device)  # A streamed block may still be on its way.
-        self._write(self._checkpoint, self._changed, replacements, updates)
+        changed = self._write(self._checkpoint, self._changed, replacements, updates)
         self._changed = wanted
-        changes = [norm_digest(self.dit.weights[name].to(self._device) for name in sorted(wanted))] if wanted else []
-        self.identity = (*self._unchanged, *changes)
+        held = self.dit.weights
+        tensors = (held[name].to(self._device) if name in held else changed.tensor(name) for name in sorted(wanted))
+        self.identity = (*self._unchanged, *([norm_digest(tensors)] if wanted else []))
 
     def _for_host(self, placement: Placement) -> list[Group]:
         blocks = [self._blocks[index] for index in placement.host_blocks(len(self._blocks))]
@@ -177,12 +208,13 @@ class LoadedDiT:
         for name, tensor in tensors.items():
             self.dit.weights[name].data = tensor.copy_(self.dit.weights[name])
 
-    def _write(self, checkpoint: Checkpoint, names: Collection[str], replacements: Weights, updates: Updates) -> None:
-        def tensor_of(name: str) -> Tensor:
-            tensor = replacements[name] if name in replacements else checkpoint.read(name, self._device)
-            if name in updates:
-                tensor = merged(tensor.to(self._device), updates[name], partial(checkpoint.read, device=self._device))
-            return tensor.to(self._device, self._dtype)
-
-        for name, tensor in checkpoint.device_tensors(names, tensor_of, {*replacements, *updates}, self._device):
+    def _write(
+        self, checkpoint: Checkpoint, names: Collection[str], replacements: Weights, updates: Updates
+    ) -> _ChangedWeights:
+        changed = _ChangedWeights(checkpoint, self._device, self._dtype, replacements, updates)
+        late = checkpoint.late_names
+        held = [name for name in names if name not in late]
+        for name, tensor in checkpoint.device_tensors(held, changed.tensor, {*replacements, *updates}, self._device):
             self.dit.weights[name].copy_(tensor)
+        self.dit.use_late_weights(changed._replace(checkpoint=self._checkpoint).read_late)
+        return changed

@@ -37,7 +37,7 @@ class RowInspector:
         from hydit.models.identity import model_identity
 
         self.defaults = (files or family_named(None)).defaults
-        self._features = files.family.features if files else None
+        self._features = files.features if files else None
         self._pictures = lru_cache(maxsize=100_000)(self._inspect_pictures)
         self._adapters = None
         if files:

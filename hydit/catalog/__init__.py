@@ -44,13 +44,22 @@ FAMILIES = {
         comfyui="Flux2",
         kin=("guidance_in.", "guidance_embedder."),
     ),
+    "Qwen-Image 1": Entry(
+        ".qwen_image_1",
+        ("transformer_blocks.0.img_mod.1.",),
+        "Qwen",
+        diffusers=("QwenImagePipeline", "QwenImageEditPlusPipeline", "QwenImageTransformer"),
+        comfyui="QwenImage",
+        kin=("addition_t_embedding.", "controlnet_blocks."),
+    ),
+    "FLUX 3 Klein": Entry(".flux3", ("early_stream_modulations.",), "black-forest-labs", "Flux3", comfyui=None),
 }
 USUAL_FAMILY = "HunyuanDiT"
 """That of the default model, of a picture that records none, and of a folder that has no configs."""
 
 _OTHER_MODELS = {
     "cap_embedder.1.": "Lumina 2",
-    "txt_norm.weight": "Qwen-Image 1",
+    "addition_t_embedding.": "Qwen-Image-Layered",
     "single_stream_modulation.lin": "FLUX.2 dev",
     "double_blocks.0.img_attn.": "FLUX or one of its kin",
     "joint_blocks.0.": "Stable Diffusion 3",

@@ -107,6 +107,8 @@ class Family(ABC):
     adapters: Mapping[str, Adapter]
     stock_pipeline: str
     """The class in diffusers that benchmarks compare with."""
+    stock_loader: str | None = None
+    """What benchmarks load in its place, as "module:name"."""
     is_flow_matching: bool
     """Whether its schedule is a `FlowSchedule`, and not the `Schedule` of diffusion."""
     vae: VaeKind
@@ -166,7 +168,7 @@ class Family(ABC):
         return 0
 
     def prefix_tokens(self, job: Job) -> int:
-        """Return about the most tokens of one of the job's prompts, if its DiT `has_prefix`."""
+        """Return about the most tokens of one of the job's prompts, if its DiT's `prompt_memory` goes by that."""
         return 0
 
     def packed_in(self, path: Path) -> dict[str, str]:
@@ -192,6 +194,10 @@ class Family(ABC):
     def schedule_of(self, files: ModelFolder) -> Mapping[str, Any]:
         """Return the fields of its schedule that one of its models' configs state."""
         return files.scheduler_config(self.is_flow_matching).schedule
+
+    def features_of(self, files: ModelFolder) -> Features:
+        """Return those of its features that one of its models has."""
+        return self.features
 
     def defaults_of(self, files: ModelFolder) -> Defaults:
         """Return the defaults of one of its models, before that model's card and scheduler have their say."""

@@ -3,22 +3,28 @@
 import argparse
 import json
 import logging
+import math
 import os
 import platform
+import shutil
 import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from hydit.catalog import FAMILIES, USUAL_FAMILY, family_named
+from hydit.catalog.family import Family
 from hydit.cli import options as shared
 from hydit.errors import InputError, require_range
 from hydit.host.installation import pip_install
+from hydit.host.system import SHARED_MEMORY
 from hydit.models.locate import locate
 from hydit.request.table import MAX_STEPS
 from hydit.tools.bench.rows import OURS, PACKAGES, PEERS, Row, parse_case
 
 log = logging.getLogger(__name__)
+
+LARGEST_ENCODER = 18e9  # Bytes, with the VAE.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +45,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole_help = "time `hydit sample` and a stock diffusers script from start to exit, in fresh processes"
     parser.add_argument("--whole-command", action="store_true", help=whole_help)
     parser.add_argument("--json", action="store_true", help="print JSON, not Markdown")
-    random_help = "a full-size model of noise in a temporary folder (7 GB for HunyuanDiT, up to 36 for the others)"
+    random_help = (
+        "a full-size model of noise in memory or a temporary folder (7 GB for HunyuanDiT, up to 57 for the others)"
+    )
     shared.add_model(parser).add_argument("--random-weights", action="store_true", help=random_help)
     parser.add_argument("--family", choices=FAMILIES, help=f"whose model --random-weights is (default: {USUAL_FAMILY})")
     shared.add_runtime(parser, with_mode=False)
+
+
+def _place_for(family: Family) -> Path | None:
+    """Return Linux's folder in memory, if a random model of this family fits there and leaves half of the host free."""
+    import psutil
+
+    shapes = family.released_checkpoint().arch.shapes().values()
+    needed = 2 * sum(map(math.prod, shapes)) + LARGEST_ENCODER
+    if SHARED_MEMORY and SHARED_MEMORY.is_dir():
+        room = min(shutil.disk_usage(SHARED_MEMORY).free, psutil.virtual_memory().available / 2)
+        return SHARED_MEMORY if needed < room else None
+    return None
 
 
 def run(options: argparse.Namespace) -> None:
@@ -83,7 +103,7 @@ def run(options: argparse.Namespace) -> None:
     if options.whole_command:
         require_commands(rows)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=_place_for(family_named(options.family))) as folder:
         if options.random_weights:
             log.info("Writing random weights ...")
             random_model = family_named(options.family).part("random_model")
@@ -96,7 +116,7 @@ def run(options: argparse.Namespace) -> None:
         cases = cases or [parse_case("{}x{}".format(*files.defaults.sizes[0]), options.infer_steps)]
         if options.edit:
             cases += [replace(case, edit=[options.edit]).opened() for case in cases]
-            files.family.features.require_request(cases[-1])
+            files.features.require_request(cases[-1])
         benchmark = Benchmark(files, settings, cases, options.repeats)
         if options.whole_command:
             results = command_report(setup, list(time_commands(benchmark, rows)))

@@ -201,7 +201,7 @@ def check_and_start(options: argparse.Namespace, files: ModelFiles, requests: Se
     upstream.check_against(options, checkpoint.arch)
     reader = AdapterReader(files, checkpoint)
     for request in requests:
-        files.family.features.require_request(request)
+        files.features.require_request(request)
         reader.check(request.resolve(files.defaults))
     check_and_start_building(
         shared.make_settings(options), resolve_device(options.device), files.family, files, requests[0], checkpoint

@@ -6,14 +6,19 @@ makes the order free, and the kernels take a mask for the last keys alone.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from hydit.families.common.dit import BlockDiT, Rope, require_text_length
+from hydit.pictures.colour import flattened
+from hydit.pictures.fitting import centre_of, fitted, reflected_to
+from hydit.request.features import Defaults
+from hydit.request.request import Job
 from hydit.stages.block import (
     Block,
     Linear,
@@ -23,6 +28,7 @@ from hydit.stages.block import (
     Ops,
     QkvLinear,
     mask_port,
+    sets_port,
     stream_ports,
 )
 from hydit.stages.layers import MASKED, timestep_embedding
@@ -58,31 +64,38 @@ class Side(NamedTuple):
         return self.qkv, self.out, *self.up, self.down
 
 
-def double_block_of(visual: Side, text: Side, activation: Callable[[Ops], Callable[..., LinearInput]]) -> Block:
-    """Return a block in which each stream has its own weights. Its inputs are two `Stream`s and the mask."""
+def double_block_of(
+    visual: Side, text: Side, activation: Callable[[Ops], Callable[..., LinearInput]], visual_sets: int = 1
+) -> Block:
+    """Return a block in which each stream has its own weights.
+
+    Its inputs are two `Stream`s and the mask, and with several `visual_sets` of modulations, each visual token's set.
+    """
     sides = (visual, text)
 
     def double_block(ops: Ops, *inputs: Tensor) -> Outputs:
         streams = [Stream(*inputs[:4]), Stream(*inputs[4:8])]
-        projections = []
-        for side, (x, modulation, cos, sin) in zip(sides, streams, strict=True):
-            attention, _ = Modulation.unpack(modulation)
-            projections.append(ops.project_qkv(ops.norm_modulate(x, LAYER_NORM, attention), side.qkv, cos, sin))
+        attn_mask, *sets = inputs[8:]
+        modulations = [Modulation.unpack(streams[0].modulation, *sets), Modulation.unpack(streams[1].modulation)]
+        projections = [
+            ops.project_qkv(ops.norm_modulate(x, LAYER_NORM, attention), side.qkv, cos, sin)
+            for side, (x, _, cos, sin), (attention, _) in zip(sides, streams, modulations, strict=True)
+        ]
         joined = [torch.cat(parts, dim=1) for parts in zip(*projections, strict=True)]
         del projections
-        attended = ops.attend(*joined, inputs[8]).split([stream.x.shape[1] for stream in streams], dim=1)
+        attended = ops.attend(*joined, attn_mask).split([stream.x.shape[1] for stream in streams], dim=1)
         del joined
 
         outputs = []
-        for side, stream, h in zip(sides, streams, attended, strict=True):
-            attention, feed_forward = Modulation.unpack(stream.modulation)
+        for side, stream, (attention, feed_forward), h in zip(sides, streams, modulations, attended, strict=True):
             branch = ops.linear(ops.linear_input(h), side.out)
             x, normed = ops.add_gated_norm_modulate(stream.x, branch, attention.gate, LAYER_NORM, feed_forward)
             activated = activation(ops)(*(ops.linear(normed, layer) for layer in side.up))
             outputs.append(ops.add_gated(x, ops.linear(activated, side.down), feed_forward.gate))
         return tuple(outputs)
 
-    ports: list[Port] = [*stream_ports("visual", branches=2), *stream_ports("text", branches=2), mask_port("masked")]
+    ports: list[Port] = [*stream_ports("visual", 2, visual_sets), *stream_ports("text", 2), mask_port("masked")]
+    ports += [sets_port("visual", visual_sets)] if visual_sets > 1 else []
     return Block(
         "double block", double_block, tuple(ports), (ports[0], ports[4]), linears=visual.linears + text.linears
     )
@@ -101,6 +114,17 @@ class EncodedPrompt(NamedTuple):
     """The latents of each picture to edit, [channels, height, width]."""
 
 
+def reference_pictures(job: Job, defaults: Defaults) -> Iterator[Image.Image]:
+    """Yield the pictures to edit as a model takes them that does not enlarge them: shrunk, and cropped or padded."""
+    for index, (picture, size) in enumerate(zip(map(flattened, job.edit), job.edited_sizes(defaults), strict=True)):
+        if index == 0 and job.is_masked_edit:
+            yield fitted(picture, size, job.fit)
+            continue
+        height, width = defaults.shrunk_size(picture.height, picture.width, len(job.edit))
+        shrunk = picture.resize((width, height), Image.Resampling.LANCZOS)
+        yield reflected_to(shrunk, size) if defaults.editing.pads(len(job.edit)) else centre_of(shrunk, size)
+
+
 class Joined(NamedTuple):
     """The conditioning. Its lengths are those of a `StepShape`."""
 
@@ -113,15 +137,18 @@ class Joined(NamedTuple):
     sin: Tensor
     attn_mask: Tensor
     """Additive attention mask, [batch, masked]."""
+    extras: tuple[Tensor, ...] = ()
+    """A family's own, each with a batch axis."""
 
     def select_samples(self, index: Tensor | slice) -> "Joined":
-        return Joined(*(tensor[index] for tensor in self))
+        text, references, cos, sin, attn_mask = (tensor[index] for tensor in self[:5])
+        return Joined(text, references, cos, sin, attn_mask, tuple(tensor[index] for tensor in self.extras))
 
     def with_length(self, text_len: int) -> "Joined":
         """Return it with its text padded, or cut."""
         more = text_len - self.text.shape[1]
         text, cos, sin = (F.pad(tensor, (0, 0, 0, more)) for tensor in (self.text, self.cos, self.sin))
-        return Joined(text, self.references, cos, sin, F.pad(self.attn_mask, (0, more), value=MASKED))
+        return self._replace(text=text, cos=cos, sin=sin, attn_mask=F.pad(self.attn_mask, (0, more), value=MASKED))
 
     def rope_by_stream(self) -> tuple[Outputs, Outputs]:
         """Return the cosines and the sines of the image with its references, and then those of the text."""
@@ -133,10 +160,12 @@ class Joined(NamedTuple):
 class JointDiT(BlockDiT):
     masks_text = True
     rope: ClassVar[Rope]
-    text_lengths: ClassVar[tuple[int, ...]]
-    """The text is padded to one of these. Each has engines of its own."""
     patch: ClassVar[int] = 1
     """The latents to a side of a token."""
+
+    @abstractmethod
+    def text_lengths(self, reference: int) -> Sequence[int]:
+        """Return those that the text is padded to, beside so many tokens of references. Each has its own engines."""
 
     @abstractmethod
     def embed_text(self, states: Tensor) -> Tensor:
@@ -147,7 +176,7 @@ class JointDiT(BlockDiT):
         """Return the hidden states, [tokens, dim], of what `tokens_of` gives."""
 
     @abstractmethod
-    def positions(self, grids: Sequence[Grid], text_len: int) -> tuple[Tensor, Tensor]:
+    def positions(self, grids: Sequence[Grid], text_len: int, prompt: Any) -> tuple[Tensor, Tensor]:
         """Return those of the image and its references, which have these `grids`, and those of the text."""
 
     def tokens_of(self, latents: Tensor) -> Tensor:
@@ -157,15 +186,15 @@ class JointDiT(BlockDiT):
     def latents_of(self, tokens: Tensor, latent_shape: Sequence[int]) -> Tensor:
         return F.pixel_shuffle(tokens.mT.unflatten(-1, self._grid(latent_shape)), self.patch)
 
-    def condition(self, states: Sequence[EncodedPrompt], latent_shape: Sequence[int]) -> Joined:
-        """The references of all samples have the same shapes."""
-        require_text_length([prompt.states for prompt in states], self.text_lengths[-1])
+    def condition(self, states: Sequence[Any], latent_shape: Sequence[int]) -> Joined:
+        """Each of `states` is an `EncodedPrompt`. Their references have the same shapes."""
         grids = [self._grid(shape) for shape in (latent_shape, *(one.shape for one in states[0].references))]
         image, *others = map(math.prod, grids)
+        require_text_length([prompt.states for prompt in states], self.text_lengths(sum(others))[-1])
         longest = max(len(prompt.states) for prompt in states)
         shape = next(one for one in self.step_shapes(len(states), image, sum(others)) if longest <= one.text)
 
-        visual_positions, text_positions = self.positions(grids, shape.text)
+        visual_positions, text_positions = self.positions(grids, shape.text, states[0])
         positions = torch.cat([_padded(visual_positions, shape.sizes["visual"]), text_positions])
         cos, sin = self.rope.tables(positions.to(self.device))
         samples = []
@@ -176,21 +205,23 @@ class JointDiT(BlockDiT):
             is_padding = [torch.arange(shape.reference) >= len(references), torch.arange(shape.text) >= len(text)]
             attn_mask = MASKED * torch.cat(is_padding)[-shape.sizes["masked"] :].to(self.device)
             samples.append((_padded(text, shape.text), _padded(references, shape.reference), cos, sin, attn_mask))
-        return Joined(*map(torch.stack, zip(*samples, strict=True)))
+        text, references, cos, sin, attn_mask = map(torch.stack, zip(*samples, strict=True))
+        return Joined(text, references, cos, sin, attn_mask)
 
     def token_count(self, latent_shape: Sequence[int]) -> int:
         return math.prod(self._grid(latent_shape))
 
     def step_shapes(self, batch: int, image: int, reference: int = 0) -> Sequence[StepShape]:
         padding = -(image + reference) % REFERENCE_STEP if reference else 0
-        return [StepShape(batch, image, text, reference + padding) for text in self.text_lengths]
+        return [StepShape(batch, image, text, reference + padding) for text in self.text_lengths(reference)]
 
     def step_shape(self, latent_shape: Sequence[int], conditioning: Joined) -> StepShape:
         text, reference = conditioning.text.shape[1], conditioning.references.shape[1]
         return StepShape(latent_shape[0], self.token_count(latent_shape), text, reference)
 
     def graph_conditionings(self, conditioning: Joined) -> Sequence[Joined]:
-        return [conditioning.with_length(length) for length in reversed(self.text_lengths)]
+        lengths = self.text_lengths(conditioning.references.shape[1])
+        return [conditioning.with_length(length) for length in reversed(lengths)]
 
     def step_memory(self, shape: StepShape) -> StepMemory:
         """A step also holds its references, and so does its graph. Joining streams takes one more hidden state."""

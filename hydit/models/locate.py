@@ -27,6 +27,7 @@ from hydit.catalog.layout import (
 )
 from hydit.errors import InputError, require_choice
 from hydit.host.files import LOCAL_HOME, home, user_path
+from hydit.host.records import read_json
 from hydit.messages import Message
 from hydit.models.component_files import ComponentFiles
 from hydit.models.folders import (
@@ -41,7 +42,7 @@ from hydit.models.folders import (
     subfolders,
 )
 from hydit.models.single_files import family_of_dit, remember_release, split_release
-from hydit.request.features import Defaults
+from hydit.request.features import Defaults, Features
 from hydit.request.settings import FlowSchedule, Schedule
 from hydit.weights.download import NotDownloadedError, cached_snapshot, download, folder_for
 
@@ -52,6 +53,15 @@ if TYPE_CHECKING:
 DEFAULT_ROOT = Path(LOCAL_HOME)
 """As a default argument, this very object stands for `home()`."""
 DEMO_ROOT = Path(__file__).parents[1] / "demo_model"
+DEMOS = {"hunyuandit": DEMO_ROOT, "klein": DEMO_ROOT.with_name("demo_klein")}
+
+
+def demo_root(demo: bool | str) -> Path:
+    """True is the first of DEMOS."""
+    if demo is True:
+        return DEMO_ROOT
+    require_choice(Message("the demo"), demo, DEMOS)
+    return DEMOS[str(demo)]
 
 
 def _require_family(dit: Path, found: Family, root: object, family: Family) -> None:
@@ -109,6 +119,7 @@ class ModelFiles(ModelFolder):
         usual_config = self.root / DIFFUSERS_DIT / "config.json"
         if not config_of(self.dit) and usual_config.is_file():
             checkpoint.require_blocks(usual_config, self.dit)
+            return checkpoint.configured(read_json(usual_config))
         return checkpoint
 
     def schedule(self, checkpoint: "Checkpoint", overrides: Mapping[str, Any]) -> Schedule | FlowSchedule:
@@ -123,6 +134,10 @@ class ModelFiles(ModelFolder):
         if "shift" in overrides and "use_dynamic_shifting" not in overrides:
             stated["use_dynamic_shifting"] = False  # It would leave the user's shift without effect.
         return kind(**{name: value for name, value in stated.items() if name in names})
+
+    @property
+    def features(self) -> Features:
+        return self.family.features_of(self)
 
     @property
     def defaults(self) -> Defaults:

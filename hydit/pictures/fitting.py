@@ -91,3 +91,17 @@ def box_round(mask: Image.Image, margin: int, shape: tuple[int, int]) -> tuple[i
     top = min(max((top + bottom - height) // 2, 0), mask.height - height)
     left = min(max((left + right - width) // 2, 0), mask.width - width)
     return left, top, left + width, top + height
+
+
+def centre_of(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Return the middle of a picture, with this height and width."""
+    top = (image.height - size[0]) // 2
+    left = (image.width - size[1]) // 2
+    return image.crop((left, top, left + size[1], top + size[0]))
+
+
+def reflected_to(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Return an RGB picture in the middle of this height and width, with its mirror image round it."""
+    spare = (size[0] - image.height, size[1] - image.width)
+    margins = [(more // 2, more - more // 2) for more in (*spare, 0)]
+    return Image.fromarray(np.pad(np.asarray(image), margins, "reflect"))

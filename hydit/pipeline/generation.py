@@ -31,6 +31,7 @@ from hydit.pipeline.image_input import (
     laid_back,
     paste_back,
     settled_alpha,
+    trimmed,
 )
 from hydit.pipeline.loaded_model import LoadedModel
 from hydit.request.recipe import CONVROT
@@ -82,7 +83,7 @@ def run_job(
         sample = partial(sample_latents, model, drawn, progress=counting_from(0), preview=preview)
         latents, images = _run_pass(model, drawn, sample, phase, plan.tiled and exceeds_tile(job.size))
         with phase("decode"):
-            images = [laid_back(job, paste_back(drawn, image)) for image in images]
+            images = [trimmed(job, laid_back(job, paste_back(drawn, image))) for image in images]
     adapters = {} if job.only_enlarges else model.adapters.identity  # The second pass has no ControlNet.
     if refinement:
         drafts = [refinement.enlarged(image, job.fit if job.only_enlarges else "resize") for image in images]
@@ -177,7 +178,8 @@ def _batch_shape(model: LoadedModel, job: Job, branches: int) -> tuple[int, ...]
 def guided_denoiser(model: LoadedModel, job: Job) -> GuidedDenoiser:
     """Encode the job's prompts, and its pictures for the adapters in use."""
     conditioning = model.conditioner.condition(job, model.denoiser.dit, model.adapters.attached, model.full_vae)
-    return GuidedDenoiser(model.denoiser, conditioning, job.guidance, _batch_shape(model, job, 1))
+    schedule = sampler_for(job, model.config.schedule).timesteps.tolist()
+    return GuidedDenoiser(model.denoiser, conditioning, job.guidance, _batch_shape(model, job, 1), schedule)
 
 
 def sample_latents(

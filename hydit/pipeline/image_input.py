@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hydit.components.vae import FullVae
 from hydit.pictures.colour import flattened, in_colours_of
-from hydit.pictures.fitting import extended, fitted, softened
+from hydit.pictures.fitting import centre_of, extended, fitted, softened
 from hydit.request.features import Defaults
 from hydit.request.request import Job
 from hydit.request.sizes import MAX_DERIVED_SIDE, Size
@@ -99,6 +99,11 @@ def laid_back(job: Job, drawn: Image.Image) -> Image.Image:
     whole = job.image.copy()
     whole.paste(drawn, job.crop)
     return whole
+
+
+def trimmed(job: Job, drawn: Image.Image) -> Image.Image:
+    """Return the picture without what was added round the one that it is an edit of."""
+    return centre_of(drawn, job.trim) if job.trim else drawn
 
 
 MAX_OUTLINE = 0.5

@@ -22,7 +22,7 @@ def workload_of(job: Job, family: Family, defaults: Defaults, vae_dtype: torch.d
     decoded = [_area(own.size, tiled) for own in passes]
     encoded = [_area(job.size, tiled)] if passes and (job.image is not None or job.control) else []
     if job.edit:
-        encoded.append(_area(defaults.sizes[0], tiled))
+        encoded += [_area(size, tiled) for size in (defaults.sizes[0], *job.edited_sizes(defaults))]
     if job.hires:
         refinement = Refinement.of(job, defaults, tiled)
         passes.append(refinement.job)

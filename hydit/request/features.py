@@ -8,7 +8,15 @@ from typing import NamedTuple
 from hydit.errors import InputError
 from hydit.messages import Message, listed
 from hydit.request.settings import Preset
-from hydit.request.sizes import MAX_DERIVED_SIDE, MIN_SIDE, PIXELS_PER_TOKEN, Size, nearest_side
+from hydit.request.sizes import (
+    MAX_DERIVED_SIDE,
+    MAX_ENLARGED_SIDE,
+    MIN_SIDE,
+    PIXELS_PER_TOKEN,
+    Size,
+    nearest_side,
+    with_area,
+)
 from hydit.request.table import RequestFields
 
 _KINDS = {"sampler": Message("sampler"), "precision": Message("precision")}
@@ -92,6 +100,11 @@ class Editing(NamedTuple):
     """Whether each is resized to the usual area. If not, only a larger one is, and its sides are then cropped."""
     min_side: int = 1
     max_ratio: int = 100  # Of the sides. Qwen's processor takes up to 200, after they are rounded.
+    lone_areas: int = 0
+    """If it is not 0, a lone one may have so many times the usual area, and is padded and not cropped."""
+
+    def pads(self, count: int) -> bool:
+        return bool(self.lone_areas) and count == 1
 
 
 @dataclass(frozen=True)
@@ -112,22 +125,33 @@ class Defaults:
     is_distilled: bool = False
     """Whether it was trained for few steps, of which no preset skips any."""
 
-    def edited_size(self, height: int, width: int) -> Size:
-        """Return the size in which the model sees a picture to edit."""
+    def edited_size(self, height: int, width: int, count: int) -> Size:
+        """Return the size in which the model sees one of `count` pictures to edit."""
         if self.editing.enlarges:
             return self.with_usual_area(height, width)
-        height, width = self.within_usual_area(height, width)
+        height, width = self.shrunk_size(height, width, count)
+        if self.editing.pads(count):
+            return self._padded((height, width))
         return height - height % self.step, width - width % self.step
 
-    def within_usual_area(self, height: int, width: int) -> Size:
-        scale = min(math.sqrt(math.prod(self.sizes[0]) / (height * width)), 1)
-        return int(height * scale), int(width * scale)
+    def shrunk_size(self, height: int, width: int, count: int) -> Size:
+        """Return its size before it is cropped or padded. The rounding is that of diffusers."""
+        area = math.prod(self.sizes[0])
+        if not self.editing.pads(count):
+            scale = min(math.sqrt(area / (height * width)), 1)
+            return int(height * scale), int(width * scale)
+        area *= self.editing.lone_areas
+        scale = min(math.sqrt(area / (height * width)), MAX_ENLARGED_SIDE / max(height, width), 1)
+        while math.prod(self._padded(size := (round(height * scale), round(width * scale)))) > area:
+            scale *= 0.995
+        return size
+
+    def _padded(self, size: Size) -> Size:
+        return size[0] + -size[0] % self.step, size[1] + -size[1] % self.step
 
     def with_usual_area(self, height: int, width: int) -> Size:
         """Return a picture's shape with the area of the usual size, whatever the limits on a side."""
-        scale = math.sqrt(math.prod(self.sizes[0]) / (height * width))
-        rows, columns = (max(round(side * scale / self.step), 1) for side in (height, width))
-        return rows * self.step, columns * self.step
+        return with_area(math.prod(self.sizes[0]), height, width, self.step)
 
     def is_far(self, size: Size) -> bool:
         """Return whether every trained size differs from `size` by more than a quarter on some side."""

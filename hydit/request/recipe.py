@@ -148,7 +148,7 @@ class Recipe:
         on_gpu = settings.get("device") != "the CPU"
         request = replace(request, loras=loras)
         family = str(settings["family"]) if "family" in settings else None
-        size_asked = bool(used.get("image", {}).get("size_asked", True))
+        size_asked = all(used.get(name, {}).get("size_asked", True) for name in ("image", "edit"))
         pictures = _picture_use(used)
         adjusted_levels = settings.get("prompt_syntax") and used.get("levels", "auto") == "auto"  # They came together.
         if not adjusted_levels:

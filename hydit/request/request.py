@@ -15,7 +15,7 @@ from hydit.request.features import Defaults, Editing
 from hydit.request.fields import RECORDED_FIELDS
 from hydit.request.kinds import Lora, LoraList
 from hydit.request.settings import EXACT, Preset
-from hydit.request.sizes import MAX_DERIVED_SIDE, MIN_SIDE, Size, require_enlargeable
+from hydit.request.sizes import MAX_DERIVED_SIDE, MAX_SIDE, MIN_SIDE, Size, require_enlargeable
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -42,6 +42,8 @@ class Job(table.RequestFields):
     """If not, a picture that is inpainted, extended or enlarged goes by the size that it came in."""
     crop: tuple[int, int, int, int] | None = None
     """With `only_masked`, the box of the picture that is drawn, as Pillow takes it."""
+    trim: Size | None = None
+    """The middle of the result that is kept, where the picture to edit was padded."""
 
     def record(self) -> dict[str, Any]:
         """Return the arguments of a `Request`, and how pictures were used.
@@ -64,7 +66,7 @@ class Job(table.RequestFields):
             if self.keeps_pixels or self.only_enlarges:
                 used["image"]["size_asked"] = self.size_asked
         if self.edit:
-            used["edit"] = {"count": len(self.edit)}
+            used["edit"] = {"count": len(self.edit), **({"size_asked": False} if self.trim else {})}
         if self.control:
             used["control"] = {"type": self.control.type, "weight": self.control.weights, "fit": self.fit}
             if self.control.edges != "auto":
@@ -79,7 +81,7 @@ class Job(table.RequestFields):
     def final_size(self) -> Size:
         """The height and the width of the pictures that come of it."""
         follows_image = self.only_masked or (not self.size_asked and (self.keeps_pixels or self.only_enlarges))
-        height, width = canvas_size(self) if follows_image else self.size
+        height, width = canvas_size(self) if follows_image else self.trim or self.size
         return round(height * (self.hires or 1)), round(width * (self.hires or 1))
 
     @property
@@ -101,7 +103,7 @@ class Job(table.RequestFields):
 
     def edited_sizes(self, defaults: Defaults) -> list[Size]:
         """Return the size in which the model sees each picture to edit. One with a mask must match the result."""
-        sizes = [defaults.edited_size(picture.height, picture.width) for picture in self.edit]
+        sizes = [defaults.edited_size(picture.height, picture.width, len(self.edit)) for picture in self.edit]
         return [self.size, *sizes[1:]] if self.is_masked_edit else sizes
 
     @property
@@ -264,6 +266,9 @@ class Request(table.RequestFields):
         job = Job(**(vars(opened) | resolved))
         if job.only_masked:
             job = _with_crop(job, defaults)
+        is_plain_edit = not (job.size_asked or job.image or job.hires) and defaults.editing.pads(len(job.edit))
+        if is_plain_edit and job.edited_sizes(defaults) == [job.size]:
+            job = replace(job, trim=defaults.shrunk_size(job.edit[0].height, job.edit[0].width, count=1))
         if job.hires:
             require_enlargeable(job.final_size, job.hires or 1)
         return job
@@ -293,7 +298,9 @@ class Request(table.RequestFields):
                 max_side=MAX_DERIVED_SIDE,
             )
         if self.edit:
-            return _within_limits(defaults.edited_size(height, width), height, width, defaults)
+            size = defaults.edited_size(height, width, len(self.edit))
+            limit = MAX_SIDE if defaults.editing.pads(len(self.edit)) else MAX_DERIVED_SIDE
+            return _within_limits(size, height, width, defaults, limit)
         return defaults.size_like(height, width)
 
 
@@ -309,9 +316,9 @@ def _require_editable(picture: Any, editing: Editing) -> None:
         )
 
 
-def _within_limits(size: Size, height: int, width: int, defaults: Defaults) -> Size:
+def _within_limits(size: Size, height: int, width: int, defaults: Defaults, limit: int = MAX_DERIVED_SIDE) -> Size:
     """Return `size`, which follows from a picture of this height and width, or else another of that shape."""
-    return size if min(size) >= MIN_SIDE and max(size) <= MAX_DERIVED_SIDE else defaults.size_like(height, width)
+    return size if min(size) >= MIN_SIDE and max(size) <= limit else defaults.size_like(height, width)
 
 
 def _with_crop(job: Job, defaults: Defaults) -> Job:

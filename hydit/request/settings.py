@@ -234,6 +234,8 @@ class FlowSchedule:
     """The sigmas before the shift, of a model that was distilled for those. Otherwise they are evenly spaced."""
     empirical_mu: bool = False
     """Whether a dynamic shift follows FLUX.2's fit to the token count and the steps, in the place of that line."""
+    terminal_is_dynamic: bool = False
+    """Whether a fixed shift turns `shift_terminal` off, as in ComfyUI. LoRAs for few steps are trained so."""
 
     def __post_init__(self) -> None:
         require_range("--shift", self.shift, *SHIFTS)
@@ -270,7 +272,7 @@ class FlowSchedule:
         return math.exp(mu) if self.time_shift_type == "exponential" else mu
 
 
-OF_THE_PIPELINE = ("sample_sigmas", "empirical_mu")
+OF_THE_PIPELINE = ("sample_sigmas", "empirical_mu", "terminal_is_dynamic")
 """The fields of a `FlowSchedule` that diffusers' scheduler does not have."""
 
 

@@ -57,6 +57,13 @@ def require_enlargeable(size: Size, factor: float) -> None:
     require_at_most(Message("the enlarged picture's longer side"), max(size), MAX_ENLARGED_SIDE, remedy)
 
 
+def with_area(area: int, height: int, width: int, step: int) -> Size:
+    """Return a picture's shape with about this area, and sides that are multiples of `step`."""
+    scale = math.sqrt(area / (height * width))
+    rows, columns = (max(round(side * scale / step), 1) for side in (height, width))
+    return rows * step, columns * step
+
+
 def nearest_side(pixels: float, step: int = PIXELS_PER_TOKEN) -> int:
     side = step * round(pixels / step)
     return min(max(side, MIN_SIDE), MAX_DERIVED_SIDE)

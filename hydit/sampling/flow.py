@@ -43,7 +43,8 @@ def _euler_scheduler(job: Job, schedule: FlowSchedule) -> Any:
     from diffusers import FlowMatchEulerDiscreteScheduler
 
     schedule = schedule.with_shift(job.shift)
-    if job.steps == 1:  # The one sigma is the first, which cannot be stretched to be the last too.
+    # One sigma is the first, which cannot be stretched to be the last too.
+    if job.steps == 1 or (schedule.terminal_is_dynamic and not schedule.use_dynamic_shifting):
         schedule = replace(schedule, shift_terminal=None)
     config = {name: value for name, value in asdict(schedule).items() if name not in OF_THE_PIPELINE}
     scheduler = FlowMatchEulerDiscreteScheduler(**config)

@@ -27,6 +27,8 @@ from hydit.sampling.schedule import Sampler
 from hydit.sampling.step_kinds import Forecaster, StepKind
 from hydit.stages.stage import Conditioning
 
+WARM_UP_TIMESTEP = 500.0
+
 Progress = Callable[[int, int], None]
 """Called with the steps done and their total. An exception raised in it stops the run."""
 
@@ -104,7 +106,16 @@ class LatentPreviewer:
 class GuidedDenoiser:
     """The guided prediction for one request. `conditioning` has any negative samples, and then the prompt's."""
 
-    def __init__(self, denoiser: Denoiser, conditioning: Conditioning, scale: float, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        conditioning: Conditioning,
+        scale: float,
+        shape: tuple[int, ...],
+        schedule: Sequence[float] = (),
+    ) -> None:
+        """`schedule` has the timesteps of the run."""
+        self.schedule = schedule
         self.denoiser = denoiser
         self.conditioning = conditioning
         self.scale = scale
@@ -118,26 +129,32 @@ class GuidedDenoiser:
     def prepare(self, every_step: Sequence[StepKind]) -> None:
         """Do the one-time work for these steps now, so that it is not counted as sampling."""
         kinds = dict.fromkeys(kind for kind in every_step if not kind.skipped)
+        self._conditioning_at(self.schedule[0] if self.schedule else WARM_UP_TIMESTEP, batch=1)
         if all(self._is_ready(kind) for kind in kinds):
             return
         noise = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
         for kind in kinds:
             if kind.cached:
-                self(noise, 500.0, kind._replace(cached=False))
-            self(noise, 500.0, kind)
+                self(noise, WARM_UP_TIMESTEP, kind._replace(cached=False))
+            self(noise, WARM_UP_TIMESTEP, kind)
 
     def __call__(self, latents: Tensor, timestep: float, kind: StepKind) -> Tensor:
         samples = slice(-self.batch(kind), None)
         batch = torch.cat([latents, latents]) if kind.guided else latents
         timesteps = torch.full((len(batch),), timestep, dtype=torch.float32, device=self.device)
         deep = self._deep[samples] if kind.cached and self._deep is not None else None
-        step = self.denoiser(batch, timesteps, self.conditioning.select_samples(samples), deep)
+        step = self.denoiser(batch, timesteps, self._conditioning_at(timestep, len(batch)), deep)
         self._deep = step.deep
         prediction = step.output[:, : latents.shape[1]].float()
         if not kind.guided:
             return prediction
         negative, positive = prediction.chunk(2)
-        return negative + self.scale * (positive - negative)
+        return self.denoiser.dit.guide(negative, positive, self.scale)
+
+    def _conditioning_at(self, timestep: float, batch: int) -> Conditioning:
+        """Return that of the last `batch` samples."""
+        conditioning = self.conditioning.select_samples(slice(-batch, None))
+        return self.denoiser.dit.at_timestep(conditioning, torch.full((batch,), timestep), self.schedule)
 
     def _is_ready(self, kind: StepKind) -> bool:
         return self.denoiser.is_ready((self.batch(kind), *self.shape[1:]), self.conditioning, kind.cached)

@@ -99,7 +99,7 @@ class OpenAiBody(BaseModel):
         images = [*files.get("image", ()), *(image.image_url for image in self.images or ())]
         images += filter(None, [values["image"]])
         values |= {name: sent if name == "edit" else sent[-1] for name, sent in files.items()}
-        features = checkpoints.files(choices.get("checkpoint")).family.features
+        features = checkpoints.files(choices.get("checkpoint")).features
         if values["background"] == "transparent" and not features.draws_alpha:
             raise HttpError(400, f"{features.title} draws no transparent background; leave that out", "background")
         takes_instructions = "edit" in features.fields

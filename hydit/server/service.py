@@ -223,7 +223,7 @@ class GenerationService:
         for picture in order.request.edit:
             require_picture(picture, Message("the picture to edit"))
         files = self.checkpoints.files(order.checkpoint)
-        files.family.features.require_request(order.request)
+        files.features.require_request(order.request)
         self._warn_if_unfiltered(files.family)
         request = self._with_paths(self.caps.admit(order.request, files.defaults))
         return work.WorkerRequest(files, mode, preset, request, self.rewriter if order.enhance else None)

@@ -85,18 +85,36 @@ def qkv_dims(weight_shape: Sequence[int]) -> list[int]:
     return [q_dim, kv_dim, kv_dim]
 
 
-class Modulation(NamedTuple):
-    """That of one residual branch. Each is [batch, dim], in float32."""
+class BySet(NamedTuple):
+    """A vector of a modulation that differs between the tokens of one stream."""
 
-    scale: Tensor
-    shift: Tensor
-    gate: Tensor
+    table: Tensor
+    """[batch, sets * dim]."""
+    sets: Tensor
+    """Which of those each token takes, [batch, seq_len, 1], in float32."""
+
+
+Vector = Tensor | BySet
+
+
+class Modulation(NamedTuple):
+    """That of one residual branch. Each is [batch, dim] in float32, or a `BySet`."""
+
+    scale: Vector
+    shift: Vector
+    gate: Vector
 
     @classmethod
-    def unpack(cls, packed: Tensor) -> list["Modulation"]:
-        """`packed` is [batch, 3 * branches, dim]."""
-        vectors = packed.unbind(dim=1)
+    def unpack(cls, packed: Tensor, sets: Tensor | None = None) -> list["Modulation"]:
+        """`packed` is [batch, 3 * branches, dim], or with `sets` [batch, 3 * branches, sets, dim]."""
+        vectors = [vector if sets is None else BySet(vector.flatten(1), sets) for vector in packed.unbind(dim=1)]
         return [cls(*vectors[start : start + 3]) for start in range(0, len(vectors), 3)]
+
+
+def _for_tokens(vector: Vector, dim: int) -> Tensor:
+    if isinstance(vector, BySet):
+        return vector.table.unflatten(1, (-1, dim)).gather(1, vector.sets.long().expand(-1, -1, dim))
+    return vector[:, None]
 
 
 class LinearInput(NamedTuple):
@@ -141,7 +159,8 @@ class Ops:
         return LinearOutput(slices, x.token_scale, channel_scale, self._bias(layer))
 
     def norm_modulate(self, x: Tensor, norm: Norm, modulation: Modulation) -> LinearInput:
-        modulated = self._norm(x, norm) * modulation.scale[:, None] + modulation.shift[:, None]
+        dim = x.shape[-1]
+        modulated = self._norm(x, norm) * _for_tokens(modulation.scale, dim) + _for_tokens(modulation.shift, dim)
         return self.linear_input(modulated.to(self.dtype))
 
     def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
@@ -168,18 +187,18 @@ class Ops:
     def gelu(self, up: LinearOutput) -> LinearInput:
         return self.linear_input(F.gelu(self._value(up), approximate="tanh"))
 
-    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Tensor, branch_norm: Norm | None = None) -> Tensor:
+    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Vector, branch_norm: Norm | None = None) -> Tensor:
         """Return `x + branch_norm(branch) * gate`."""
         added = self._value(branch)
         if branch_norm:
             added = self._norm(added, branch_norm)
-        return x + (added * gate[:, None]).to(self.dtype)
+        return x + (added * _for_tokens(gate, x.shape[-1])).to(self.dtype)
 
     def add_gated_norm_modulate(
         self,
         x: Tensor,
         branch: LinearOutput,
-        gate: Tensor,
+        gate: Vector,
         norm: Norm,
         modulation: Modulation,
         branch_norm: Norm | None = None,
@@ -237,14 +256,20 @@ def run_in_chunks(chunk: int, stage: Stage, weights: Weights, /, *inputs: Tensor
     return stage(weights, *inputs, chunk=chunk) if isinstance(stage, Block) else stage(weights, *inputs)
 
 
-def stream_ports(stream: str, branches: int) -> tuple[Port, ...]:
+def stream_ports(stream: str, branches: int, sets: int = 1) -> tuple[Port, ...]:
     """Return a stream's hidden states, its packed `Modulation` for so many branches, and its RoPE's tables."""
+    modulation = ("batch", 3 * branches, sets, "dim") if sets > 1 else ("batch", 3 * branches, "dim")
     return (
         Port("x", ("batch", stream, "dim")),
-        Port("modulation", ("batch", 3 * branches, "dim"), torch.float32, from_noise=lambda noise: 0.5 + noise / 4),
+        Port("modulation", modulation, torch.float32, from_noise=lambda noise: 0.5 + noise / 4),
         Port("cos", ("batch", stream, "rope_dim"), torch.float32, from_noise=torch.cos),
         Port("sin", ("batch", stream, "rope_dim"), torch.float32, from_noise=torch.sin),
     )
+
+
+def sets_port(stream: str, sets: int) -> Port:
+    """Return the port of the `sets` of a `BySet`."""
+    return Port("sets", ("batch", stream, 1), torch.float32, from_noise=lambda noise: (8 * noise).floor() % sets)
 
 
 def mask_port(length: str) -> Port:

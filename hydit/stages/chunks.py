@@ -19,6 +19,8 @@ def _has_tokens(value: Any) -> bool:
 def _evaluate(value: Any, tokens: slice) -> Any:
     if isinstance(value, _Deferred):
         return value.operation(*(_evaluate(argument, tokens) for argument in value.arguments))
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # A modulation may differ between tokens.
+        return value._make(_evaluate(field, tokens) for field in value)
     return value[:, tokens].contiguous() if _has_tokens(value) else value
 
 
@@ -46,7 +48,7 @@ class ChunkedOps:
         self.add_gated = partial(_evaluate_in_chunks, chunk, ops.add_gated)
 
     def add_gated_norm_modulate(
-        self, x: Tensor, branch: Any, gate: Tensor, norm: Any, modulation: Any, branch_norm: Any = None
+        self, x: Tensor, branch: Any, gate: Any, norm: Any, modulation: Any, branch_norm: Any = None
     ) -> tuple[Tensor, _Deferred]:
         x = self.add_gated(x, branch, gate, branch_norm)
         return x, self.norm_modulate(x, norm, modulation)

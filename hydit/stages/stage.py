@@ -25,6 +25,8 @@ Sizes = Mapping[str, int]
 Shapes = dict[str, tuple[int, ...]]
 Outputs = tuple[Tensor, ...]
 Attention = Callable[..., Tensor]
+LateWeights = Callable[[Sequence[str]], Iterator[Tensor]]
+"""Yields these of a checkpoint's `late_names` on the device, one at a time, with their LoRAs."""
 
 
 class StepShape(NamedTuple):
@@ -44,9 +46,17 @@ class StepShape(NamedTuple):
 
     @property
     def sizes(self) -> Sizes:
-        """`visual` is the image with its references, and `masked` the last keys, among which is all the padding."""
-        masked = self.text + min(self.reference, REFERENCE_STEP)
-        return {**self._asdict(), "seq_len": self.seq_len, "visual": self.image + self.reference, "masked": masked}
+        """Return its fields, and the lengths that follow from them."""
+        step = REFERENCE_STEP if self.reference else 1
+        return {
+            **self._asdict(),
+            "seq_len": self.seq_len,
+            "visual": self.image + self.reference,
+            "masked": self.text + min(self.reference, REFERENCE_STEP),  # The last keys, with all the padding.
+            # These two are for blocks that one of them passes through by itself.
+            "image_alone": self.image + -self.image % step,
+            "reference_alone": self.reference + -self.reference % step,
+        }
 
     def matmul_lengths(self, stream: str) -> set[int]:
         """Return the numbers of tokens that a linear layer meets, whose input is one of `sizes` long."""
@@ -134,6 +144,10 @@ class Stage:
     def __call__(self, weights: Weights, /, *inputs: Tensor) -> Outputs:
         """Run it eagerly."""
         return self.function(weights, *inputs)
+
+    def is_idle(self, shape: StepShape) -> bool:
+        """Return whether a step of this shape has no tokens for it."""
+        return any(shape.sizes.get(str(size)) == 0 for size in self.inputs[0].shape)
 
     def select(self, weights: Weights) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in weights.items() if name.startswith(self.layers)}
@@ -257,6 +271,21 @@ class DiT(Protocol):
     def warm_up(self, run: Runner, shape: StepShape) -> None:
         """Do the one-time work for one of `step_shapes`, so that no prompt has to wait for it."""
         return
+
+    def use_late_weights(self, read: LateWeights) -> None:
+        """It is called once the DiT is loaded, and whenever its weights have changed."""
+        return
+
+    def at_timestep(self, conditioning: Any, timesteps: Tensor, schedule: Sequence[float]) -> Any:
+        """Return the conditioning with all that a step at these timesteps needs from the host.
+
+        `schedule` has the timesteps of the whole run, as far as they are known.
+        """
+        return conditioning
+
+    def guide(self, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+        """Return the guided prediction from those of the two branches."""
+        return negative + scale * (positive - negative)
 
     def step(
         self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Any, deep: Tensor | None = None

@@ -54,7 +54,7 @@ class Form:
         self._uploads = uploads
         self._say = say
         self._defaults = service.files.offered_defaults
-        self._features = service.files.family.features
+        self._features = service.files.features
         self.prompt = gr.Textbox(
             label=say("Prompt"),
             placeholder=say("Describe the picture, in English or Chinese"),
@@ -214,12 +214,12 @@ class Form:
         updates: Updates = {self.last_checkpoint: values[self.checkpoint]}
         for name in _FOLLOW_THE_MODEL:
             value = values[getattr(self, name)]
-            is_lacking = name == "sampler" and value not in files.family.features.samplers
+            is_lacking = name == "sampler" and value not in files.features.samplers
             if is_lacking or value == getattr(old, name) != getattr(new, name):
                 updates[getattr(self, name)] = getattr(new, name)
         size = (values[self.height], values[self.width])
         is_old_ones = size == old.sizes[0] or (size in old.sizes and size not in new.sizes)
-        if is_old_ones or not all(side in files.family.features.sides for side in size):
+        if is_old_ones or not all(side in files.features.sides for side in size):
             size = new.sizes[0]
         return updates | self.size_updates(size, new, follows_picture=values[self.size] == PICTURE_SIZE)
 
@@ -233,7 +233,7 @@ class Form:
             defaults = files.offered_defaults
         except InputError:
             return gr.skip()
-        features = files.family.features
+        features = files.features
         updates = {block: gr.update(visible=is_shown) for block, is_shown in self._shown_blocks(features).items()}
         updates[self.sampler]["choices"] = list(features.samplers)
         updates[self.size] = gr.update(choices=self._size_choices(defaults))
@@ -273,7 +273,7 @@ class Form:
         return {member for member in members if isinstance(member, gr.components.Component)} - {self.reuse}
 
     def to_request(self, values: Values) -> GenerationRequest:
-        features = self._service.checkpoints.files(values[self.checkpoint]).family.features
+        features = self._service.checkpoints.files(values[self.checkpoint]).features
         taken = features.fields
         pictures = self.pictures.request_fields(values, taken)
         follows_picture = values[self.size] == PICTURE_SIZE and pictures.keys() & {"control", "image", "edit"}

@@ -27,11 +27,16 @@ _SHOWN_SEED = """(seed, count) => {
 }"""
 USUAL_ENLARGEMENT = 2
 EXAMPLES = 6
+EXAMPLE_PHOTO = Path(__file__).with_name("red_circle.png")
 
 
 def _example_prompts(files: ModelFiles) -> list[str]:
     """Return a prompt for each button, or nothing for one that the model has none for."""
     return [*files.defaults.prompts, *[""] * EXAMPLES][:EXAMPLES]
+
+
+def _edits(files: ModelFiles) -> bool:
+    return "edit" in files.features.fields
 
 
 class GenerateTab:
@@ -75,7 +80,11 @@ class GenerateTab:
         )
         poller.watch(form.choices, [*form.menus_of_files, *form.notes_on_files], inputs=form.menus_of_files)
         form.checkpoint.change(
-            self._examples_of, form.checkpoint, self._examples, trigger_mode="always_last", **QUIETLY
+            self._examples_of,
+            form.checkpoint,
+            [*self._examples, self._edit_example],
+            trigger_mode="always_last",
+            **QUIETLY,
         )
         form.reuse.click(None, [form.seed, form.images], [form.seed, form.images], js=_SHOWN_SEED, **QUIETLY)
         dropped = self._dropped
@@ -83,6 +92,7 @@ class GenerateTab:
         on_values(
             [dropped.upload], self._on_drop, {*form.controls(), dropped}, {*self.outputs, dropped}, self.on_failure
         )
+        on_values([self._edit_example.click], self._on_edit_example, form.controls(), self.outputs, self.on_failure)
         on_values([self._gallery.click], self.on_button, form.controls(), self.outputs, self.on_failure)
 
     def on_button(self, values: Values) -> Updates:
@@ -97,14 +107,17 @@ class GenerateTab:
     def _on_drop(self, values: Values) -> Updates:
         return self._restore(Path(values[self._dropped]["path"]), values) | {self._dropped: None}
 
+    def _on_edit_example(self, values: Values) -> Updates:
+        form = self.form
+        prompt = self._say("make the circle green")
+        sent = self._send(EXAMPLE_PHOTO, "edit", values)
+        return sent | {form.prompt: prompt, form.spent_prompt: prompt}
+
     def _send(self, path: Path, field: str, values: Values) -> Updates:
         """A model that takes no instructions edits by image to image."""
         form = self.form
         inputs = form.pictures
-        if (
-            field
-            not in self._service.checkpoints.files(values[form.checkpoint]).family.features.fields & inputs.boxes.keys()
-        ):
+        if field not in self._service.checkpoints.files(values[form.checkpoint]).features.fields & inputs.boxes.keys():
             field = "image"
         updates: Updates = {inputs.boxes[other].html: "" for other in (*STARTS, "edit")}
         updates[inputs.boxes[field].html] = self._uploads.box_with(path)
@@ -124,13 +137,21 @@ class GenerateTab:
                 example = gr.Button(prompt, size="sm", min_width=0, scale=0, visible=bool(prompt))
                 example.click(None, example, form.prompt, js="text => text", **QUIETLY)
                 self._examples.append(example)
+            self._edit_example = gr.Button(
+                self._say("An edit: make the circle green"),
+                size="sm",
+                min_width=0,
+                scale=0,
+                visible=_edits(self._service.files),
+            )
 
     def _examples_of(self, checkpoint: str) -> Any:
         try:
-            prompts = _example_prompts(self._service.checkpoints.files(checkpoint))
+            files = self._service.checkpoints.files(checkpoint)
         except InputError:
             return gr.skip()
-        return [gr.update(value=prompt, visible=bool(prompt)) for prompt in prompts]
+        prompts = (gr.update(value=prompt, visible=bool(prompt)) for prompt in _example_prompts(files))
+        return [*prompts, gr.update(visible=_edits(files))]
 
     def _generate(self, values: Values) -> None:
         def submit() -> Ticket:

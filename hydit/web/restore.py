@@ -82,7 +82,7 @@ class Restorer:
         inputs = form.pictures
         checkpoint = service.checkpoints.name_of_file(recipe.model) or values[form.checkpoint]
         files = service.checkpoints.files(checkpoint)
-        recipe = recipe.on_model(files.name, files.family.features, partial(sole_name, service.loras))
+        recipe = recipe.on_model(files.name, files.features, partial(sole_name, service.loras))
         lacking: list[Difference] = []
         names = [Lora.of(lora).name for lora in recipe.request.loras]
         updates = self._request(recipe.request, {}, files) | self._loras(recipe.request, names, lacking)

@@ -83,6 +83,15 @@ class Checkpoint(ABC):
         """The 8-bit precision that choosing this file opts in to."""
         return None
 
+    @property
+    def late_names(self) -> frozenset[str]:
+        """The tensors that no step reads, and that stay here. The DiT reads them when it needs them."""
+        return frozenset()
+
+    def configured(self, config: Mapping[str, Any]) -> Self:
+        """Return it with those settings of diffusers' config that no tensor shows, and that may differ."""
+        return self
+
     def quantized(self, precision: str, settings: Settings | None = None) -> Self:
         """Return it as it loads in this precision. A family that calibrates finds its stored scales by `settings`."""
         return replace(self, quantization=precision if precision in EIGHT_BIT_PRECISIONS else None)
@@ -174,6 +183,7 @@ def read_checkpoint(path: Path, load_key: str | None = None, expected: Family | 
     if config := layout.config_of(path):
         checkpoint.require_config(read_json(config), config)
         checkpoint.require_blocks(config, path)
+        checkpoint = checkpoint.configured(read_json(config))
     flags = {name: getattr(content.get("args"), flag, None) for name, flag in SCHEDULE_OPTIONS.items()}
     trained = {name: value for name, value in flags.items() if value is not None}
     return replace(checkpoint, schedule={**checkpoint.schedule, **trained}, source=source, load_key=state_key)

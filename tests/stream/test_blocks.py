@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from stream_models import KLEIN, KREA, QWEN, SIZES, checkpoint_of, hard_checkpoint, step_arguments
+from stream_models import FLUX_3, KLEIN, KREA, QWEN, QWEN_1, SIZES, checkpoint_of, hard_checkpoint, step_arguments
 from support import CPU, ROOT, hydit, onnx_session, run
 from z_models import TINY_Z
 
@@ -55,7 +55,7 @@ def test_int8_stays_near_bf16_on_the_hard_model_and_the_check_tells_a_wrong_runn
     assert not compare_stages(dits[1], without_rope, latents.shape, conditioning).passed
 
 
-@pytest.mark.parametrize(("name", "kind"), [*((name, -1) for name in ARCHITECTURES), (KLEIN, 0)])
+@pytest.mark.parametrize(("name", "kind"), [*((name, -1) for name in ARCHITECTURES), (KLEIN, 0), (FLUX_3, 2)])
 @pytest.mark.parametrize(("precision", "limit"), [("fp16", 3e-3), ("int8", 2e-2)])
 @pytest.mark.parametrize("run_matmul", [None, run_eagerly], ids=["its own matmuls", "bare matmuls"])
 def test_the_fused_block(name, kind, precision, limit, run_matmul):
@@ -78,7 +78,7 @@ def test_a_single_block_whose_last_rotation_straddles_its_two_inputs():
     assert error_from_float32(block, weights, inputs, run_fused(block, weights, *inputs)) < 2e-2
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != QWEN_1])
 def test_the_float32_reference_holds_the_mlps_activations_for_one_chunk_at_a_time(name, monkeypatch):
     block, weights, inputs = small_block(name, "fp32", torch.float32)
     (whole,) = block(weights, *inputs)
@@ -140,7 +140,7 @@ def test_the_full_size_engines_build_for_each_generation_of_cards(name, precisio
 def test_the_full_size_kernels_compile_and_fit_without_spills(capability):
     """Krea 2's kernels are the widest, and HunyuanDiT has its own. The others' compile for the commonest cards."""
     pytest.importorskip("triton")
-    families = ["HunyuanDiT", KREA, *(["Z-Image", QWEN, KLEIN] if capability == (8, 9) else [])]
+    families = ["HunyuanDiT", KREA, *(["Z-Image", QWEN, KLEIN, QWEN_1, FLUX_3] if capability == (8, 9) else [])]
     script = ROOT / "tests/compile_kernels.py"
     reply = run(sys.executable, script, *capability, *families, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert reply.returncode == 0, reply.stderr

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -25,6 +24,7 @@ from hydit.backends.tensorrt.choices import StepProfile
 from hydit.backends.tensorrt.signature import decoder_signature, engine_calls, meta_vae
 from hydit.components.tiled_decoder import decode_in_tiles
 from hydit.families.flux2 import FAMILY
+from hydit.families.joint_attention import reference_pictures
 from hydit.models.checkpoints import offers
 from hydit.models.locate import locate
 from hydit.request.settings import FlowSchedule
@@ -68,7 +68,7 @@ def test_an_edit_gives_the_stock_picture(sizes, model, stock):
 
 
 @pytest.mark.parametrize("size", [(3000, 4000), (1081, 1921), (700, 300)])
-def test_a_photo_is_shrunk_and_cropped_as_in_diffusers_and_the_first_gives_the_size(size, model, stock, monkeypatch):
+def test_a_photo_is_shrunk_and_cropped_as_in_diffusers_and_the_first_gives_the_size(size, stock, monkeypatch):
     given = photo(*size)
     seen = []
 
@@ -81,10 +81,8 @@ def test_a_photo_is_shrunk_and_cropped_as_in_diffusers_and_the_first_gives_the_s
         stock(image=given, prompt="", guidance_scale=1)
     expected = (seen[0][0].permute(1, 2, 0) * 127.5 + 127.5).round().numpy()
     job = Request("", edit=[given, photo(64, 64)]).resolve(FAMILY.defaults)
-    conditioner = model.pipeline.model.conditioner
-    monkeypatch.setattr(conditioner, "config", replace(conditioner.config, defaults=FAMILY.defaults))
     assert job.size == expected.shape[:2]
-    assert levels(pixels(conditioner._cropped(job.edit[0], job.size)), expected) == 0
+    assert levels(pixels(next(reference_pictures(job, FAMILY.defaults))), expected) == 0
 
 
 def test_photos_of_many_shapes_share_two_sets_of_engines():

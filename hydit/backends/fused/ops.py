@@ -8,7 +8,18 @@ from torch import Tensor
 
 from hydit.backends.fused.matmul import quantized_matmul
 from hydit.backends.fused.token_kernels import activation_kernel, qk_norm_rope_kernel, residual_norm_kernel
-from hydit.stages.block import Linear, LinearInput, LinearOutput, Modulation, Norm, Ops, QkvLinear, qkv_dims
+from hydit.stages.block import (
+    BySet,
+    Linear,
+    LinearInput,
+    LinearOutput,
+    Modulation,
+    Norm,
+    Ops,
+    QkvLinear,
+    Vector,
+    qkv_dims,
+)
 from hydit.stages.quantization import INT8, OutputQuantization, group_size
 from hydit.stages.stage import Outputs
 
@@ -63,14 +74,14 @@ class FusedOps(Ops):
     def gelu(self, up: LinearOutput) -> LinearInput:
         return self._activate(up, "gelu")
 
-    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Tensor, branch_norm: Norm | None = None) -> Tensor:
+    def add_gated(self, x: Tensor, branch: LinearOutput, gate: Vector, branch_norm: Norm | None = None) -> Tensor:
         return self.add_gated_norm_modulate(x, branch, gate, branch_norm=branch_norm)[0]
 
     def add_gated_norm_modulate(
         self,
         x: Tensor,
         branch: LinearOutput = _ABSENT,
-        gate: Tensor | None = None,
+        gate: Vector | None = None,
         norm: Norm | None = None,
         modulation: Modulation | None = None,
         branch_norm: Norm | None = None,
@@ -81,6 +92,8 @@ class FusedOps(Ops):
         out = self._empty_input(x, dim) if norm else LinearInput(total)
         block = triton.next_power_of_2(dim)
         may_spill = branch.slices and out.token_scale is not None
+        vectors = (gate, *(modulation or (None, None))[:2])
+        gate_table, scale, shift = (vector.table if isinstance(vector, BySet) else vector for vector in vectors)
         residual_norm_kernel[seq_len, batch](
             x=x,
             branch=branch.slices[0] if branch.slices else None,
@@ -88,16 +101,17 @@ class FusedOps(Ops):
             channel_scale=branch.channel_scale,
             bias=branch.bias,
             branch_weight=self._rms_weight(branch_norm),
-            gate=gate,
+            gate=gate_table,
             total=total,
             weight=self._rms_weight(norm),
-            scale=modulation and modulation.scale,
-            shift=modulation and modulation.shift,
+            scale=scale,
+            shift=shift,
+            sets=next((vector.sets for vector in vectors if isinstance(vector, BySet)), None),
             out=out.values,
             out_scale=out.token_scale,
             seq_len=seq_len,
-            GATE_STRIDE=None if gate is None else gate.stride(0),
-            SCALE_STRIDE=modulation and modulation.scale.stride(0),
+            GATE_STRIDE=None if gate_table is None else gate_table.stride(0),
+            SCALE_STRIDE=None if scale is None else scale.stride(0),
             BRANCH_EPS=branch_norm and branch_norm.eps,
             EPS=norm and norm.eps,
             DIM=dim,

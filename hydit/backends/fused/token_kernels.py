@@ -81,6 +81,7 @@ def residual_norm_kernel(
     weight: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
+    sets: tl.tensor,
     out: tl.tensor,
     out_scale: tl.tensor,
     seq_len: tl.tensor,
@@ -97,17 +98,20 @@ def residual_norm_kernel(
     token = sample * seq_len + tl.program_id(0)
     channels = tl.arange(0, BLOCK)
     mask = channels < DIM
+    in_vectors = channels
+    if sets is not None:
+        in_vectors += tl.load(sets + token).to(tl.int32) * DIM
     values = tl.load(x + token * DIM + channels, mask, 0.0).to(tl.float32)
     if branch is not None:
         added = _load_output(branch + token * DIM + channels, token_scale, channel_scale, bias, token, channels, mask)
         if BRANCH_EPS is not None:
             added = _norm(added, branch_weight, channels, DIM, BRANCH_EPS)
-        values += added * tl.load(gate + sample * GATE_STRIDE + channels, mask, 0.0)
+        values += added * tl.load(gate + sample * GATE_STRIDE + in_vectors, mask, 0.0)
         tl.store(total + token * DIM + channels, values, mask)
     if scale is not None:
         values = _norm(values, weight, channels, DIM, EPS)
-        values *= tl.load(scale + sample * SCALE_STRIDE + channels, mask, 0.0)
-        values += tl.load(shift + sample * SCALE_STRIDE + channels, mask, 0.0)
+        values *= tl.load(scale + sample * SCALE_STRIDE + in_vectors, mask, 0.0)
+        values += tl.load(shift + sample * SCALE_STRIDE + in_vectors, mask, 0.0)
         if out_scale is not None:
             values = hadamard_transform(values, BLOCK, GROUP_SIZE)
             values = to_int8(values * _quantization_factor(tl.abs(values), out_scale + token))

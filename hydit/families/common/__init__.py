@@ -13,11 +13,11 @@ from hydit.catalog.family import Family, SingleFile, VaeKind
 from hydit.catalog.layout import Shapes, read_header
 from hydit.errors import InputError
 from hydit.families.common.file_names import stated_release
-from hydit.families.common.qwen_configs import QWEN3, QWEN3_VL, encoder_type
+from hydit.families.common.qwen_configs import QWEN2_VL, QWEN3, QWEN3_VL, encoder_type
 from hydit.messages import Message
 from hydit.request.features import Features
 from hydit.request.request import Job
-from hydit.request.settings import Preset
+from hydit.request.settings import Preset, Skipping
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import FLOW_SAMPLERS, RequestFields
 from hydit.weights.wan_vae import from_wan_names, has_wan_names
@@ -34,7 +34,18 @@ _LANDSCAPES = ((896, 1152), (832, 1248), (736, 1280), (576, 1344), (864, 1536), 
 _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
 
+SKIPPING = Skipping(share=0.52, least=21, from_steps=40, with_noisy_samplers=False)
+"""`python -m demo.klein.measure presets` measures it."""
+
 FRAME_DECODER = f"{__name__}.frame_vae:FrameDecoder"
+QWEN_IMAGE_VAE = VaeKind(
+    "AutoencoderKLQwenImage",
+    channels=16,
+    has_engine=False,
+    decode_values=900,
+    encode_values=1500,
+    decoder_class=FRAME_DECODER,
+)
 FLUX2_VAE = VaeKind(
     "AutoencoderKLFlux2",
     channels=32,
@@ -89,7 +100,12 @@ def flow_features(title: str, without_fp16: str) -> Features:
         samplers=FLOW_SAMPLERS,
         precisions=("bf16", "int8", "fp32"),
         sides=range(MIN_SIDE, MAX_SIDE + 1, PIXELS_PER_TOKEN),
-        presets={"exact": Preset(), "fast": Preset(), "turbo": Preset(eight_bit=True)},
+        presets={
+            "exact": Preset(),
+            "fast": Preset(skipping=SKIPPING),
+            "turbo": Preset(eight_bit=True, skipping=SKIPPING),
+        },
+        older_presets={"exact": Preset(), "fast": Preset(), "turbo": Preset(eight_bit=True)},
         calibrates=False,
         has_int8_attention=True,
         reasons={"fp16": without_fp16, "fp8": Message("int8 is nearer to 16 bits, and needs no calibration")},
@@ -101,7 +117,7 @@ class FlowFamily(Family):
     packed = MappingProxyType({"text_encoder": "text_encoders.", "vae": "vae."})
     is_flow_matching = True
     encoder_type: str
-    """QWEN3 or QWEN3_VL. Their language models have the same shapes."""
+    """QWEN3, QWEN3_VL or QWEN2_VL. The first two's language models have the same shapes."""
     comfyui_files: ComfyuiFiles
     text_inputs: tuple[str, ...]
     """How the name ends, in each naming, of a DiT's tensor whose last axis meets the encoder's states."""
@@ -111,7 +127,8 @@ class FlowFamily(Family):
     """The numbers of blocks in each release's config of the DiT, by the width of its encoder."""
 
     def __init__(self) -> None:
-        self.encoders = {ENCODER: {QWEN3: "Qwen3Model", QWEN3_VL: "Qwen3VLModel"}[self.encoder_type]}
+        classes = {QWEN3: "Qwen3Model", QWEN3_VL: "Qwen3VLModel", QWEN2_VL: "Qwen2_5_VLModel"}
+        self.encoders = {ENCODER: classes[self.encoder_type]}
 
     @abstractmethod
     def vae_config_of(self, shapes: Shapes) -> Config:

@@ -48,7 +48,7 @@ def _tidy_lora(state: Weights) -> Weights:
 
 def _is_norm(name: str, tensor: Tensor) -> bool:
     """Norms are kept in float32, where 1 can be added to them."""
-    return "norm" in name and tensor.ndim == 1
+    return "norm" in name and tensor.ndim == 1 and not name.endswith(".linear.bias")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,10 @@ class BlockCheckpoint(Checkpoint):
         return self.dit_class(self.arch, weights)
 
     def meta_dit(self, dtype: torch.dtype) -> BlockDiT:
-        weights = {name: torch.empty(shape, device="meta") for name, shape in self.arch.shapes().items()}
+        late = self.late_names
+        weights = {
+            name: torch.empty(shape, device="meta") for name, shape in self.arch.shapes().items() if name not in late
+        }
         weights = {name: tensor if _is_norm(name, tensor) else tensor.to(dtype) for name, tensor in weights.items()}
         for name in self._quantized_matrices():
             outputs, inputs = weights[name].shape

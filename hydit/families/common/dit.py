@@ -198,7 +198,8 @@ class BlockDiT(DiT, ABC):
         for index, (timestep, following) in enumerate(pairwise((*REHEARSED, 0))):
             on_step(index, len(REHEARSED), timestep)
             timesteps = torch.full((1,), float(timestep), device=self.device)
-            velocity = self.step(run, latents, timesteps, conditioning).output.float()
+            of_step = self.at_timestep(conditioning, timesteps, REHEARSED)
+            velocity = self.step(run, latents, timesteps, of_step).output.float()
             latents = latents + (following - timestep) / PURE_NOISE * velocity
 
     def streamed(self, names: Collection[str]) -> Iterator[tuple[str, Block, Weights]]:

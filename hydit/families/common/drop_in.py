@@ -1,5 +1,6 @@
 """What the stand-ins for diffusers' transformers share. A family's subclass adds the stock model's `forward`."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
@@ -22,8 +23,10 @@ class BlockTransformer(HostedTransformer):
     pipelines: ClassVar[tuple[str, ...]]
     """The names of diffusers' pipelines that it runs in."""
 
-    def __init__(self, state: Weights, source: str, settings: Settings) -> None:
-        super().__init__(state, HostedBlockDiT(self.checkpoint_class.from_state(state, source), settings))
+    def __init__(self, state: Weights, source: str, settings: Settings, config: Mapping[str, Any]) -> None:
+        """`config` is that of the stock model."""
+        checkpoint = self.checkpoint_class.from_state(state, source).configured(config)
+        super().__init__(state, HostedBlockDiT(checkpoint, settings))
 
     @classmethod
     def in_place_of(cls, pipe: Any, stock: Any, settings: Settings) -> Self:
@@ -37,7 +40,7 @@ class BlockTransformer(HostedTransformer):
                     f"the processor of {name} is a {kind}, and hydit runs only the stock one; set that back"
                 )
         state = stock.state_dict() if isinstance(stock, cls) else host_state(stock, "pipe.transformer")
-        transformer = cls(state, "pipe.transformer", settings)
+        transformer = cls(state, "pipe.transformer", settings, stock.config)
         transformer.hosted.checkpoint.require_config(stock.config, "pipe.transformer")
         transformer.place(stock.device, stock.dtype)
         return transformer
@@ -48,7 +51,7 @@ class BlockTransformer(HostedTransformer):
         is_wide = settings.precision == "fp32" or not torch.cuda.is_available()
         dtype = torch.float32 if is_wide else torch.bfloat16
         weights = {name: tensor.to(dtype, copy=True) for name, tensor in checkpoint.weights.items()}
-        return cls(cls.checkpoint_class.namings[0].state(weights), source, settings)
+        return cls(cls.checkpoint_class.namings[0].state(weights), source, settings, cls.config_of(checkpoint.arch))
 
     @staticmethod
     def blocks_to_compile(stock: Any) -> list[torch.nn.Module]:
@@ -63,6 +66,11 @@ class BlockTransformer(HostedTransformer):
         """Take the arguments of `HostedBlockDiT.velocity`."""
         self.follow_state()
         return self.hosted.velocity(latents.to(self.device, self.dtype), *arguments)
+
+
+def require_positions(usual: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> None:
+    if not all(torch.equal(ours.float(), ids.cpu().float()) for ours, ids in zip(usual, given, strict=True)):
+        raise InputError("the ids of the tokens are not those that diffusers' pipelines make, and hydit runs no others")
 
 
 def reply(sample: Any, return_dict: bool) -> Any:

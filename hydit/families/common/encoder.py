@@ -33,7 +33,6 @@ from hydit.weights.lora import Update, Updates, merged
 from hydit.weights.pretrained import reading, require_plain_folder
 from hydit.weights.quantized import Dequantized
 
-CACHED_PROMPTS = 8  # Each takes at most 32 MB.
 PADDING = 128
 """On a GPU a prompt is padded to a multiple of this. cuBLAS takes 30 ms or more to choose kernels for a new length."""
 VISION = "visual."
@@ -63,6 +62,9 @@ class QwenConditioner(Conditioner):
 
     graph_lengths: Sequence[int] = range(5 * PADDING, 0, -PADDING)
     """The longest is first, so that the others fit in its memory."""
+    cached_prompts = 8  # Each takes at most 32 MB.
+    padding_position: int | None = None
+    """The one position of all padding, where that does not count on."""
 
     def __init__(self, config: ModelConfig) -> None:
         from transformers import Qwen2Tokenizer
@@ -70,7 +72,7 @@ class QwenConditioner(Conditioner):
         self.config = config
         self.weights: list[EncoderWeights] = []
         self._updates: Updates = {}
-        self._cached_states = lru_cache(CACHED_PROMPTS)(self._run)
+        self._cached_states = lru_cache(self.cached_prompts)(self._run)
         files = config.files
         (self.folder,) = (files.root / name for name in files.layout.encoders)
         (self.vocabulary,) = (files.root / name for name in files.layout.tokenizers)
@@ -161,6 +163,30 @@ class QwenConditioner(Conditioner):
         self._hidden_layers = hidden_layers
         self._graphs = EncoderGraphs(self.weights[0])
 
+    def place_first_layers(self, model: Any, hidden_layers: Sequence[int]) -> None:
+        """Place the language model without the layers after the last of these `hidden_states`."""
+        if len(model.layers) <= hidden_layers[-1]:
+            raise InputError(
+                "{folder} has {count} layers, and the model needs more than {needed}; give its own",
+                folder=self.folder,
+                count=len(model.layers),
+                needed=hidden_layers[-1],
+            )
+        del model.layers[hidden_layers[-1] :]
+        model.norm = torch.nn.Identity()
+        self.place_language_model(model, hidden_layers)
+
+    def add_vision(self, vision: Any) -> None:
+        """The encoder's part for pictures is left alone until the first edit."""
+        if len(self.weights) > 1:
+            return
+        stored = self.stored_part(vision, "patch_embed.proj.weight")
+        if stored is None:
+            raise InputError(
+                "{file} lacks the encoder's part for pictures, which an edit needs; give a whole one", file=self.file
+            )
+        self.add_weights(vision, stored)
+
     def add_weights(self, model: Any, stored: Weights) -> None:
         """Add those of the language model, and then any of the part for pictures."""
         config = self.config
@@ -205,8 +231,12 @@ class QwenConditioner(Conditioner):
         length = embeds.shape[1]
         hidden = torch.finfo(embeds.dtype).min
         mask = embeds.new_full((1, 1, length, length), hidden).triu(1).masked_fill_(is_padding, hidden)
+        positions = torch.arange(length, device=embeds.device)[None]
+        if self.padding_position is not None:
+            positions.masked_fill_(is_padding, self.padding_position)
         with without_plans():
             outputs = self._language_model(
+                position_ids=positions,
                 inputs_embeds=embeds,
                 attention_mask=mask,
                 use_cache=False,

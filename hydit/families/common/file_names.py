@@ -26,7 +26,8 @@ def stated_release(family: Family, dit: Path) -> str | None:
     """Trainers and converters write a family's bare name for any release, so that says nothing."""
     metadata = read_header(dit).metadata
     stated = {without_precision(dit), *(letters(metadata.get(key, "")) for key in _NAMING_KEYS)}
-    return next((name for name in family.models if letters(name) in stated - {letters(family.name)}), None)
+    telling = (name for name in family.models if not letters(family.name).startswith(letters(name)))
+    return next((name for name in telling if letters(name) in stated), None)
 
 
 def told_release(family: Family, dit: Path) -> str | None:

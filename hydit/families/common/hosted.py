@@ -24,17 +24,20 @@ class HostedBlockDiT(HostedDiT):
         given: Sequence[Tensor],
         states: Callable[[], Sequence[Any]],
         wrap_runner: RunnerWrapper | None = None,
+        schedule: Tensor | None = None,
     ) -> Tensor:
         """Predict from latents at these noise levels, from 1 to 0, on their device and in their type.
 
         `states` returns the argument of the DiT's `condition`. It is called again only when the tensors that it
-        follows from, which are `given`, or the weights have changed.
+        follows from, which are `given`, or the weights have changed. `schedule` has the sigmas of the whole run.
         """
         dit = cast(BlockDiT, self.current(latents.device, latents.dtype))
         denoiser = self.denoiser_for(None, lambda: (dit, self.settings.mode))
         denoiser.wrap_runner = wrap_runner
         conditioning = self.conditioning_for(latents.shape, given, lambda: dit.condition(states(), latents.shape))
         timesteps = (PURE_NOISE * sigmas.to(dit.device, torch.float32)).expand(len(latents))
+        coming = [] if schedule is None else (PURE_NOISE * schedule.float()).tolist()
+        conditioning = dit.at_timestep(conditioning, timesteps, coming)
         return self.step(denoiser, latents, timesteps, conditioning).output.to(latents.dtype)
 
 

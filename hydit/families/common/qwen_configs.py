@@ -9,8 +9,10 @@ from hydit.catalog.layout import Header, Shapes, count_matches, under
 
 QWEN3 = "qwen3"
 QWEN3_VL = "qwen3vl"
+QWEN2_VL = "qwen2vl"
+"""Qwen2.5-VL goes by this name too."""
 TABLE = "embed_tokens.weight"
-VOCABULARY = 151936
+VOCABULARY = 152064
 RELEASED_DEPTHS = {2560: 36, 4096: 36}
 """By the width of each release. A file may leave out layers that no DiT reads, which must not shift the others."""
 _DEEPSTACK = {24: [5, 11, 17], 27: [8, 16, 24]}
@@ -35,6 +37,7 @@ VISION_LANGUAGE_ROPE = {
     "mrope_interleaved": True,
     "mrope_section": [24, 20, 20],
 }
+QWEN2_VL_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
 PROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "patch_size": _PATCH,
@@ -60,6 +63,8 @@ def encoder_type(header: Header) -> str | None:
     names = " ".join(header.tensor_names)
     if any(part in names for part in _OF_OTHER_ENCODERS):
         return "another model"
+    if ".self_attn.k_proj.bias" in names:
+        return QWEN2_VL
     if any(part in names for part in ("visual.", "language_model.", QWEN3_VL)):
         return QWEN3_VL
     return QWEN3 if ".self_attn.q_norm." in names else None
@@ -74,7 +79,7 @@ def encoder_config(shapes: Shapes, kind: str) -> dict[str, Any]:
     """Raises a KeyError for a tensor that is missing. Only rows and vectors are read, which no quantising packs."""
     text = _part({without_llama_cpps_names(name): shape for name, shape in shapes.items()}, TABLE)
     (dim,) = text["layers.0.input_layernorm.weight"]
-    (head_dim,) = text["layers.0.self_attn.q_norm.weight"]
+    (head_dim,) = (128,) if kind == QWEN2_VL else text["layers.0.self_attn.q_norm.weight"]
     config = {
         "vocab_size": text[TABLE][0],
         "hidden_size": dim,
@@ -88,11 +93,25 @@ def encoder_config(shapes: Shapes, kind: str) -> dict[str, Any]:
     if kind == QWEN3:
         return {"model_type": "qwen3", **config, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     vision = _part(shapes, "patch_embed.proj.weight")
+    if kind == QWEN2_VL:
+        depth = count_matches(vision, r"blocks\.\d+\.norm1\.weight")
+        widths = (vision[f"blocks.0.{layer}.weight"][0] for layer in ("norm1", "mlp.up_proj"))
+        return {
+            "model_type": "qwen2_5_vl",
+            "text_config": {**config, "rope_parameters": QWEN2_VL_ROPE},
+            "vision_config": {"out_hidden_size": dim, **(qwen2_vision_config(depth, *widths) if vision else {})},
+        }
     return {
         "model_type": "qwen3_vl",
         "text_config": {**config, "rope_parameters": VISION_LANGUAGE_ROPE},
         "vision_config": {"out_hidden_size": dim, **(_vision_config(vision) if vision else {})},
     }
+
+
+def qwen2_vision_config(depth: int, dim: int, mlp_dim: int) -> dict[str, Any]:
+    """Every eighth block attends beyond its window."""
+    sizes = {"depth": depth, "hidden_size": dim, "intermediate_size": mlp_dim, "num_heads": _VISION_HEADS}
+    return sizes | {"fullatt_block_indexes": list(range(7, depth, 8))}
 
 
 def _vision_config(shapes: Shapes) -> dict[str, Any]:

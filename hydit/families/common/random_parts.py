@@ -12,6 +12,7 @@ import torch
 from hydit.backends.checks import random_like
 from hydit.catalog.configs import Card
 from hydit.components.chat import CHAT_TEMPLATE
+from hydit.families.common import FLUX2_VAE
 from hydit.families.common.qwen_configs import VISION_LANGUAGE_ROPE
 from hydit.host.files import write_atomically
 from hydit.weights.pretrained import reading
@@ -60,6 +61,18 @@ class EncoderSizes:
         ids = {"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": picture}
         text = self.text_config(dim) | {"rope_parameters": dict(VISION_LANGUAGE_ROPE)}
         return Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flux2VaeSizes:
+    vae_channels: tuple[int, ...] = (128, 256, 512, 512)
+    vae_layers: int = 2
+    vae_groups: int = 32
+
+    def vae(self) -> Any:
+        from diffusers import AutoencoderKLFlux2
+
+        return AutoencoderKLFlux2(**FLUX2_VAE.config(self.vae_channels, self.vae_layers, self.vae_groups)).eval()
 
 
 def byte_tokenizer() -> Any:

@@ -44,8 +44,13 @@ TOKENIZER_REPOSITORY = "Tongyi-MAI/Z-Image-Turbo"
 """Qwen's models share one vocabulary, and this repository has it with no gate."""
 
 
-def release_of(family: Family, file: SingleFile) -> str | None:
-    return file.release or remembered_release(file.path) or told_release(family, file.path)
+def release_of(family: FlowFamily, file: SingleFile) -> str | None:
+    return file.release or remembered_release(file.path) or _told_release(family, file.path)
+
+
+def _told_release(family: FlowFamily, dit: Path) -> str | None:
+    only, *others = family.releases_like(dit)
+    return told_release(family, dit) if others else only
 
 
 def _shapes(family: FlowFamily, folder: str, path: Path) -> Shapes:
@@ -191,7 +196,7 @@ def _configs(family: FlowFamily, file: SingleFile, components: Mapping[str, Path
     dit = read_header(file.path).shapes
     configs |= family.release_configs(release, dit, layers)
     if blocks := family.released_blocks.get(family.text_dim(dit) or 0):  # It is of a released size, and so as deep.
-        configs[f"{DIFFUSERS_DIT}/config.json"] = dict(blocks)
+        configs[f"{DIFFUSERS_DIT}/config.json"] = {**configs.get(f"{DIFFUSERS_DIT}/config.json", {}), **blocks}
     configs[MODEL_INDEX] = {"_class_name": family.stock_pipeline, **configs.get(MODEL_INDEX, {})}
     configs[SCHEDULER] = {"_class_name": "FlowMatchEulerDiscreteScheduler", **configs[SCHEDULER]}
     return configs
@@ -234,7 +239,7 @@ def folder_for_single_file(family: FlowFamily, file: SingleFile, fetch: bool) ->
     targets |= {layout.weight_choices(folder)[0]: path for folder, path in components.items()}
     targets[f"{DIFFUSERS_DIT}/{DIFFUSERS_WEIGHTS[0]}"] = file.path
 
-    is_told = release == told_release(family, file.path)
+    is_told = release == _told_release(family, file.path)
     root = (
         home() / LINKED_MODELS / digest_of(targets, configs) / as_release(file.path.name, None if is_told else release)
     )

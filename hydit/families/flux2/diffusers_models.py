@@ -6,8 +6,7 @@ import torch
 from diffusers import Flux2Transformer2DModel
 from torch import Tensor
 
-from hydit.errors import InputError
-from hydit.families.common.drop_in import BlockTransformer, reply
+from hydit.families.common.drop_in import BlockTransformer, reply, require_positions
 from hydit.families.flux2 import HIDDEN_LAYERS
 from hydit.families.flux2.dit import CHANNELS, Architecture, KleinCheckpoint, KleinDiT
 from hydit.families.joint_attention import EncodedPrompt, Grid
@@ -62,7 +61,5 @@ def _grids(img_ids: Tensor, txt_ids: Tensor) -> list[Grid]:
     """Return the grid of each picture, whose last token lies in its last row and column."""
     _, counts = img_ids[:, 0].unique_consecutive(return_counts=True)
     grids = [(int(row) + 1, int(column) + 1) for _, row, column, _ in img_ids[counts.cumsum(0) - 1]]
-    usual = KleinDiT.positions(grids, len(txt_ids))
-    if not all(torch.equal(ours.float(), ids.float()) for ours, ids in zip(usual, (img_ids, txt_ids), strict=True)):
-        raise InputError("img_ids or txt_ids are not those that diffusers' pipelines make, and hydit runs no others")
+    require_positions(KleinDiT.positions(grids, len(txt_ids)), (img_ids, txt_ids))
     return grids

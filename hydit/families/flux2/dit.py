@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -137,7 +137,9 @@ class Architecture(BlockArchitecture):
 
 class KleinDiT(JointDiT):
     rope = Rope((32, 32, 32, 32), 2000.0)
-    text_lengths = (TEXT_LENGTH,)
+
+    def text_lengths(self, reference: int) -> Sequence[int]:
+        return (TEXT_LENGTH,)
 
     def embed_text(self, states: Tensor) -> Tensor:
         return self.linear(states, "txt_in")
@@ -146,14 +148,14 @@ class KleinDiT(JointDiT):
         return self.linear(tokens, "img_in")
 
     @staticmethod
-    def positions(grids: Sequence[Grid], text_len: int) -> tuple[Tensor, Tensor]:
+    def positions(grids: Sequence[Grid], text_len: int, prompt: Any = None) -> tuple[Tensor, Tensor]:
         """A position is a frame, a row, a column and a place in the text."""
         visual = torch.cat([Rope.grid(FRAMES_APART * index, *grid) for index, grid in enumerate(grids)])
         return F.pad(visual, (0, 1)), F.pad(torch.arange(text_len)[:, None], (3, 0))
 
     def velocity(self, run: Runner, latents: Tensor, timestep: Tensor, conditioning: Joined) -> Tensor:
         """All blocks of a kind have the same modulation, and the references have the image's."""
-        text, references, cos, sin, attn_mask = conditioning
+        text, references, cos, sin, attn_mask, _ = conditioning
         time = F.silu(self.time_embedding(timestep, "time_in.in_layer", "time_in.out_layer"))
         of_visual, of_text, of_both = (
             packed_modulation(self.linear(time, f"{name}.lin"), self.arch.dim)

@@ -3,30 +3,21 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
+from hydit.families.common.random_parts import EncoderSizes, Flux2VaeSizes, Makers, byte_tokenizer, save_parts
 from hydit.families.flux2 import FAMILY
 from hydit.families.flux2.diffusers_models import Transformer
 from hydit.families.flux2.dit import Architecture
 
 
 @dataclass(frozen=True)
-class ModelSizes:
+class ModelSizes(Flux2VaeSizes):
     """The sizes of every part. The defaults are those of the 4B."""
 
     arch: Architecture = Architecture()  # noqa: RUF009
     encoder: EncoderSizes = EncoderSizes()  # noqa: RUF009
-    vae_channels: tuple[int, ...] = (128, 256, 512, 512)
-    vae_layers: int = 2
-    vae_groups: int = 32
-
-    def vae(self) -> Any:
-        from diffusers import AutoencoderKLFlux2
-
-        return AutoencoderKLFlux2(**FAMILY.vae.config(self.vae_channels, self.vae_layers, self.vae_groups)).eval()
 
 
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:

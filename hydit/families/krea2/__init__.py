@@ -6,13 +6,12 @@ from types import MappingProxyType
 from typing import Any
 
 from hydit.catalog.configs import ModelFolder
-from hydit.catalog.family import VaeKind
 from hydit.catalog.layout import SCHEDULER, Layout, Shapes
 from hydit.errors import InputError
 from hydit.families.common import (
-    FRAME_DECODER,
     PROMPTS,
     QWEN3_VL,
+    QWEN_IMAGE_VAE,
     SIZES,
     ComfyuiFiles,
     Config,
@@ -45,14 +44,7 @@ class Krea2Family(FlowFamily):
     models = MODELS
     stock_pipeline = "Krea2Pipeline"
     checkpoint_class = f"{__name__}.dit:Krea2Checkpoint"
-    vae = VaeKind(
-        "AutoencoderKLQwenImage",
-        channels=16,
-        has_engine=False,
-        decode_values=900,
-        encode_values=1500,
-        decoder_class=FRAME_DECODER,
-    )
+    vae = QWEN_IMAGE_VAE
     encoder_type = QWEN3_VL
     comfyui_files = ComfyuiFiles(("qwen3vl_4b",), "qwen_image_vae")
     text_inputs = ("txtmlp.0.scale", "txt_in.norm.weight")

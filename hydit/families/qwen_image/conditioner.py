@@ -58,7 +58,7 @@ class Conditioner(QwenConditioner):
                     "the processor in {vocabulary} resizes the pictures to edit; give the model's own",
                     vocabulary=self.vocabulary,
                 )
-        self._add_vision()
+        self.add_vision(self._model.visual)
         return [self._encode(prompt, latents, seen) for prompt in prompts]
 
     @cached_property
@@ -68,18 +68,6 @@ class Conditioner(QwenConditioner):
 
         with reading(self.vocabulary):
             return Qwen2VLImageProcessorPil.from_pretrained(self.vocabulary, local_files_only=True)
-
-    def _add_vision(self) -> None:
-        """The encoder's part for pictures is left alone until the first edit."""
-        if len(self.weights) > 1:
-            return
-        vision = self._model.visual
-        stored = self.stored_part(vision, "patch_embed.proj.weight")
-        if stored is None:
-            raise InputError(
-                "{file} lacks the encoder's part for pictures, which an edit needs; give a whole one", file=self.file
-            )
-        self.add_weights(vision, stored)
 
     def _encode(self, prompt: str, latents: Sequence[torch.Tensor], seen: Any) -> EncodedPrompt:
         require_text_length([self.ids(PLACEHOLDER, prompt)], MAX_TEXT_TOKENS)

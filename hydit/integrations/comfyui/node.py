@@ -169,7 +169,7 @@ def _engine_dir() -> Path:
 
 class HyditAccelerate:
     CATEGORY = "advanced/model"
-    DESCRIPTION = "Runs the DiT on TensorRT or Triton kernels. Changing a LoRA or a checkpoint builds nothing."
+    DESCRIPTION = f"Runs {TITLE} on TensorRT or Triton kernels. Changing a LoRA or a checkpoint builds nothing."
     FUNCTION = "accelerate"
     RETURN_TYPES = ("MODEL",)
 
@@ -200,4 +200,4 @@ class HyditAccelerate:
 
 
 NODE_CLASS_MAPPINGS = {"HyditAccelerate": HyditAccelerate}
-NODE_DISPLAY_NAME_MAPPINGS = {"HyditAccelerate": f"Accelerate {TITLE} (hydit)"}
+NODE_DISPLAY_NAME_MAPPINGS = {"HyditAccelerate": "Accelerate DiT (hydit)"}

@@ -2,6 +2,7 @@
 
 import time
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -93,7 +94,8 @@ class DiffusersContender:
         self.dtype = torch.bfloat16 if is_bf16 else working_dtype("auto", device, files.family.features)
         with reading(files.root):
             options = {"dtype": self.dtype, "variant": variant_of(files.dit)}
-            self.pipe = getattr(diffusers, files.family.stock_pipeline).from_pretrained(files.root, **options)
+            loader = resolve_name(files.family.stock_loader or f"diffusers:{files.family.stock_pipeline}")
+            self.pipe = loader.from_pretrained(files.root, **options)
         self.pipe.to(device).set_progress_bar_config(disable=True)
         if self.cached:
             import cache_dit

@@ -70,6 +70,8 @@ def _hydit_command(files: ModelFiles, settings: Settings, job: Job, results: str
 
 def _stock_command(files: ModelFiles, settings: Settings, job: Job, results: str) -> list[object]:
     require_diffusers_folder(files)
+    if "Modular" in files.family.stock_pipeline:
+        raise InputError(f"--whole-command has no stock script for {files.family.name}; leave out the row diffusers")
     device = resolve_device(settings.device)
     given = {
         "class": files.family.stock_pipeline,

@@ -65,7 +65,9 @@ def RandomStates(seed, tokens, width):
 
 @node(("LATENT",), seed="INT", channels="INT", height="INT")
 def RandomLatent(seed, channels, height):
-    return ({"samples": torch.randn(1, channels, height, 12, generator=torch.Generator().manual_seed(seed))},)
+    """Those of 16 channels are Qwen-Image's, which have an axis of frames."""
+    shape = (1, channels, *[1] * (channels == 16), height, 12)
+    return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
 
 @node(("MODEL",), model="MODEL")
@@ -134,7 +136,7 @@ def SampleToyModel(sampler, sigmas, model):
 
 
 def _allow_narrow_models():
-    """ComfyUI knows Z-Image by its width, and takes Krea 2's heads of text for granted."""
+    """ComfyUI knows Z-Image by its width, and takes Krea 2's and Qwen-Image's heads for granted."""
     detect = comfy.model_detection.detect_unet_config
     z_image = {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512], "rope_theta": 256.0, "time_scale": 1000.0}
     z_image |= {"ffn_dim_multiplier": 8 / 3, "z_image_modulation": True, "pad_tokens_multiple": 32}
@@ -145,6 +147,9 @@ def _allow_narrow_models():
             config |= z_image | dict.fromkeys(("n_heads", "n_kv_heads"), config["dim"] // 128)
         if config.get("image_model") == "krea2":
             config |= dict.fromkeys(("txtheads", "txtkvheads"), config["txtdim"] // 128)
+        if config.get("image_model") == "qwen_image":
+            dim, text_dim = arguments[0][f"{arguments[1]}txt_in.weight"].shape
+            config |= {"num_attention_heads": dim // 128, "joint_attention_dim": text_dim}
         return config
 
     comfy.model_detection.detect_unet_config = narrowed

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,7 @@ import pytest
 import torch
 from adapter_files import ATTENTION_LAYERS, factors, keyed, random_tensors
 from safetensors.torch import load_file, save_file
-from stream_models import checkpoint_of
+from stream_models import checkpoint_of, templates_of
 from support import ROOT, gpu_with_free, until
 from z_models import lora_pairs
 
@@ -30,6 +31,7 @@ from hydit.families.common.random_parts import EncoderSizes
 from hydit.families.flux2.dit import Architecture as KleinArchitecture
 from hydit.families.hunyuandit.architecture import Architecture
 from hydit.families.krea2.dit import Architecture as KreaArchitecture
+from hydit.families.qwen_image_1.dit import Architecture as QwenArchitecture
 from hydit.families.z_image.dit import Architecture as ZArchitecture
 from hydit.request.settings import FlowSchedule
 from hydit.sampling.flow import FlowSampler
@@ -43,6 +45,7 @@ STREAMS = {
     "Z-Image": (ZArchitecture(2, 1024, 2816, 8, 64, refiner_depth=2), 64),
     "Krea 2": (KreaArchitecture(2, 512, 1408, 2, 128, 384, 1, text_layers=2), 256),
     "FLUX.2 klein": (KleinArchitecture(2, 2, 256, 768, 32), 96),
+    "Qwen-Image 1": (QwenArchitecture(2, 256, 64), 64),
 }
 """For each flow family: sizes that ComfyUI can make, and the width of its conditioning."""
 HAS_GPU = torch.cuda.is_available()
@@ -121,12 +124,22 @@ class Server:
 def save_stream_files(models, name, arch):
     """A DiT under ComfyUI's names, the same in scaled FP8, and a LoRA."""
     checkpoint = checkpoint_of(name, arch)
-    weights = random_like(checkpoint.meta_dit(torch.bfloat16).weights, torch.Generator().manual_seed(0))
+    weights = random_like(templates_of(checkpoint), torch.Generator().manual_seed(0))
     state = {key: tensor.clone() for key, tensor in checkpoint.namings[-1].state(weights).items()}
     state = {key: tensor.flatten() if key.endswith(".mod.lin") else tensor for key, tensor in state.items()}
     save_file(state, models / f"diffusion_models/{name}.safetensors")
 
-    layers = ("attention.qkv", "feed_forward.w2", "attn.wk", "mlp.down", "txt_attn.qkv", "img_mlp.0", "linear1", "linear2")
+    layers = ("attention.qkv", "feed_forward.w2", "attn.wk", "mlp.down")
+    layers += (
+        "txt_attn.qkv",
+        "img_mlp.0",
+        "linear1",
+        "linear2",
+        "attn.to_v",
+        "attn.add_k_proj",
+        "img_mlp.net.2",
+        "img_mod.1",
+    )
     pairs = lora_pairs({key: tensor.shape for key, tensor in state.items()}, layers)
     lora = {
         f"diffusion_model.{layer}.lora_{part}.weight": pair[index]
@@ -239,10 +252,13 @@ def sample_stream(flow, name, model, **options):
     empty = "EmptyFlux2LatentImage" if name == "FLUX.2 klein" else "EmptySD3LatentImage"
     latent = flow(empty, height=256, width=272, batch_size=options.pop("batch", 1))
     for seed, height in enumerate(options.pop("references", ())):
-        reference = flow("RandomLatent", seed=seed, channels=128, height=height)
+        reference = flow("RandomLatent", seed=seed, channels=128 if name == "FLUX.2 klein" else 16, height=height)
         positive, negative = (
             flow("ReferenceLatent", conditioning=one, latent=reference) for one in (positive, negative)
         )
+    if method := options.pop("method", None):
+        choose = partial(flow, "FluxKontextMultiReferenceLatentMethod", reference_latents_method=method)
+        positive, negative = (choose(conditioning=one) for one in (positive, negative))
     return flow.sample(model, positive, latent, negative=negative, steps=2, **options)
 
 
@@ -293,11 +309,14 @@ def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch
 
 
 @pytest.mark.parametrize("mode", ["torch", *GPU_MODES])
-def test_klein_edits(comfyui, mode):
+@pytest.mark.parametrize(
+    ("name", "method"), [("FLUX.2 klein", None), ("Qwen-Image 1", None), ("Qwen-Image 1", "index_timestep_zero")]
+)
+def test_edits(comfyui, name, method, mode):
     flow = Workflow()
-    name = "FLUX.2 klein"
     model = flow.load(name)
-    edits = (sample_stream(flow, name, one, references=(16, 9), batch=2) for one in (model, flow.hydit(model, mode)))
+    options = {"references": (42, 9), "batch": 2, "method": method}
+    edits = (sample_stream(flow, name, one, **options) for one in (model, flow.hydit(model, mode)))
     plain, stock, ours = comfyui.run(flow, sample_stream(flow, name, model, batch=2), *edits)
     assert relative_error(ours, stock) < (2 * LIMIT if HAS_GPU else LIMIT) < relative_error(plain, stock) / 2
 
@@ -392,7 +411,7 @@ def test_cancel_ends_one_time_work_and_the_next_run_is_right(comfyui):
     assert relative_error(ours, stock) < LIMIT
 
 
-@pytest.mark.parametrize("name", ["text_to_image", "z_image_turbo", "krea_2_turbo"])
+@pytest.mark.parametrize("name", ["text_to_image", "z_image_turbo", "krea_2_turbo", "flux_2_klein", "qwen_image_2512"])
 def test_the_example_workflow_fits_the_nodes(comfyui, name):
     known = httpx.get(f"{comfyui.url}/object_info", timeout=60).json()
     for node in json.loads((ROOT / f"example_workflows/{name}.json").read_bytes())["nodes"]:
