@@ -1,4 +1,4 @@
-"""The miniature's DiT, its latents, and its flow-matching loss, which is cheap enough for one CPU core."""
+"""The miniature's DiT, its latents, and its flow-matching loss."""
 
 import math
 import random
@@ -25,9 +25,12 @@ from demo.klein.vae import SIDE, TOKEN_VALUES, paint
 
 GRID = SIDE // 16
 SLOW_FREQUENCIES = 56
-"""The timestep's sinusoids before this one are left unused, since a short training would only fit their noise."""
+"""The timestep's sinusoids before this one are left unused, since a short training would fit only their noise."""
 CAPTION_DROPOUT = 0.1
 PROBE_WEIGHT = 0.2
+CHOICES = 8
+EDITS = ((0, 1), (1, 0), (0, 2), (2, 0))
+"""The result and the photo, among the pictures of a group."""
 DIT_CONFIG = {
     "num_layers": 4,
     "num_single_layers": 3,
@@ -67,7 +70,7 @@ class Pictures(NamedTuple):
         return cls(scenes, torch.cat(latents))
 
 
-def new_dit() -> Any:
+def new_dit(device: torch.device) -> Any:
     """It has only the channels that are used. Its gates begin shut."""
     from diffusers import Flux2Transformer2DModel
 
@@ -76,10 +79,11 @@ def new_dit() -> Any:
         if "modulation" in name or name.startswith(("norm_out", "proj_out")):
             torch.nn.init.zeros_(weight)
     is_slow = (torch.arange(128) >= SLOW_FREQUENCIES).repeat(2)
-    dit.time_guidance_embed.time_proj.register_forward_hook(lambda _module, _inputs, sinusoids: sinusoids * is_slow)
     dit.time_guidance_embed.timestep_embedder.linear_1.weight.data *= is_slow
     _attend_nearby(dit)
-    return dit
+    is_slow = is_slow.to(device)
+    dit.time_guidance_embed.time_proj.register_forward_hook(lambda _module, _inputs, sinusoids: sinusoids * is_slow)
+    return dit.to(device)
 
 
 @torch.no_grad()
@@ -130,7 +134,7 @@ class Probes(torch.nn.Module):
         for head, (probe, target) in enumerate(zip(self.heads, wanted, strict=True)):
             states = self._states[head][:, : len(places)]
             if target.numel():
-                losses.append(F.mse_loss(probe(F.layer_norm(states, states.shape[-1:])), target))
+                losses.append(F.mse_loss(probe(F.layer_norm(states, states.shape[-1:])).float(), target))
         return PROBE_WEIGHT * torch.stack(losses).sum()
 
 
@@ -147,68 +151,80 @@ def _outlines(latents: Tensor) -> Tensor:
     return torch.cat([cover @ _coordinates(torch.arange(GRID**2)) / area, (area / math.pi).sqrt() / (0.3 * GRID)], -1)
 
 
+def _caption_rows(scenes: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, Tensor]:
+    """Return CHOICES rows of `captions` for each picture of each group, and for each of its EDITS."""
+    rng = random.Random(0)
+    rows: dict[Scene | str, list[int]] = defaultdict(list)
+    for row, (said, text) in enumerate(captions):
+        rows[said if said.shape >= 0 else text.lower().rstrip(".。")].append(row)
+
+    def describing(scene: Scene) -> list[int]:
+        said = [scene._replace(place=place, size=size) for place in (scene.place, -1) for size in (scene.size, -1)]
+        return [rng.choice(rows[one]) for one in rng.choices([one for one in said if one in rows], k=CHOICES)]
+
+    def instructing(after: Scene, before: Scene) -> list[int]:
+        return [rng.choice(rows[instruction(before, after, choice % 2).text]) for choice in range(CHOICES)]
+
+    groups = [[Scene(*scene) for scene in group] for group in scenes.tolist()]
+    descriptions = [list(map(describing, group)) for group in groups]
+    instructions = [[instructing(group[after], group[before]) for after, before in EDITS] for group in groups]
+    return torch.tensor(descriptions), torch.tensor(instructions)
+
+
 class FlowLoss:
-    """A step may see a sample of the tokens. Their keys then get a bias, by which each stands for those left out."""
+    """Its tables are on the DiT's device, so that a loss can be part of a CUDA graph."""
 
     def __init__(self, dit: Any, pictures: Pictures, captions: Sequence[Caption], states: Tensor) -> None:
         """The pictures' latents are normalised, and `states` are those of the `captions`."""
         self.dit = dit
-        self.probes = Probes(dit)
-        self.pictures = pictures
-        self.outlines = _outlines(pictures.latents)
-        self.states = states
-        self.rng = random.Random(0)
-        self.rows: dict[Scene, list[int]] = defaultdict(list)
-        self.instructions: dict[str, list[int]] = defaultdict(list)
-        for row, (said, text) in enumerate(captions):
-            is_instruction = said.shape < 0 and text
-            (self.instructions[text.lower().rstrip(".。")] if is_instruction else self.rows[said]).append(row)
+        self.device = dit.device
+        self.probes = Probes(dit).to(self.device)
+        self.empty_caption = captions.index(Caption(NOTHING, ""))
+        descriptions, instructions = _caption_rows(pictures.scenes, captions)
+        tables = (
+            states,
+            pictures.latents,
+            _outlines(pictures.latents),
+            descriptions,
+            instructions,
+            torch.tensor(EDITS),
+        )
+        self.states, self.latents, self.outlines, self.descriptions, self.instructions, self.edits = (
+            table.to(self.device) for table in tables
+        )
 
-    def drawing(self, batch: int, tokens: int) -> Tensor:
-        groups = torch.randint(len(self.pictures.scenes), (batch,))
-        members = torch.randint(3, (batch,))
-        rows = [self._describing(Scene(*scene)) for scene in self.pictures.scenes[groups, members].tolist()]
-        return self._loss(rows, self.pictures.latents[groups, members][:, None], self.outlines[groups], tokens)
+    def drawing(self, batch: int) -> Tensor:
+        groups, members, choices = self._random_indexes(self.descriptions, batch)
+        return self._loss(self.descriptions[groups, members, choices], self.latents[groups, members][:, None], groups)
 
-    def editing(self, batch: int, tokens: int) -> Tensor:
-        groups = torch.randint(len(self.pictures.scenes), (batch, 1))
-        members = torch.tensor(self.rng.choices([(0, 1), (1, 0), (0, 2), (2, 0)], k=batch))
-        rows = []
-        for after, before in self.pictures.scenes[groups, members].tolist():
-            _, text = instruction(Scene(*before), Scene(*after), self.rng.randrange(2))
-            rows.append(self.rng.choice(self.instructions[text]))
-        return self._loss(rows, self.pictures.latents[groups, members], self.outlines[groups[:, 0]], tokens)
+    def editing(self, batch: int) -> Tensor:
+        groups, edits, choices = self._random_indexes(self.instructions, batch)
+        latents = self.latents[groups[:, None], self.edits[edits]]
+        return self._loss(self.instructions[groups, edits, choices], latents, groups)
 
-    def _describing(self, scene: Scene) -> int:
-        choices = [scene._replace(place=place, size=size) for place in (scene.place, -1) for size in (scene.size, -1)]
-        return self.rng.choice(self.rows[self.rng.choice([said for said in choices if said in self.rows])])
+    def _random_indexes(self, table: Tensor, batch: int) -> list[Tensor]:
+        return [torch.randint(size, (batch,), device=self.device) for size in table.shape]
 
-    def _loss(self, rows: Sequence[int], latents: Tensor, outlines: Tensor, tokens: int) -> Tensor:
-        """`latents` is [batch, pictures, all tokens, TOKEN_VALUES]: the target, and any reference."""
-        rows = [self.rows[NOTHING][0] if self.rng.random() < CAPTION_DROPOUT else row for row in rows]
-        places = torch.randperm(GRID**2)[:tokens]
-        clean, references = latents[:, 0, places], latents[:, 1:, places].flatten(1, 2)
-        sigmas = torch.sigmoid(1.3 + 1.3 * torch.randn(len(rows)))
+    def _loss(self, rows: Tensor, latents: Tensor, groups: Tensor) -> Tensor:
+        """`latents` is [batch, pictures, tokens, TOKEN_VALUES]: the target, and any reference."""
+        batch, pictures, tokens, _ = latents.shape
+        rows = rows.masked_fill(torch.rand(batch, device=self.device) < CAPTION_DROPOUT, self.empty_caption)
+        clean, references = latents[:, 0], latents[:, 1:].flatten(1, 2)
+        sigmas = torch.sigmoid(1.3 + 1.3 * torch.randn(batch, device=self.device))
         noise = torch.randn_like(clean)
 
-        frames = (10 * torch.arange(latents.shape[1])).repeat_interleave(tokens)
-        places = places.repeat(latents.shape[1])
+        index = torch.arange(pictures * tokens, device=self.device)
+        img_ids = torch.stack([10 * (index // tokens), index % tokens // GRID, index % GRID, 0 * index], dim=1)
+        text_len = PROMPT_LENGTH + SAMPLED_PADDING
+        bias = noise.new_zeros(1, 1, 1, text_len + len(index))  # A few tokens stand for all the padding.
+        bias[..., PROMPT_LENGTH:text_len].fill_(math.log((TEXT_LENGTH - PROMPT_LENGTH) / SAMPLED_PADDING))
         velocity = self.dit(
             hidden_states=torch.cat([torch.lerp(clean, noise, sigmas[:, None, None]), references], dim=1),
             encoder_hidden_states=self.states[rows],
             timestep=sigmas,
-            img_ids=torch.stack([frames, places // GRID, places % GRID, torch.zeros_like(places)], dim=1),
-            txt_ids=F.pad(sampled_positions()[:, None], (3, 0)),
-            joint_attention_kwargs={"attention_mask": _sampling_bias(places, tokens)[None, None]},
+            img_ids=img_ids,
+            txt_ids=F.pad(sampled_positions(self.device)[:, None], (3, 0)),
+            joint_attention_kwargs={"attention_mask": bias},
         ).sample
-        return F.mse_loss(velocity[:, :tokens], noise - clean) + self.probes.loss(places[:tokens], references, outlines)
-
-
-def _sampling_bias(places: Tensor, tokens: int) -> Tensor:
-    """Return [seq_len, seq_len]. A token always sees those at its own place, which stand for no others."""
-    text_len = PROMPT_LENGTH + SAMPLED_PADDING
-    bias = torch.zeros(text_len + len(places), text_len + len(places))
-    bias[:, PROMPT_LENGTH:text_len] = math.log((TEXT_LENGTH - PROMPT_LENGTH) / SAMPLED_PADDING)
-    bias[:, text_len:] = math.log(GRID**2 / tokens)
-    bias[text_len:, text_len:] *= places[:, None] != places
-    return bias
+        error = F.mse_loss(velocity[:, :tokens].float(), noise - clean)
+        return error + self.probes.loss(index[:tokens], references, self.outlines[groups])

@@ -1,4 +1,7 @@
-"""What the miniature FLUX.2 klein shows of the flow families, on held-out scenes: python -m demo.klein.measure TASK"""
+"""What the miniature FLUX.2 klein shows of the flow families, on held-out scenes.
+
+python -m demo.klein.measure FOLDER TASK ...
+"""
 
 import argparse
 import random
@@ -23,6 +26,8 @@ from hydit.request.table import FLOW_SAMPLERS
 from hydit.sampling.loop import tile_starts
 
 CONVERGED_STEPS = 60
+SHARE = 0.52
+"""Of the steps, those that run the DiT when it samples nearly twice as fast."""
 STRIP = 4  # Pixels.
 
 Load = Callable[..., Pipeline]
@@ -103,8 +108,8 @@ def samplers(load: Load, count: int) -> Iterator[str]:
         yield f"{sampler}, 12 steps: {summary(cases, sample(sampler=sampler, steps=12), converged)}"
 
 
-def presets(load: Load, count: int) -> Iterator[str]:
-    pipelines = {name: load(preset=name) for name in ("exact", "fast")}
+def skipping(load: Load, count: int) -> Iterator[str]:
+    pipeline = load()
     rows: list[tuple[list[Case], dict[str, Any]]] = [
         (drawings(count), {"steps": 40}),
         (drawings(count // 2), {"steps": 50, "guidance": 4}),
@@ -113,14 +118,14 @@ def presets(load: Load, count: int) -> Iterator[str]:
     for cases, options in rows:
         pictures = {}
         seconds = {}
-        for name, pipeline in pipelines.items():
-            results = [pipeline(**case.request, **options) for case in cases]
+        for name, evaluations in {"exact": None, "fast": round(SHARE * options["steps"])}.items():
+            results = [pipeline(**case.request, **options, evaluations=evaluations) for case in cases]
             pictures[name] = [result.pictures[0].image for result in results]
             seconds[name] = statistics.median(result.seconds["sample"] for result in results)
         title = f"{'edits' if 'edit' in cases[0].request else 'pictures'}, {options}"
         yield f"{title}, exact: {summary(cases, pictures['exact'])}"
         speedup = seconds["exact"] / seconds["fast"]
-        yield f"{title}, fast: {summary(cases, pictures['fast'], pictures['exact'])}, {speedup:.2f} times as fast"
+        yield f"{title}, skipping: {summary(cases, pictures['fast'], pictures['exact'])}, {speedup:.2f} times as fast"
 
 
 def jump(picture: Image.Image, columns: Sequence[int], rows: slice) -> float:
@@ -152,14 +157,15 @@ def seams(load: Load, count: int) -> Iterator[str]:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (accuracy, precisions, samplers, presets, seams)}
+    tasks = {task.__name__: task for task in (accuracy, precisions, samplers, skipping, seams)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder from demo.klein.train")
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--count", type=int, default=32, help="of pictures in a row")
     parser.add_argument("--infer-mode", choices=MODES, default="torch")
     options = parser.parse_args()
     for task in options.tasks:
-        for line in tasks[task](partial(Pipeline, demo="klein", mode=options.infer_mode), options.count):
+        for line in tasks[task](partial(Pipeline, options.model, mode=options.infer_mode), options.count):
             print(line, flush=True)
 
 

@@ -84,8 +84,9 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> Tensor:
     return F.pad(ids, (0, SAMPLED_PADDING), value=tokenizer.pad_token_id)
 
 
-def sampled_positions() -> Tensor:
-    return torch.cat([torch.arange(PROMPT_LENGTH), torch.randint(PROMPT_LENGTH, TEXT_LENGTH, (SAMPLED_PADDING,))])
+def sampled_positions(device: torch.device) -> Tensor:
+    padding = torch.randint(PROMPT_LENGTH, TEXT_LENGTH, (SAMPLED_PADDING,), device=device)
+    return torch.cat([torch.arange(PROMPT_LENGTH, device=device), padding])
 
 
 def encode(encoder: Any, ids: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ def encode(encoder: Any, ids: Tensor) -> Tensor:
     outputs = encoder.model(
         ids,
         attention_mask=ids != encoder.config.pad_token_id,
-        position_ids=sampled_positions()[None],
+        position_ids=sampled_positions(ids.device)[None],
         output_hidden_states=True,
         use_cache=False,
     )

@@ -1,4 +1,4 @@
-"""Train the miniature FLUX.2 klein on the CPU: python -m demo.klein.train"""
+"""Train the miniature FLUX.2 klein from the demo's scenes: python -m demo.klein.train --out FOLDER"""
 
 import argparse
 import logging
@@ -13,7 +13,7 @@ import torch
 from demo.klein import flow, text, vae
 from demo.optimise import Trainer
 from hydit.catalog.configs import Card
-from hydit.models.locate import DEMOS
+from hydit.host.devices import resolve_device
 
 CARD = Card(
     description="a miniature FLUX.2 klein that only draws and recolours shapes",
@@ -30,25 +30,19 @@ CARD = Card(
     },
     vocabulary=text.VOCABULARY,
 )
-WHOLE_SHARE = 0.3
-"""Of the DiT's time, the last part, in which every step sees all of a picture's tokens."""
 
 
 def _once(path: Path, make: Callable[[], Any]) -> Any:
     if not path.exists():
         torch.save(make(), path)
-    return torch.load(path, weights_only=True)
+    return torch.load(path, "cpu", weights_only=True)
 
 
-def train_dit(loss: flow.FlowLoss, seconds: float) -> dict[str, torch.Tensor]:
-    whole = flow.GRID**2
-    drawing = partial(loss.drawing, 16, 96)
-    parameters = [*loss.dit.parameters(), *loss.probes.parameters()]
-    sampled = [drawing, drawing, drawing, partial(loss.editing, 12, 64)]
-    Trainer(parameters, sampled, rate=3e-3).run("dit, on some tokens", seconds * (1 - WHOLE_SHARE))
-    drawing = partial(loss.drawing, 8, whole)
-    order = [drawing, drawing, drawing, partial(loss.editing, 4, whole)]
-    Trainer(parameters, order, rate=1.2e-3).run("dit, on all tokens", seconds * WHOLE_SHARE)
+def train_dit(loss: flow.FlowLoss, seconds: float, batch: int) -> dict[str, torch.Tensor]:
+    """Edits are learnt far sooner than shapes."""
+    drawing = partial(loss.drawing, batch)
+    order = [*5 * [drawing], partial(loss.editing, max(batch // 2, 1))]
+    Trainer([*loss.dit.parameters(), *loss.probes.parameters()], order, rate=3e-3).run("dit", seconds)
     return loss.dit.state_dict()
 
 
@@ -64,13 +58,16 @@ def save(out: Path, dit_state: dict[str, torch.Tensor], autoencoder: Any, encode
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=DEMOS["klein"])
+    parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--work", type=Path, default=Path("build/klein"), help="parts found here are not made again")
     parser.add_argument("--encoder-steps", type=int, default=700)
     parser.add_argument("--rounds", type=int, default=3, help="of the training scenes, each in three colourings")
-    parser.add_argument("--vae-seconds", type=float, default=480)
-    parser.add_argument("--dit-seconds", type=float, default=3300)
+    parser.add_argument("--vae-seconds", type=float, default=30)
+    parser.add_argument("--dit-seconds", type=float, default=180)
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--device", help="for the VAE and the DiT; the encoder trains on the CPU")
     options = parser.parse_args()
+    device = resolve_device(options.device)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("demo").setLevel(logging.INFO)
     torch.manual_seed(0)
@@ -90,11 +87,13 @@ def main() -> None:
     variance, mean = torch.var_mean(latents.flatten(0, -2), 0)
     pictures = flow.Pictures(scenes, (latents - mean) / variance.sqrt())
     scale = math.sqrt(states.square().mean())
-    loss = flow.FlowLoss(flow.new_dit(), pictures, captions, states / scale)
-    state = _once(work / "dit.pt", partial(train_dit, loss, options.dit_seconds))
+    loss = flow.FlowLoss(flow.new_dit(device), pictures, captions, states / scale)
+    state = _once(work / "dit.pt", partial(train_dit, loss, options.dit_seconds, options.batch))
     state["context_embedder.weight"] /= scale
 
-    autoencoder = vae.as_flux2_vae(_once(work / "vae.pt", partial(vae.train_vae, options.vae_seconds)), latents)
+    autoencoder = vae.as_flux2_vae(
+        _once(work / "vae.pt", partial(vae.train_vae, device, options.vae_seconds, max(options.batch // 8, 1))), latents
+    )
     save(options.out, state, autoencoder, encoder, tokenizer)
 
 

@@ -1,7 +1,7 @@
 """The miniature's pictures and its VAE.
 
 Its latents are a thumbnail of the picture, and 29 further channels that nothing reads. A VAE that is left to choose
-spends most of their variance on edges, which a DiT cannot learn in an hour on the CPU.
+spends most of their variance on edges, which a DiT is slow to learn.
 """
 
 from collections.abc import Sequence
@@ -43,21 +43,22 @@ def _demo_vae() -> Any:
     return AutoencoderKL.from_pretrained(DEMO_ROOT / "vae").float()
 
 
-def train_vae(seconds: float) -> dict[str, Tensor]:
+def train_vae(device: torch.device, seconds: float, batch: int) -> dict[str, Tensor]:
     """It begins as the VAE of the HunyuanDiT demo. The decoder also meets noise, which makes it forgiving."""
-    vae = _demo_vae()
-    scenes = torch.tensor(training_scenes())
+    vae = _demo_vae().to(device)
+    painter = Painter(device, texture=0)
+    scenes = torch.tensor(training_scenes(), device=device)
 
     def loss(count: int, side: int) -> Tensor:
-        pictures = paint(scenes[torch.randint(len(scenes), (count,))], int(torch.randint(2**31, ())), side)
+        pictures = painter(scenes[torch.randint(len(scenes), (count,), device=device)], side, side)
         thumbnails = F.avg_pool2d(pictures, SCALE)
-        encoded = vae.encode(pictures.contiguous(memory_format=torch.channels_last)).latent_dist.mean[:, :COLOURS]
-        noisy = thumbnails + 0.05 * torch.rand(count, 1, 1, 1) * torch.randn_like(thumbnails)
-        decoded = vae.decode(F.pad(noisy, (0, 0, 0, 0, 0, 1)).contiguous(memory_format=torch.channels_last)).sample
+        encoded = vae.encode(pictures).latent_dist.mean[:, :COLOURS].float()
+        noisy = thumbnails + 0.05 * torch.rand(count, 1, 1, 1, device=device) * torch.randn_like(thumbnails)
+        decoded = vae.decode(F.pad(noisy, (0, 0, 0, 0, 0, 1))).sample.float()
         return F.l1_loss(encoded, thumbnails) + F.l1_loss(decoded, pictures) + F.mse_loss(decoded, pictures)
 
-    small = partial(loss, 8, 64)
-    order = [small, small, partial(loss, 3, 128), small, small, partial(loss, 3, 128), small, partial(loss, 1, SIDE)]
+    small = partial(loss, batch, SIDE // 2)
+    order = [small, small, partial(loss, max(batch // 2, 1), SIDE)]
     Trainer(list(vae.parameters()), order, rate=3e-3).run("vae", seconds)
     return vae.state_dict()
 

@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
     family = families.get(options.name)
     if options.list:
         for name, owner in families.items():
-            print(f"{name:16}{owner.models.get(name) or owner.adapters[name].repository}")
+            print(f"{name:{max(map(len, families)) + 2}}{owner.models.get(name) or owner.adapters[name].repository}")
     elif family and options.name in family.adapters:
         adapter = family.adapters[options.name]
         folder = options.to or home() / adapter.folder

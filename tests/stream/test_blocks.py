@@ -29,6 +29,10 @@ GEFORCES = [(8, 6), (8, 9), (12, 0)]
 SHARED_MEMORY = 99 * 1024  # That of a GeForce card, for one program.
 
 
+def full_size(name, precision):
+    return family_named(name).released_checkpoint().quantized(precision).meta_dit(torch.bfloat16)
+
+
 def small_block(name, precision, dtype, device=CPU, kind=-1, arch=None):
     """Return a block, its random weights and its inputs. Triton's interpreter runs each token by itself."""
     meta = checkpoint_of(name, arch or ARCHITECTURES[name]).quantized(precision).meta_dit(dtype)
@@ -116,15 +120,18 @@ def test_the_command_exports_a_graph_for_each_shape_of_matmul(name, capsys):
 @pytest.mark.tensorrt
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_the_full_size_engines_build_for_each_generation_of_cards(name, precision):
+    """Families share some shapes of matmul, and the first that has one builds it."""
     from polygraphy.backend.trt import EngineBytesFromNetwork, NetworkFromOnnxBytes, Profile
 
     from hydit.backends.tensorrt.build import Builder
     from hydit.backends.tensorrt.plans import rtx_config
 
     library = Builder(Path(), None).library
-    dit = family_named(name).released_checkpoint().quantized(precision).meta_dit(torch.bfloat16)
+    dit = full_size(name, precision)
     assert signatures(dit, "fused") == signatures(dit, "split")
-    for signature in signatures(dit, "fused"):
+    earlier = list(ARCHITECTURES)[: list(ARCHITECTURES).index(name)]
+    shared = {signature for other in earlier for signature in signatures(full_size(other, precision), "fused")}
+    for signature in set(signatures(dit, "fused")) - shared:
         profile = Profile()
         for port in signature.inputs + signature.weights:
             profile.add(port.name, *[port.at({"batch": 1, "seq_len": 4224})] * 3)

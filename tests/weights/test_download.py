@@ -165,7 +165,9 @@ def test_adapters_land_where_they_are_looked_for(hub):
     assert [offer.name for offer in offers(())] == ["HunyuanDiT-v1.2-Diffusers-Distilled"]
     assert locate(fetch=False).layout is DIFFUSERS
     assert "README.md" not in hub.fetched
-    assert len(hub.hydit("download", "--list").stdout.splitlines()) == len(MODELS) + len(ADAPTERS) + 6 == 21
+    listed = [line.split() for line in hub.hydit("download", "--list").stdout.splitlines()]
+    assert len(listed) == len(MODELS) + len(ADAPTERS) + 16 == 31
+    assert {len(words) for words in listed} == {2}
     assert hub.hydit("download", "scribble").returncode == 2
 
 
