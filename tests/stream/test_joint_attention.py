@@ -1,7 +1,10 @@
 """What a GPU asks of the families whose references join their attention, as far as the CPU can show it."""
 
+import shutil
 from functools import partial
+from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from adapter_files import photo
@@ -14,6 +17,7 @@ from hydit.backends.loaded_dit import LoadedDiT
 from hydit.backends.tensorrt.choices import StepProfile
 from hydit.backends.tensorrt.signature import Signature, engine_calls
 from hydit.host.private_torch import flatten_tensors
+from hydit.pictures import read_settings
 from hydit.stages.stage import run_eagerly
 
 pytestmark = pytest.mark.parametrize("name", [KLEIN, QWEN_1, FLUX_3])
@@ -59,3 +63,15 @@ def test_an_edit_in_bf16_stays_near(name, small_model):
     options = {"edit": [photo(100, 100)], **QUICK, "steps": 1, "guidance": 1}
     latents = Pipeline(model.root, device="cpu", precision="bf16")("a fox", **options).latents
     assert 0 < relative_error(latents, model.pipeline("a fox", **options).latents) < 0.1
+
+
+def test_the_api_edits_by_instruction(name, small_model, start_site):
+    shutil.copytree(small_model(name).root, "ckpts/editor")
+    site = start_site(None)
+    photo(256, 272).save("photo.png")
+    form = {"model": "editor", "prompt": "make it red", "steps": 1, "guidance": 1}
+    reply = httpx.post(
+        f"{site.url}/v1/images/edits", data=form, files={"image": Path("photo.png").read_bytes()}, timeout=60
+    )
+    assert reply.status_code == 200, reply.text
+    assert read_settings(site.results / "0.png")["pictures_used"]["edit"]["count"] == 1

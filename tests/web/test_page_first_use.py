@@ -8,7 +8,7 @@ from adapter_files import photo
 from browser import choose, generate, number, paint, unfold, upload, wait_until_loaded
 from PIL import Image
 from playwright.sync_api import expect
-from stream_models import QWEN
+from stream_models import KLEIN, QWEN
 
 from hydit.pictures import read_settings
 
@@ -129,3 +129,17 @@ def test_a_link_never_opens_the_picture_that_took_its_number(start_site, visit, 
     path.unlink()
     assert demo("a blue square", steps=1).pictures[0].save(site.results) == path
     assert httpx.get(link).status_code == 404
+
+
+def test_an_editors_examples_show_an_edit(start_site, visit, small_model):
+    shutil.copytree(small_model(KLEIN).root, "ckpts/klein")
+    site = start_site()
+    page = visit(site)
+    example = page.get_by_role("button", name="An edit: make the circle green")
+    expect(example).to_have_count(0)
+    unfold(page, "Checkpoint")
+    choose(page, "Checkpoint", "klein")
+    example.click()
+    expect(page.locator("#prompt textarea")).to_have_value("make the circle green")
+    settings = read_settings(generate(page, site))
+    assert (settings["family"], settings["pictures_used"]) == (KLEIN, {"edit": {"count": 1}})
