@@ -104,6 +104,8 @@ class Family(ABC):
     """For each text encoder that LoRAs reach, in a layout's order: its key in a LoRA, and its class in transformers."""
     models: Mapping[str, str]
     """Its releases' repositories, by the names that `hydit download` takes. The first is the default."""
+    larger_models: tuple[str, ...] = ()
+    """Those of `models` that have other sizes than the first, and so other engines."""
     adapters: Mapping[str, Adapter]
     stock_pipeline: str
     """The class in diffusers that benchmarks compare with."""

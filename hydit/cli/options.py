@@ -129,8 +129,9 @@ def files_or_family(options: argparse.Namespace) -> ModelFiles | Family:
     try:
         return model_files(options, fetch=False)
     except NotDownloadedError:
-        family = family_of_release(options.model_root)
-        if family is None:
+        name = str(options.model_root)
+        family = family_of_release(name)
+        if family is None or any(name in (larger, family.models[larger]) for larger in family.larger_models):
             raise
         return family
 

@@ -62,10 +62,14 @@ class VaeDecoder(torch.nn.Module):
                 module.inplace = True  # Each follows a norm, whose result is up to 0.5 GB at 1024x1024.
 
     @staticmethod
+    def of(model: Any, kind: VaeKind) -> "VaeDecoder":
+        return resolve_name(kind.decoder_class)(model, kind)
+
+    @staticmethod
     def load(folder: Path, device: torch.device, dtype: torch.dtype, kind: VaeKind = PLAIN) -> "VaeDecoder":
         """Load a VAE, which must be of this `kind`."""
         model = _load(folder, kind)
-        decoder = resolve_name(kind.decoder_class)(model, kind)
+        decoder = VaeDecoder.of(model, kind)
         channels, scale, unread = decoder.traits()
         require_size_of(Message("the scale of the VAE"), folder, scale, kind.scale)
         require_size_of(Message("the channel count of the VAE"), folder, channels, kind.channels)

@@ -135,7 +135,7 @@ def _meta_models(
         return dit, VaeDecoder.load(model.vae, torch.device("cpu"), dit.dtype, model.family.vae)
     sizes = checkpoint.family.part("random_model").ModelSizes()
     with torch.device("meta"):
-        return dit, VaeDecoder(sizes.vae(), checkpoint.family.vae).to(dit.dtype)
+        return dit, VaeDecoder.of(sizes.vae(), checkpoint.family.vae).to(dit.dtype)
 
 
 def _gpu(settings: Settings) -> torch.device | None:

@@ -19,7 +19,7 @@ from z_models import diffusers_shapes, levels, lora_pairs
 
 import hydit
 from hydit import InputError, Pipeline, Request
-from hydit.backends.checks import relative_error
+from hydit.backends.checks import random_latents, relative_error
 from hydit.backends.tensorrt.choices import StepProfile
 from hydit.backends.tensorrt.signature import decoder_signature, engine_calls, meta_vae
 from hydit.components.tiled_decoder import decode_in_tiles
@@ -178,6 +178,8 @@ def test_accelerate_edits_and_inpaints(model, stock):
     with pytest.raises(InputError, match="are not those that diffusers' pipelines make"):
         pipe.transformer(torch.zeros(1, 1, 128), torch.zeros(1, 1, 96), torch.ones(1), *torch.ones(2, 1, 4))
 
+    assert random_latents(pipe.vae.decode._plain_decoder(), (64, 64)).shape == (1, 32, 8, 8)  # A GPU's check takes it.
+
     hydit.unaccelerate(pipe)
     inpaint = diffusers.Flux2KleinInpaintPipeline(**pipe.components)
     options = {"image": photo(256, 256), "mask_image": photo(256, 256).convert("L"), "strength": 1}
@@ -253,6 +255,11 @@ def test_a_folder_of_the_kv_variant_is_refused(model):
     (root / "model_index.json").write_text(json.dumps({"_class_name": "Flux2KleinKVPipeline"}))
     with pytest.raises(InputError, match="holds a Flux2KleinKVPipeline"):
         locate(root)
+
+
+def test_the_9bs_engines_are_not_taken_for_the_4bs(capsys):
+    assert command("export", "graphs", "--model-root", "flux-2-klein-9b") == 2
+    assert "hydit download black-forest-labs/FLUX.2-klein-9B" in capsys.readouterr().err
 
 
 def test_the_commands(model, capsys):

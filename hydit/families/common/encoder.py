@@ -231,9 +231,9 @@ class QwenConditioner(Conditioner):
         length = embeds.shape[1]
         hidden = torch.finfo(embeds.dtype).min
         mask = embeds.new_full((1, 1, length, length), hidden).triu(1).masked_fill_(is_padding, hidden)
-        positions = torch.arange(length, device=embeds.device)[None]
+        positions = None
         if self.padding_position is not None:
-            positions.masked_fill_(is_padding, self.padding_position)
+            positions = torch.arange(length, device=embeds.device).masked_fill_(is_padding, self.padding_position)[None]
         with without_plans():
             outputs = self._language_model(
                 position_ids=positions,

@@ -54,6 +54,7 @@ class KleinFamily(FlowFamily):
     defaults = DISTILLED
     layouts = (Layout(encoders=("text_encoder",), tokenizers={"tokenizer": "tokenizer.json"}, required=(MODEL_INDEX,)),)
     models = MODELS
+    larger_models = tuple(name for name in MODELS if name.endswith("9b"))
     stock_pipeline = "Flux2KleinPipeline"
     checkpoint_class = f"{__name__}.dit:KleinCheckpoint"
     vae = FLUX2_VAE

@@ -13,7 +13,7 @@ from torch import Tensor
 from hydit.errors import InputError
 from hydit.families.common.drop_in import BlockTransformer, reply, require_positions
 from hydit.families.flux3 import HIDDEN_LAYERS, SHIFT
-from hydit.families.flux3.dit import CHANNELS, Architecture, Flux3Checkpoint, Flux3DiT
+from hydit.families.flux3.dit import CHANNELS, MIN_TOKENS, Architecture, Flux3Checkpoint, Flux3DiT
 from hydit.families.joint_attention import EncodedPrompt
 
 
@@ -58,6 +58,8 @@ class Transformer(BlockTransformer):
         _, counts = img_ids[:, 3].unique_consecutive(return_counts=True)
         grids = [(int(2 * row) + 1, int(2 * column) + 1) for _, row, column, _ in img_ids[counts.cumsum(0) - 1]]
         require_positions(Flux3DiT.positions(grids, len(txt_ids)), (img_ids, txt_ids))
+        if min(len(txt_ids), *counts.tolist()) < MIN_TOKENS:
+            raise InputError(f"the prompt or a picture has fewer than {MIN_TOKENS} tokens; give a larger one")
         parts = hidden_states.mT.split(counts.tolist(), dim=2)
         latents, *references = (part.unflatten(2, grid) for part, grid in zip(parts, grids, strict=True))
 

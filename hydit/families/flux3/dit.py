@@ -45,6 +45,8 @@ from hydit.stages.stage import REFERENCE_STEP, Outputs, PromptMemory, Runner, Sh
 from hydit.weights.naming import Naming
 
 CHANNELS = 128
+MIN_TOKENS = 8
+"""Of a stream. The kernels need some keys before those that take a mask, and cuDNN refuses a lone one."""
 JOINT_BLOCKS = "single_blocks"
 FINAL_LAYER = "final_layer.image"
 MODES = ("image", "image_cond", "txt")
@@ -64,8 +66,8 @@ def _parallel_block(name: str, stream: str, mask: str, sets: int = 1) -> Block:
         ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, attn_mask: Tensor, *sets: Tensor
     ) -> Outputs:
         """Attention and the MLP share a norm and a gate."""
-        if attn_mask.shape[1] == x.shape[1]:  # The kernels want one key before the mask, and are faster with many.
-            attn_mask = attn_mask[:, 1:] if stream == "text" else attn_mask[:, 1:][:, -2 * REFERENCE_STEP :]
+        if mask == stream:  # The kernels are fastest with few keys under the mask, and an image has little padding.
+            attn_mask = attn_mask[:, MIN_TOKENS:][:, 0 if stream == "text" else -2 * REFERENCE_STEP :]
         (own,) = Modulation.unpack(modulation, *sets)
         h = ops.norm_modulate(x, LAYER_NORM, own)
         attended = ops.linear_input(ops.attend(*ops.project_qkv(h, qkv, cos, sin), attn_mask))

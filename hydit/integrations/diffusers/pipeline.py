@@ -73,7 +73,7 @@ class AcceleratedDecode:
         parameters = list(self._vae.parameters())
         state = [parameter.data_ptr() for parameter in parameters], write_counts(parameters)
         if self._decoder is None or self._decoder[0] != state:
-            self._decoder = (state, VaeDecoder(self._vae, self._hosted.checkpoint.family.vae))
+            self._decoder = (state, VaeDecoder.of(self._vae, self._hosted.checkpoint.family.vae))
         return self._decoder[1]
 
 

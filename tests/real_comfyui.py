@@ -144,7 +144,7 @@ def running_comfyui(folder):
     for name in ("custom_nodes", "models/diffusion_models", "models/loras", "models/text_encoders"):
         (folder / name).mkdir(parents=True)
     (folder / "custom_nodes/hydit").symlink_to(ROOT)
-    (folder / "custom_nodes/helper_nodes.py").symlink_to(Path(__file__).with_name("helper_nodes.py"))
+    (folder / "custom_nodes/helper_nodes.py").symlink_to(ROOT / "tests/integrations/comfyui/helper_nodes.py")
     models = {"small": SMALL, "deep": DEEP, "other": SMALL} | ({"full": Architecture()} if HAS_GPU else {})
     for seed, (name, arch) in enumerate(models.items()):
         tensors = {key: tensor.half() for key, tensor in random_tensors(arch.shapes(), seed).items()}
