@@ -112,7 +112,9 @@ def test_the_command_exports_a_graph_for_each_shape_of_matmul(name, capsys):
     family = family_named(name)
     assert hydit("export", "graphs", "--model-root", next(iter(family.models))) == 0
     count = len(signatures(family.released_checkpoint().meta_dit(torch.bfloat16), "fused"))
-    assert len(list(Path("graphs").glob("matmul*.onnx"))) == count >= 3
+    assert (
+        len(list(Path("graphs").glob("matmul*.onnx"))) == count >= (2 if name == QWEN_1 else 3)
+    )  # Its MLP's slices are square.
 
 
 @each_family

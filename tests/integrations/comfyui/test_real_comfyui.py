@@ -113,7 +113,7 @@ def test_each_flow_family_with_a_lora_and_from_a_quantised_file(comfyui, name, m
     flow = Workflow()
     for kind, loaded in {"plain": flow.load(name), "fp8": flow.load(f"{name} fp8")}.items():
         models = (loaded, flow.hydit(loaded, mode), flow.hydit(loaded, "torch", "fp32"))
-        with_lora = [flow.lora(model, name) for model in models]
+        with_lora = [flow.lora(model, name, 2.0 if name == "Qwen-Image 1" else 1.0) for model in models]
         plain, changed = (
             comfyui.run(flow, *(sample_stream(flow, name, one) for one in row)) for row in (models, with_lora)
         )
