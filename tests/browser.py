@@ -28,15 +28,17 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a page, and at the end checks that it asked no other host for anything."""
+    """Opens a page, and at the end checks that no script failed, and that it asked no other host for anything."""
     pages = []
     asked = []
+    errors = []
 
     def open_page(site, steps=2, **options):
         page = browser.new_page(**options)
         pages.append(page)
         page.set_default_timeout(60_000)
         page.on("request", lambda request: asked.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error.stack))
         page.goto(site.url)
         wait_until_loaded(page)
         page.locator("#settings input[type=number]").nth(3).fill(str(steps))
@@ -45,6 +47,7 @@ def visit(browser):
     yield open_page
     for page in pages:
         page.close()
+    assert not errors
     assert not [url for url in asked if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
 
 

@@ -19,7 +19,7 @@ from hydit.server.limits import MAX_UPLOAD
 from hydit.server.service import GenerationService
 from hydit.web.cache import CACHE_BYTES, CACHE_BYTES_WITHOUT_SAVING, UploadCleanupMiddleware
 from hydit.web.compare_tab import CompareTab
-from hydit.web.controls import QUIETLY, Poller, Updates, Values, on_values
+from hydit.web.controls import QUIETLY, Poller, Updates, Values, on_values, script
 from hydit.web.endpoint import add_endpoint
 from hydit.web.generate_tab import GenerateTab
 from hydit.web.history_tab import HistoryTab
@@ -130,9 +130,9 @@ class LocaleMiddleware:
 
         uncompressed = [header for header in scope["headers"] if header[0] != b"accept-encoding"]
         await self._app({**scope, "headers": uncompressed}, receive, keep)
-        script = f"<script>Object.defineProperty(navigator, 'language', {{value: '{self._language}'}})</script>"
+        tag = f"<script>Object.defineProperty(navigator, 'language', {{value: '{self._language}'}})</script>"
         html = b"".join(message.get("body", b"") for message in messages).decode()
-        html = html.replace('lang="en"', f'lang="{self._language}"', 1).replace("<head>", f"<head>{script}", 1)
+        html = html.replace('lang="en"', f'lang="{self._language}"', 1).replace("<head>", f"<head>{tag}", 1)
         await HTMLResponse(html, messages[0]["status"])(scope, receive, send)
 
 
@@ -152,6 +152,7 @@ def page_application(service: GenerationService, language: str) -> FastAPI:
         max_file_size=MAX_UPLOAD,
         theme=theme(),
         css_paths=Path(__file__).with_name("page.css"),
+        head=f"<script>{script('dropdown.js')}</script>",
         footer_links=[],
         run_history=False,
         enable_monitoring=False,

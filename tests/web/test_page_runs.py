@@ -185,6 +185,18 @@ def test_new_files_appear_and_a_checkpoint_keeps_the_users_steps(start_site, vis
     assert (settings["model"], settings["request"]["steps"], settings["request"]["loras"]) == ("tiny", 7, [["late", 1]])
 
 
+def test_an_open_menu_that_loses_choices_shows_the_rest_and_the_page_goes_on(start_site, visit):
+    site = start_site()
+    page = visit(site)
+    unfold(page, "LoRAs")
+    page.get_by_label("LoRA 1", exact=True).click()
+    expect(page.get_by_role("option")).to_contain_text(["None", "one", "two"])
+    site.service.loras.by_name["one"].unlink()
+    expect(page.get_by_role("option")).to_have_count(2)
+    page.get_by_role("option", name="two").click()
+    assert read_settings(generate(page, site))["request"]["loras"] == [["two", 1]]
+
+
 def test_with_nothing_saved(start_site, visit):
     site = start_site(results=None)
     page = visit(site)
