@@ -15,7 +15,7 @@ from adapter_files import photo, save_lora
 from comfyui_files import WORKFLOW, save_workflow
 from PIL import Image
 from safetensors.torch import save_file
-from stream_models import QWEN
+from stream_models import KLEIN
 from support import ROOT, hydit, run
 from z_models import save_z_lora
 
@@ -56,7 +56,7 @@ def default_model():
 @pytest.mark.slow
 def test_a_guides_commands_draw_pictures(title, default_model, z_root, small_model, demo):
     install(z_root, "ckpts/Z-Image-Turbo")
-    install(small_model(QWEN).root, "ckpts/Qwen-Image-2.1")
+    install(small_model(KLEIN).root, "ckpts/FLUX.2-klein-4B")
     install(DEMO_ROOT, "my-model")
     save_file(
         {name: one.clone() for name, one in locate(z_root).read_checkpoint().weights.items()}, "my-dit.safetensors"

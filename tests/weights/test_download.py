@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlparse
 import pytest
 from comfyui_files import make_comfyui
 from huggingface_hub import constants
-from stream_models import KREA, QWEN
+from stream_models import FLUX_3, KLEIN, KREA, QWEN, QWEN_1
 from support import QUICK_FLAGS, ROOT, hydit, packed_file, run, serving
 
 from hydit import Control, InputError, Reference, Request
@@ -303,3 +303,26 @@ def test_with_no_comfyui_beside_the_folder_the_tokenizer_alone_is_fetched_once(h
     for _ in range(2):
         assert hub.hydit("sample", "--models-dir", models, *QUICK_FLAGS).returncode == 0
     assert sorted(hub.fetched) == sorted(name for name in contents(z_root) if name.startswith("tokenizer/"))
+
+
+@pytest.mark.parametrize(
+    ("name", "release", "licence"),
+    [
+        (KLEIN, "flux-2-klein-4b", "Non-Commercial"),
+        (QWEN_1, "qwen-image-edit-2511", "Apache-2.0"),
+        (FLUX_3, "flux-3-image-klein", "Kommunity"),
+    ],
+)
+def test_an_editor_is_fetched_by_its_name_after_its_licence_is_shown(name, release, licence, hub, small_model):
+    """Qwen-Image 1's tokenizer may be a vocabulary with its merges, and a modular pipeline has no model_index.json."""
+    files = contents(small_model(name).root)
+    if name == QWEN_1:
+        vocabulary = json.loads(files.pop("tokenizer/tokenizer.json"))["model"]["vocab"]
+        files |= {"tokenizer/vocab.json": json.dumps(vocabulary).encode(), "tokenizer/merges.txt": b"#version: 0.2\n"}
+    if name == FLUX_3:
+        del files["model_index.json"]
+    hub.repositories[family_named(name).models[release]] = files
+    reply = hub.hydit("sample", "--model-root", release, "--device", "cpu", "--image-size", 256, "--infer-steps", 1)
+    assert reply.returncode == 0, reply.stderr
+    assert licence in reply.stderr
+    assert ("tokenizer/merges.txt" in hub.fetched) == (name == QWEN_1)

@@ -85,7 +85,7 @@ def test_export_needs_no_weights():
 @pytest.mark.tensorrt
 def test_build_needs_no_weights_and_covers_every_prompt(capsys):
     assert hydit("build", "--model-root", "z-image-turbo", "--trt-vae", "torch") == 0
-    profiles = "batch 1-8 x tokens 384-16896, fixed 2x4224, fixed 2x4608, fixed 1x4224, fixed 1x4608"
+    profiles = "batch 1-8 x tokens 384-17312, fixed 2x4224, fixed 2x4608, fixed 1x4224, fixed 1x4608"
     assert capsys.readouterr().out.strip().endswith(profiles)
 
 

@@ -37,8 +37,8 @@ def test_grouped_heads_of_one_projection_see_nothing_of_hidden_keys(has_prefix):
             return q[:, :90].contiguous(), k[:, :90], v[:, :90], attn_mask, k[:, 90:], v[:, 90:]
         return q, k, v, attn_mask
 
-    assert error(*arguments()) < 0.02
     before = attend_in_int8(*arguments())
+    assert relative_error(before, attend(*(tensor.float() for tensor in arguments()))) < 0.02
     k[:, 90:][attn_mask < 0] = v[:, 90:][attn_mask < 0] = 3e4
     assert torch.equal(attend_in_int8(*arguments()), before)
 
