@@ -60,6 +60,11 @@ def number(page, label):
     return page.get_by_label(f"number input for {label}", exact=True)
 
 
+def small_size(page):
+    for side in ("Height", "Width"):
+        number(page, side).fill("256")
+
+
 def choose(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()

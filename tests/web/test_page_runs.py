@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from adapter_files import photo, save_lora
-from browser import choose, generate, number, unfold, upload, wait_until_loaded
+from browser import choose, generate, number, small_size, unfold, upload, wait_until_loaded
 from PIL import Image
 from playwright.sync_api import expect
 from support import PROMPT, TINY, hold, until
@@ -181,6 +181,7 @@ def test_new_files_appear_and_a_checkpoint_keeps_the_users_steps(start_site, vis
     expect(page.locator("#heading")).to_contain_text("tiny (random weights)")
     choose(page, "LoRA 1", "late")
     expect(number(page, "Guidance")).to_have_value("6")
+    small_size(page)
     settings = read_settings(generate(page, site))
     assert (settings["model"], settings["request"]["steps"], settings["request"]["loras"]) == ("tiny", 7, [["late", 1]])
 
