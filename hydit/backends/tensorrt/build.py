@@ -126,9 +126,8 @@ class Builder:
         for engine in engines:
             self.store.require_not_newer(self.spec(*engine).name)
         require_writable(self.store.folder, "--engine-dir")
-        announce(
-            "Building engines for {command} ...", command=", ".join((signature.stage.name for signature, _ in engines))
-        )
+        stages = dict.fromkeys(signature.stage.name for signature, _ in engines)
+        announce("Building engines for {command} ...", command=", ".join(stages))
         may_compile = self.library.is_rtx and self.has_room_on_gpu()
         for signature, ranges in sorted(engines, key=lambda engine: engine[0].stage.is_light):
             spec = self.spec(signature, ranges)
