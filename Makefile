@@ -27,7 +27,7 @@ test-slow: build/test-tools
 
 WINE = sh tests/windows/wine.sh
 test-windows: build/wine-tools
-	OMP_NUM_THREADS=1 $(WINE) -m pytest -n 2 -m wine tests/windows tests/cli/test_keep_warm.py
+	OMP_NUM_THREADS=1 $(WINE) -m pytest -n 2 -m wine $$(grep -rl --include='test_*.py' mark.wine tests)
 
 lint: build/test-tools
 	$(ACTIVE) ruff check . && ruff format --check . && mypy && lint-imports

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -77,12 +78,19 @@ time.sleep(600)
     with Store(Path("engines")).lock("graph.onnx"), subprocess.Popen(command) as started:  # It waits for that lock.
 
         def builders():
-            children = psutil.Process(started.pid).children(recursive=True)
-            return [child for child in children if "serve_tasks" in " ".join(child.cmdline())]
+            found = []
+            for child in psutil.Process(started.pid).children(recursive=True):
+                with suppress(psutil.Error, OSError):  # One that is starting or ending has no command line to read.
+                    if parent := re.search(r"serve_tasks\((\d+)\)", " ".join(child.cmdline())):
+                        found.append((child, psutil.Process(int(parent[1]))))
+            return found
 
-        builder = until(builders)[-1]
-        psutil.Process(int(re.search(r"serve_tasks\((\d+)\)", " ".join(builder.cmdline()))[1])).kill()
-        started.wait()
+        try:
+            builder, parent = until(builders)[-1]
+            parent.kill()
+            started.wait(60)
+        finally:
+            started.kill()
         until(lambda: is_gone(builder.pid))
 
 
