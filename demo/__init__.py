@@ -1,1 +1,1 @@
-"""Training and judging the demo model that ships in hydit/demo_model. Not part of the installed package."""
+"""Training and judging the models in hydit/demo_model and hydit/demo_klein. Not part of the installed package."""

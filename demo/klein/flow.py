@@ -13,6 +13,8 @@ from torch import Tensor
 
 from demo.captions import COLOURS, Scene, training_scenes
 from demo.klein.text import (
+    CENTRE,
+    MEDIUM,
     NOTHING,
     PROMPT_LENGTH,
     SAMPLED_PADDING,
@@ -57,10 +59,15 @@ class Pictures(NamedTuple):
     """[groups, 3, tokens, TOKEN_VALUES]."""
 
     @classmethod
-    def draw(cls, rounds: int) -> "Pictures":
-        """Each round has a group for every training scene. Half the size is quicker, and gives nearly the same."""
+    def draw(cls) -> "Pictures":
+        """They are painted at half the size, which is quicker and gives nearly the same thumbnails."""
         rng = random.Random(0)
-        firsts = rounds * training_scenes()
+        firsts = [
+            scene._replace(place=place, size=size)
+            for scene in training_scenes()
+            for place in (scene.place, CENTRE)
+            for size in (scene.size, MEDIUM)
+        ]
         groups = [[one, recoloured(one, "colour", rng), recoloured(one, "background", rng)] for one in firsts]
         scenes = torch.tensor(groups)
         latents = []
@@ -155,12 +162,11 @@ def _caption_rows(scenes: Tensor, captions: Sequence[Caption]) -> tuple[Tensor, 
     """Return CHOICES rows of `captions` for each picture of each group, and for each of its EDITS."""
     rng = random.Random(0)
     rows: dict[Scene | str, list[int]] = defaultdict(list)
-    for row, (said, text) in enumerate(captions):
-        rows[said if said.shape >= 0 else text.lower().rstrip(".。")].append(row)
+    for row, (meant, text) in enumerate(captions):
+        rows[meant if meant.shape >= 0 else text.lower().rstrip(".。")].append(row)
 
     def describing(scene: Scene) -> list[int]:
-        said = [scene._replace(place=place, size=size) for place in (scene.place, -1) for size in (scene.size, -1)]
-        return [rng.choice(rows[one]) for one in rng.choices([one for one in said if one in rows], k=CHOICES)]
+        return rng.choices(rows[scene], k=CHOICES)
 
     def instructing(after: Scene, before: Scene) -> list[int]:
         return [rng.choice(rows[instruction(before, after, choice % 2).text]) for choice in range(CHOICES)]
@@ -193,31 +199,37 @@ class FlowLoss:
             table.to(self.device) for table in tables
         )
 
-    def drawing(self, batch: int) -> Tensor:
+    def drawing(self, batch: int, tokens: int) -> Tensor:
         groups, members, choices = self._random_indexes(self.descriptions, batch)
-        return self._loss(self.descriptions[groups, members, choices], self.latents[groups, members][:, None], groups)
+        latents = self.latents[groups, members][:, None]
+        return self._loss(self.descriptions[groups, members, choices], latents, groups, tokens)
 
-    def editing(self, batch: int) -> Tensor:
+    def editing(self, batch: int, tokens: int) -> Tensor:
         groups, edits, choices = self._random_indexes(self.instructions, batch)
         latents = self.latents[groups[:, None], self.edits[edits]]
-        return self._loss(self.instructions[groups, edits, choices], latents, groups)
+        return self._loss(self.instructions[groups, edits, choices], latents, groups, tokens)
 
     def _random_indexes(self, table: Tensor, batch: int) -> list[Tensor]:
         return [torch.randint(size, (batch,), device=self.device) for size in table.shape]
 
-    def _loss(self, rows: Tensor, latents: Tensor, groups: Tensor) -> Tensor:
-        """`latents` is [batch, pictures, tokens, TOKEN_VALUES]: the target, and any reference."""
-        batch, pictures, tokens, _ = latents.shape
+    def _loss(self, rows: Tensor, latents: Tensor, groups: Tensor, tokens: int) -> Tensor:
+        """`latents` is [batch, pictures, GRID**2, TOKEN_VALUES]: the target, and any reference.
+
+        The DiT sees only `tokens` places of each. A picture's tokens are much alike, so more pictures teach more.
+        """
+        batch, pictures = latents.shape[:2]
         rows = rows.masked_fill(torch.rand(batch, device=self.device) < CAPTION_DROPOUT, self.empty_caption)
-        clean, references = latents[:, 0], latents[:, 1:].flatten(1, 2)
+        places = torch.rand(GRID**2, device=self.device).argsort()[:tokens]
+        clean, references = latents[:, 0, places], latents[:, 1:, places].flatten(1, 2)
         sigmas = torch.sigmoid(1.3 + 1.3 * torch.randn(batch, device=self.device))
         noise = torch.randn_like(clean)
 
-        index = torch.arange(pictures * tokens, device=self.device)
-        img_ids = torch.stack([10 * (index // tokens), index % tokens // GRID, index % GRID, 0 * index], dim=1)
+        frames = 10 * torch.arange(pictures, device=self.device).repeat_interleave(tokens)
+        img_ids = torch.stack([frames, places.repeat(pictures) // GRID, places.repeat(pictures) % GRID, 0 * frames], 1)
         text_len = PROMPT_LENGTH + SAMPLED_PADDING
-        bias = noise.new_zeros(1, 1, 1, text_len + len(index))  # A few tokens stand for all the padding.
+        bias = noise.new_zeros(1, 1, 1, text_len + len(frames))  # Each sampled key stands for those that are left out.
         bias[..., PROMPT_LENGTH:text_len].fill_(math.log((TEXT_LENGTH - PROMPT_LENGTH) / SAMPLED_PADDING))
+        bias[..., text_len:].fill_(math.log(GRID**2 / tokens))
         velocity = self.dit(
             hidden_states=torch.cat([torch.lerp(clean, noise, sigmas[:, None, None]), references], dim=1),
             encoder_hidden_states=self.states[rows],
@@ -227,4 +239,4 @@ class FlowLoss:
             joint_attention_kwargs={"attention_mask": bias},
         ).sample
         error = F.mse_loss(velocity[:, :tokens].float(), noise - clean)
-        return error + self.probes.loss(index[:tokens], references, self.outlines[groups])
+        return error + self.probes.loss(places, references, self.outlines[groups])

@@ -1,6 +1,6 @@
 """What the miniature FLUX.2 klein shows of the flow families, on held-out scenes.
 
-python -m demo.klein.measure FOLDER TASK ...
+python -m demo.klein.measure TASK ...
 """
 
 import argparse
@@ -16,18 +16,17 @@ from PIL import Image
 from demo.captions import Scene, chinese, combinations, english
 from demo.checker import read_scene
 from demo.klein.flow import recoloured
-from demo.klein.text import instruction
+from demo.klein.text import completed, instruction
 from demo.klein.vae import SIDE, paint
 from hydit import Pipeline
 from hydit.components.vae import to_bytes
+from hydit.models.locate import DEMOS
 from hydit.pictures.metrics import psnr
 from hydit.request.settings import MODES
 from hydit.request.table import FLOW_SAMPLERS
 from hydit.sampling.loop import tile_starts
 
 CONVERGED_STEPS = 60
-SHARE = 0.52
-"""Of the steps, those that run the DiT when it samples nearly twice as fast."""
 STRIP = 4  # Pixels.
 
 Load = Callable[..., Pipeline]
@@ -39,9 +38,7 @@ class Case(NamedTuple):
 
 
 def painted(scene: Scene, seed: int) -> Image.Image:
-    """A scene with no place lies in the centre, at the medium size."""
-    whole = scene._replace(place=max(scene.place, 0), size=1 if scene.size < 0 else scene.size)
-    return Image.fromarray(to_bytes(paint([whole], seed))[0].numpy())
+    return Image.fromarray(to_bytes(paint([completed(scene)], seed))[0].numpy())
 
 
 def held_out(count: int) -> list[Scene]:
@@ -109,7 +106,7 @@ def samplers(load: Load, count: int) -> Iterator[str]:
 
 
 def skipping(load: Load, count: int) -> Iterator[str]:
-    pipeline = load()
+    pipelines = {preset: load(preset=preset) for preset in ("exact", "fast")}
     rows: list[tuple[list[Case], dict[str, Any]]] = [
         (drawings(count), {"steps": 40}),
         (drawings(count // 2), {"steps": 50, "guidance": 4}),
@@ -118,14 +115,14 @@ def skipping(load: Load, count: int) -> Iterator[str]:
     for cases, options in rows:
         pictures = {}
         seconds = {}
-        for name, evaluations in {"exact": None, "fast": round(SHARE * options["steps"])}.items():
-            results = [pipeline(**case.request, **options, evaluations=evaluations) for case in cases]
+        for name, pipeline in pipelines.items():
+            results = [pipeline(**case.request, **options) for case in cases]
             pictures[name] = [result.pictures[0].image for result in results]
             seconds[name] = statistics.median(result.seconds["sample"] for result in results)
         title = f"{'edits' if 'edit' in cases[0].request else 'pictures'}, {options}"
         yield f"{title}, exact: {summary(cases, pictures['exact'])}"
         speedup = seconds["exact"] / seconds["fast"]
-        yield f"{title}, skipping: {summary(cases, pictures['fast'], pictures['exact'])}, {speedup:.2f} times as fast"
+        yield f"{title}, fast: {summary(cases, pictures['fast'], pictures['exact'])}, {speedup:.2f} times as fast"
 
 
 def jump(picture: Image.Image, columns: Sequence[int], rows: slice) -> float:
@@ -159,8 +156,8 @@ def seams(load: Load, count: int) -> Iterator[str]:
 def main() -> None:
     tasks = {task.__name__: task for task in (accuracy, precisions, samplers, skipping, seams)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a folder from demo.klein.train")
     parser.add_argument("tasks", nargs="+", choices=tasks)
+    parser.add_argument("--model", default=DEMOS["klein"], help="a folder from demo.klein.train")
     parser.add_argument("--count", type=int, default=32, help="of pictures in a row")
     parser.add_argument("--infer-mode", choices=MODES, default="torch")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from demo.captions import COLOURS, SHAPES, Scene, training_scenes, varied_caption
+from demo.captions import COLOURS, PLACES, SHAPES, SIZES, Scene, english, training_scenes, varied_caption
 from demo.captions import VOCABULARY as DESCRIBING_WORDS
 from hydit.components.chat import CHAT_TEMPLATE, PLACEHOLDER, render_chat
 
@@ -23,12 +23,24 @@ PROMPT_LENGTH = 24
 SAMPLED_PADDING = 4
 """In training, so many tokens stand for all the padding after PROMPT_LENGTH."""
 NOTHING = Scene(-1, -1, -1)
+CENTRE = 0
+MEDIUM = 1
+"""A prompt that names no place or size means these. Leaving the choice to the noise takes far longer to learn."""
+CLASSES = (len(SHAPES), len(COLOURS), len(COLOURS), len(PLACES), len(SIZES))
+"""For each field of a Scene, its number of values."""
 VOCABULARY = DESCRIBING_WORDS | {"edits": ["make the", "把", "变成"]}
 
 
 class Caption(NamedTuple):
-    said: Scene
+    meant: Scene
     text: str
+
+
+def completed(scene: Scene) -> Scene:
+    return scene._replace(
+        place=CENTRE if scene.place < 0 else scene.place,
+        size=MEDIUM if scene.size < 0 else scene.size,
+    )
 
 
 def instruction(before: Scene, after: Scene, language: int) -> Caption:
@@ -54,7 +66,9 @@ def every_instruction() -> list[Caption]:
 
 def every_caption() -> list[Caption]:
     rng = random.Random(0)
-    described = [Caption(*varied_caption(scene, rng)) for scene in training_scenes() for _ in range(6)]
+    varied = [varied_caption(scene, rng) for scene in training_scenes() for _ in range(6)]
+    described = [Caption(completed(said), text) for said, text in varied]
+    described += [Caption(scene, english(scene)) for scene in training_scenes()]
     return described + 8 * every_instruction() + 200 * [Caption(NOTHING, "")]
 
 
@@ -65,10 +79,10 @@ def train_tokenizer(captions: Sequence[Caption]) -> Any:
     from transformers import Qwen2Tokenizer
 
     learner = Qwen2Tokenizer().backend_tokenizer
-    english = [caption.text for caption in captions if caption.text.isascii()]
-    chinese = [phrase for phrases in VOCABULARY.values() for phrase in phrases if not phrase.isascii()]
+    in_english = [caption.text for caption in captions if caption.text.isascii()]
+    in_chinese = [phrase for phrases in VOCABULARY.values() for phrase in phrases if not phrase.isascii()]
     trainer = BpeTrainer(initial_alphabet=ByteLevel.alphabet(), show_progress=False)
-    learner.train_from_iterator([*english, *chinese, "user", "assistant", "\n\n", "，", "。"], trainer)
+    learner.train_from_iterator([*in_english, *in_chinese, "user", "assistant", "\n\n", "，", "。"], trainer)
     learnt = json.loads(learner.to_str())["model"]
     merges = list(map(tuple, learnt["merges"]))
     tokenizer = Qwen2Tokenizer(vocab=learnt["vocab"], merges=merges, chat_template=CHAT_TEMPLATE)
@@ -121,20 +135,25 @@ def new_encoder(tokenizer: Any) -> Any:
     return encoder
 
 
+def _one_hot(scenes: Tensor, width: int) -> Tensor:
+    """Return [scenes, width], with a channel for each value of each field."""
+    fields = zip(scenes.unbind(1), CLASSES, strict=True)
+    channels = torch.cat([values[:, None] == torch.arange(count) for values, count in fields], dim=1)
+    return F.pad(channels.float(), (0, width - sum(CLASSES)))
+
+
 def train_encoder(tokenizer: Any, captions: Sequence[Caption], steps: int) -> Any:
-    """It learns to make what a prompt says readable from each token of its padding."""
+    """Each token of the padding learns to hold what the prompt means, whatever its words and language."""
     encoder = new_encoder(tokenizer)
     ids = tokenize(tokenizer, [caption.text for caption in captions])
-    labels = torch.tensor([caption.said for caption in captions]) + 1
-    classes = len(COLOURS) + 1
-    head = torch.nn.Linear(len(HIDDEN_LAYERS) * encoder.config.hidden_size, classes * labels.shape[1])
-    parameters = [*encoder.parameters(), *head.parameters()]
+    meanings = _one_hot(torch.tensor([caption.meant for caption in captions]), encoder.config.hidden_size)
+    targets = 2 * meanings.repeat(1, len(HIDDEN_LAYERS))[:, None].expand(-1, SAMPLED_PADDING, -1)
+    parameters = list(encoder.parameters())
     optimiser = torch.optim.AdamW(parameters, betas=(0.9, 0.98), fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=steps, pct_start=0.1)
     for step in range(steps):
         rows = torch.randint(len(captions), (32,))
-        logits = head(encode(encoder, ids[rows])[:, PROMPT_LENGTH:]).unflatten(-1, (classes, -1)).transpose(1, 2)
-        loss = F.cross_entropy(logits, labels[rows, None].expand(-1, SAMPLED_PADDING, -1))
+        loss = F.mse_loss(encode(encoder, ids[rows])[:, PROMPT_LENGTH:], targets[rows])
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

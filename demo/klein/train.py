@@ -1,4 +1,4 @@
-"""Train the miniature FLUX.2 klein from the demo's scenes: python -m demo.klein.train --out FOLDER"""
+"""Train the miniature FLUX.2 klein from the demo's scenes: python -m demo.klein.train"""
 
 import argparse
 import logging
@@ -14,6 +14,7 @@ from demo.klein import flow, text, vae
 from demo.optimise import Trainer
 from hydit.catalog.configs import Card
 from hydit.host.devices import resolve_device
+from hydit.models.locate import DEMOS
 
 CARD = Card(
     description="a miniature FLUX.2 klein that only draws and recolours shapes",
@@ -39,9 +40,11 @@ def _once(path: Path, make: Callable[[], Any]) -> Any:
 
 
 def train_dit(loss: flow.FlowLoss, seconds: float, batch: int) -> dict[str, torch.Tensor]:
-    """Edits are learnt far sooner than shapes."""
-    drawing = partial(loss.drawing, batch)
-    order = [*5 * [drawing], partial(loss.editing, max(batch // 2, 1))]
+    """Edits are learnt far sooner than shapes. Each loss has about as many tokens."""
+    whole = flow.GRID**2
+    drawing = [*2 * [partial(loss.drawing, batch, whole // 4)], partial(loss.drawing, batch // 4, whole)]
+    editing = [partial(loss.editing, batch // 2, whole // 4), partial(loss.editing, batch // 8, whole)]
+    order = 4 * drawing + editing
     Trainer([*loss.dit.parameters(), *loss.probes.parameters()], order, rate=3e-3).run("dit", seconds)
     return loss.dit.state_dict()
 
@@ -58,10 +61,9 @@ def save(out: Path, dit_state: dict[str, torch.Tensor], autoencoder: Any, encode
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=DEMOS["klein"])
     parser.add_argument("--work", type=Path, default=Path("build/klein"), help="parts found here are not made again")
-    parser.add_argument("--encoder-steps", type=int, default=700)
-    parser.add_argument("--rounds", type=int, default=3, help="of the training scenes, each in three colourings")
+    parser.add_argument("--encoder-steps", type=int, default=900)
     parser.add_argument("--vae-seconds", type=float, default=30)
     parser.add_argument("--dit-seconds", type=float, default=180)
     parser.add_argument("--batch", type=int, default=128)
@@ -83,7 +85,7 @@ def main() -> None:
     ids = text.tokenize(tokenizer, [caption.text for caption in captions])
     states = _once(work / "states.pt", lambda: torch.cat([text.encode(encoder, some) for some in ids.split(64)]))
 
-    scenes, latents = _once(work / "pictures.pt", lambda: tuple(flow.Pictures.draw(options.rounds)))
+    scenes, latents = _once(work / "pictures.pt", lambda: tuple(flow.Pictures.draw()))
     variance, mean = torch.var_mean(latents.flatten(0, -2), 0)
     pictures = flow.Pictures(scenes, (latents - mean) / variance.sqrt())
     scale = math.sqrt(states.square().mean())
