@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from hydit.cli import sample
+from hydit.cli.options import CommandParser
 from hydit.families.hunyuandit import DEFAULTS
-from hydit.models.locate import DEMO_ROOT
+from hydit.models.locate import demo_root
 
 _UPSTREAMS_DEFAULTS = {
     "prompt": DEFAULTS.prompts[0],
@@ -23,7 +24,7 @@ _UPSTREAMS_DEFAULTS = {
 
 def get_args(default_args: Sequence[str] | None = None) -> argparse.Namespace:
     """Return the flags of `sample_t2i.py`, from `default_args` or else from the command line."""
-    parser = argparse.ArgumentParser()
+    parser = CommandParser()
     sample.add_arguments(parser)
     parser.add_argument("--server_name", default="127.0.0.1")
     parser.add_argument("--server_port", type=int, default=7860)
@@ -32,6 +33,6 @@ def get_args(default_args: Sequence[str] | None = None) -> argparse.Namespace:
     for name, value in _UPSTREAMS_DEFAULTS.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    args.model_root = str(DEMO_ROOT if args.demo else args.model_root)
+    args.model_root = str(demo_root(args.demo) if args.demo else args.model_root)
     args.lora_ckpt = args.lora
     return args

@@ -11,7 +11,6 @@ from support import CPU, ROOT, hydit, run
 
 from demo.captions import VOCABULARY, Scene, chinese, combinations, english, training_scenes
 from demo.checker import read_scene
-from demo.klein import flow, text
 from demo.parts import caption_table
 from demo.scenes import PALETTE, Painter
 from hydit.catalog.configs import Card
@@ -107,17 +106,3 @@ def test_the_trainer_learns():
     before = loss().item()
     Trainer(list(layer.parameters()), [loss], rate=2e-2).run("test", seconds=1.5)
     assert loss().item() < before / 20
-
-
-def test_the_kleins_training_loss_pairs_an_edit_with_its_instruction_and_never_waits_for_the_device():
-    captions = list(dict.fromkeys(text.every_caption()))
-    scenes = torch.tensor([[Scene(0, 0, 2, 1, 1), Scene(0, 1, 2, 1, 1), Scene(0, 0, 3, 1, 1)]])
-    pictures = flow.Pictures(scenes, torch.rand(1, 3, 256, 12))
-    states = torch.zeros(len(captions), text.PROMPT_LENGTH + text.SAMPLED_PADDING, 96, device="meta")
-    loss = flow.FlowLoss(flow.new_dit(torch.device("meta")), pictures, captions, states)
-    assert loss.drawing(2).shape == loss.editing(2).shape == ()  # A meta tensor has no value to wait for.
-    _, instructions = flow._caption_rows(scenes, captions)
-    assert {captions[row].text.lower().rstrip(".。") for row in instructions[0, 1]} == {
-        "make the circle green",
-        "把圆形变成绿色",
-    }

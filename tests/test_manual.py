@@ -97,6 +97,7 @@ def test_a_wheel_works_outside_the_checkout_and_names_its_missing_extras(tmp_pat
     reply = run("env/bin/python", "-m", "pip", "install", "--no-index", *Path().glob("*.whl"), env=variables)
     assert reply.returncode == 0, reply.stderr
     assert (site / "hydit/web/page.css").is_file()
+    assert (site / "hydit/demo_klein/tokenizer/chat_template.jinja").is_file()
 
     reply = run("env/bin/hydit", "sample", "--demo", "--device", "cpu", env=variables)
     assert reply.returncode == 0, reply.stderr

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from hydit.cli.options import expand_home
+from hydit.cli.options import CommandParser, expand_home
 from hydit.errors import HyditError, InputError, printable
 from hydit.host.imports import claim_process, hide_unused_packages
 from hydit.host.installation import ACTIVATION, INSTALLER, __version__, is_checkout
@@ -41,7 +41,7 @@ class _Console(logging.Handler):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hydit", description="Fast, checked inference for text-to-image DiTs.")
+    parser = CommandParser(prog="hydit", description="Fast, checked inference for text-to-image DiTs.")
     parser.add_argument("--version", action="version", version=f"hydit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:

@@ -237,7 +237,7 @@ def with_file(parser: argparse.ArgumentParser, path: Path, words: list[str]) -> 
 
 def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> Iterator[str]:
     values = value if isinstance(value, list) else [value]
-    if actions[flag].nargs == 0:
+    if actions[flag].nargs in (0, "?") and isinstance(value, bool):
         yield from {flag if value else flag.replace("--", "--no-")} & actions.keys()
     elif actions[flag].nargs:
         yield from (flag, *map(str, values)) if values else ()

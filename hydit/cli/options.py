@@ -1,8 +1,10 @@
 """Flags that several commands share, and the records that they become."""
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,7 @@ from hydit.host.installation import require_extra
 from hydit.host.system import IS_WINDOWS
 from hydit.models.checkpoints import first_at_hand
 from hydit.models.folders import VARIABLE, checked_models_dirs
-from hydit.models.locate import DEMO_ROOT, ModelFiles, family_of_release, is_default, locate
+from hydit.models.locate import DEMOS, ModelFiles, demo_root, family_of_release, is_default, locate
 from hydit.request.kinds import height_and_width
 from hydit.request.request import Request
 from hydit.request.settings import (
@@ -37,6 +39,17 @@ if TYPE_CHECKING:
 Parser = argparse.ArgumentParser
 
 MAX_WORKERS = 4096
+
+
+class CommandParser(Parser):
+    """In `--demo prompts.txt`, the file is the command's own argument, and not the name of a demo."""
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        for index, (word, following) in enumerate(pairwise(words)):
+            if word == "--demo" and following not in DEMOS and not following.startswith("-"):
+                words[index] = f"--demo={next(iter(DEMOS))}"
+        return super().parse_known_args(words, namespace)
 
 
 class Unstated(str):
@@ -95,7 +108,8 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
         "z-image-turbo or v1.1 "
         "(default: %(default)s, downloading HunyuanDiT v1.2 if it holds no model; $HYDIT_HOME moves it)",
     )
-    source.add_argument("--demo", action="store_true", help="the small model in the package, which only draws shapes")
+    demo_help = "a small model in the package, which only draws shapes: HunyuanDiT's, or klein, which also edits them"
+    source.add_argument("--demo", nargs="?", const=True, default=False, choices=DEMOS, help=demo_help)
     group.add_argument(
         "--dit-weight", type=Path, metavar="PATH", help="a .safetensors, .gguf, .pt or training checkpoint"
     )
@@ -111,7 +125,7 @@ def add_model(parser: Parser) -> argparse._MutuallyExclusiveGroup:
 
 
 def model_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    root = DEMO_ROOT if options.demo else options.model_root
+    root = demo_root(options.demo) if options.demo else options.model_root
     if not names_a_model(options) and is_default(root):
         root = first_at_hand(checked_models_dirs(options.models_dirs)) or root
     names = ("dit_weight", "dit_only", "text_encoder_weight", "vae_weight", "load_key", "models_dirs", "release")

@@ -19,7 +19,7 @@ from hydit.models import older_digests
 from hydit.models.adapters import AdapterFiles
 from hydit.models.checkpoints import CheckpointIndex
 from hydit.models.folders import ModelsDirs
-from hydit.models.locate import DEMO_ROOT, ModelFiles, locate
+from hydit.models.locate import DEMOS, ModelFiles, locate
 from hydit.models.loras import find_lora, lora_names, recorded_as
 from hydit.request.kinds import Lora
 from hydit.request.recipe import IDENTITY_FORMAT, Difference, Identity, Recipe, format_of
@@ -116,7 +116,7 @@ def _candidates(recipe: Recipe, models_dirs: ModelsDirs) -> Iterator[ModelFiles]
             with suppress(InputError):
                 yield locate(root, dit, load_key, fetch=False, dit_only=dit_only)
     in_this_folder = Path(Path(then.model.partition("/")[0]).name)
-    for root in (home(), DEMO_ROOT, in_this_folder):
+    for root in (home(), *DEMOS.values(), in_this_folder):
         with suppress(InputError):
             index = CheckpointIndex(locate(root, fetch=False, models_dirs=models_dirs))
             name = index.name_of(then.model)

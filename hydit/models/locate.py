@@ -53,6 +53,15 @@ if TYPE_CHECKING:
 DEFAULT_ROOT = Path(LOCAL_HOME)
 """As a default argument, this very object stands for `home()`."""
 DEMO_ROOT = Path(__file__).parents[1] / "demo_model"
+DEMOS = {"hunyuandit": DEMO_ROOT, "klein": DEMO_ROOT.with_name("demo_klein")}
+
+
+def demo_root(demo: bool | str) -> Path:
+    """True is the first of DEMOS."""
+    if demo is True:
+        return DEMO_ROOT
+    require_choice(Message("the demo"), demo, DEMOS)
+    return DEMOS[str(demo)]
 
 
 def _require_family(dit: Path, found: Family, root: object, family: Family) -> None:

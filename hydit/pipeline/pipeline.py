@@ -21,7 +21,7 @@ from hydit.host.hashing import hashing
 from hydit.host.imports import collect_garbage, exempt_from_collection
 from hydit.messages import Message, listed, warn
 from hydit.models.identity import changed_loras, remember_model
-from hydit.models.locate import DEFAULT_ROOT, DEMO_ROOT, ModelFiles, locate
+from hydit.models.locate import DEFAULT_ROOT, ModelFiles, demo_root, locate
 from hydit.pipeline.early_builds import check_and_start_building
 from hydit.pipeline.generation import OnPhase, Result, run_job
 from hydit.pipeline.loaded_model import LoadedModel, ModelConfig, Reusable
@@ -41,7 +41,7 @@ class Pipeline:
         self,
         model_root: str | Path = DEFAULT_ROOT,
         *,
-        demo: bool = False,
+        demo: bool | str = False,
         dit_weight: str | Path | None = None,
         text_encoder_weight: str | Path | None = None,
         vae_weight: str | Path | None = None,
@@ -56,7 +56,7 @@ class Pipeline:
 
         Args:
             model_root: A model's folder, ComfyUI's single file, a hub id, or a release's name such as "z-image-turbo".
-            demo: Load the small model in the package instead.
+            demo: Load a small model in the package instead: HunyuanDiT's, or with "klein" FLUX.2 klein's.
             dit_weight: A DiT's file. The text encoders and the VAE that it lacks are those of `model_root`.
             text_encoder_weight: A file to take the text encoder's weights from, as ComfyUI keeps them.
             vae_weight: A file to take the VAE's weights from.
@@ -75,7 +75,7 @@ class Pipeline:
         require_runnable(chosen.mode, self.device)
         start = partial(check_and_start_building, chosen, self.device)
         files = locate(
-            DEMO_ROOT if demo else model_root,
+            demo_root(demo) if demo else model_root,
             dit_weight,
             load_key,
             before_download=start,

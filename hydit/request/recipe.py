@@ -164,8 +164,11 @@ class Recipe:
         is_older = format_of(self.setup.identity) < IDENTITY_FORMAT
         return [Difference("refined_edit")] if is_older and self.request.hires and "edit" in self.pictures else []
 
-    def short_cuts(self, preset: Preset) -> dict[str, Any]:
-        """Return the fields that must be stated beside `preset`, to skip exactly what this picture skipped."""
+    def short_cuts(self, preset: Preset, has_step_cache: bool = True) -> dict[str, Any]:
+        """Return the fields that must be stated beside `preset`, to skip exactly what this picture skipped.
+
+        A cache interval turns the preset's skipping off. Where none is offered, an evaluation for each step does.
+        """
         request = self.request
         low, high = request.guidance_interval or ALL_TIMESTEPS
         ran = ShortCuts(request.cache_interval or 1, (low, high), request.evaluations)
@@ -174,7 +177,9 @@ class Recipe:
         may_skip = ran.cache_interval == usual().cache_interval and bool(ran.evaluations or not usual().evaluations)
         given = usual(may_skip)
         stated = {name: value for name, value in ran._asdict().items() if value != getattr(given, name)}
-        return stated if may_skip else stated | {"cache_interval": ran.cache_interval}
+        if may_skip:
+            return stated
+        return stated | ({"cache_interval": ran.cache_interval} if has_step_cache else {"evaluations": steps})
 
     def missing_pictures(self, request: Request) -> list[Difference]:
         wanted = [*self.pictures, *(["mask"] if self.had_mask else [])]

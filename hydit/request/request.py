@@ -246,7 +246,8 @@ class Request(table.RequestFields):
                 samplers=listed(table.SAMPLERS),
             )
         guidance = defaults.guidance if self.guidance is None else self.guidance
-        usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip=not self.cache_interval)
+        may_skip = not (self.cache_interval or defaults.is_distilled)
+        usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip)
         resolved: dict[str, Any] = {
             "prompt": self.prompt.strip(),
             "negative": negative.strip(),

@@ -60,7 +60,8 @@ class Restorer:
         form = self._form
         lacking = self._missing_pictures(recipe, values)
         preset = recipe.preset if recipe.preset in preset_names() else "exact"
-        short_cuts = recipe.short_cuts(find_preset(preset, family_named(recipe.family).features.presets))
+        features = family_named(recipe.family).features
+        short_cuts = recipe.short_cuts(find_preset(preset, features.presets), "cache_interval" in features.fields)
         updates = self._models(recipe, preset, lacking)
         files = self._service.checkpoints.files(updates[form.checkpoint])
         updates |= self._request(recipe.request, short_cuts, files)

@@ -32,7 +32,8 @@ def paragraphs(*lines: str, kind: str = "") -> str:
 def caption(settings: Mapping[str, Any], say: Translator) -> str:
     """It names whatever ran otherwise than the preset's name would suggest."""
     recipe = Recipe.from_settings(settings)
-    stated = recipe.short_cuts(family_named(recipe.family).features.presets.get(recipe.preset, EXACT))
+    features = family_named(recipe.family).features
+    stated = recipe.short_cuts(features.presets.get(recipe.preset, EXACT), "cache_interval" in features.fields)
     speed = [say.choice(recipe.preset)]
     if recipe.setup.precision in EIGHT_BIT_PRECISIONS:
         speed.append(recipe.setup.precision)

@@ -20,6 +20,8 @@ def test_every_flag_takes_what_it_took():
     for flag, description in released("flags.json").items():
         kind, count, *choices = description.replace("|", " ").split()
         kind_now, count_now, *choices_now = now[flag].replace("|", " ").split()
+        if (count, count_now) == ("0", "?"):  # A switch may gain an optional value.
+            continue
         assert (kind_now, count_now) == (kind, count), flag
         assert not choices_now or (choices and set(choices) <= set(choices_now)), flag
 

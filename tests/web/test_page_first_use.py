@@ -9,8 +9,12 @@ from browser import choose, generate, number, paint, unfold, upload, wait_until_
 from PIL import Image
 from playwright.sync_api import expect
 from stream_models import KLEIN, QWEN
+from support import pixels
 
+from hydit import Pipeline
+from hydit.models.locate import DEMOS
 from hydit.pictures import read_settings
+from hydit.pictures.png import Picture
 
 pytestmark = pytest.mark.slow
 SIZE = "Size (height x width)"
@@ -131,8 +135,8 @@ def test_a_link_never_opens_the_picture_that_took_its_number(start_site, visit, 
     assert httpx.get(link).status_code == 404
 
 
-def test_an_editors_examples_show_an_edit(start_site, visit, small_model):
-    shutil.copytree(small_model(KLEIN).root, "ckpts/klein")
+def test_an_editors_examples_show_an_edit(start_site, visit):
+    shutil.copytree(DEMOS["klein"], "ckpts/klein")
     site = start_site()
     page = visit(site)
     example = page.get_by_role("button", name="An edit: make the circle green")
@@ -143,3 +147,16 @@ def test_an_editors_examples_show_an_edit(start_site, visit, small_model):
     expect(page.locator("#prompt textarea")).to_have_value("make the circle green")
     settings = read_settings(generate(page, site))
     assert (settings["family"], settings["pictures_used"]) == (KLEIN, {"edit": {"count": 1}})
+
+
+def test_a_flow_models_picture_from_when_fast_skipped_nothing_is_restored_whole(start_site, visit):
+    shutil.copytree(DEMOS["klein"], "ckpts/klein")
+    (exact,) = Pipeline("ckpts/klein", device="cpu")("a red star", steps=40, guidance=1).pictures
+    site = start_site()
+    page = visit(site)
+    older = Picture(exact.image, exact.settings | {"preset": "fast"}).save("older")
+    page.set_input_files("#restore input[type=file]", older)
+    expect(page.locator("#notice")).to_contain_text("Settings restored.")
+    again = generate(page, site)
+    assert read_settings(again)["preset"] == "fast"
+    assert (pixels(Image.open(again)) == pixels(exact.image)).all()

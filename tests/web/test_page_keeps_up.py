@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from adapter_files import photo
-from browser import choose, generate, number, paint, small_size, unfold, upload
+from browser import choose, generate, number, paint, unfold, upload
 from playwright.sync_api import expect
 from stream_models import QWEN
 from support import hold, until
@@ -100,8 +100,6 @@ def test_system_follows_the_model_compare_says_why_and_remove_takes_one(start_si
     page.locator("#edit").get_by_role("button", name="Remove").first.click()
     expect(page.locator("#edit figure")).to_have_count(1)
 
-    page.locator("#edit").get_by_role("button", name="Remove").click()
-    small_size(page)
     page.get_by_role("tab", name="Compare").click()
     choose(page, "Right · Speed", "fast")
     page.click("#compare")

@@ -98,7 +98,7 @@ def test_the_scheduler_is_followed_or_refused_by_name(z_copy):
         Pipeline(z_copy, device="cpu")
 
 
-def test_skipped_steps_are_forecast_and_no_built_in_preset_skips(z_pipeline, z_root):
+def test_skipped_steps_are_forecast_and_no_built_in_preset_skips_turbos(z_pipeline, z_root):
     exact, fewer, skipping = (
         z_pipeline("a fox", size=(256, 256), **options).latents
         for options in ({"steps": 12}, {"steps": 1}, {"steps": 12, "evaluations": 9})

@@ -17,7 +17,7 @@ from hydit.families.common.qwen_configs import QWEN2_VL, QWEN3, QWEN3_VL, encode
 from hydit.messages import Message
 from hydit.request.features import Features
 from hydit.request.request import Job
-from hydit.request.settings import Preset
+from hydit.request.settings import Preset, Skipping
 from hydit.request.sizes import MAX_SIDE, MIN_SIDE, PIXELS_PER_TOKEN
 from hydit.request.table import FLOW_SAMPLERS, RequestFields
 from hydit.weights.wan_vae import from_wan_names, has_wan_names
@@ -33,6 +33,9 @@ PROMPTS = (
 _LANDSCAPES = ((896, 1152), (832, 1248), (736, 1280), (576, 1344), (864, 1536), (1152, 2048))
 _PORTRAITS = tuple((width, height) for height, width in _LANDSCAPES)
 SIZES = ((1024, 1024), (1280, 1280), (1536, 1536), (2048, 2048), *_LANDSCAPES, *_PORTRAITS)
+
+SKIPPING = Skipping(share=0.52, least=21, from_steps=40, with_noisy_samplers=False)
+"""`python -m demo.klein.measure skipping` measures it."""
 
 FRAME_DECODER = f"{__name__}.frame_vae:FrameDecoder"
 QWEN_IMAGE_VAE = VaeKind(
@@ -97,7 +100,12 @@ def flow_features(title: str, without_fp16: str) -> Features:
         samplers=FLOW_SAMPLERS,
         precisions=("bf16", "int8", "fp32"),
         sides=range(MIN_SIDE, MAX_SIDE + 1, PIXELS_PER_TOKEN),
-        presets={"exact": Preset(), "fast": Preset(), "turbo": Preset(eight_bit=True)},
+        presets={
+            "exact": Preset(),
+            "fast": Preset(skipping=SKIPPING),
+            "turbo": Preset(eight_bit=True, skipping=SKIPPING),
+        },
+        older_presets={"exact": Preset(), "fast": Preset(), "turbo": Preset(eight_bit=True)},
         calibrates=False,
         has_int8_attention=True,
         reasons={"fp16": without_fp16, "fp8": Message("int8 is nearer to 16 bits, and needs no calibration")},

@@ -38,7 +38,7 @@ HIDDEN_LAYERS = (9, 18, 27)
 TEXT_LENGTH = 512
 EDITING = Editing(leads=0, enlarges=False, min_side=64, max_ratio=8)
 BASE = Defaults(50, guidance=4.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, editing=EDITING)
-DISTILLED = replace(BASE, steps=4, guidance=1.0)
+DISTILLED = replace(BASE, steps=4, guidance=1.0, is_distilled=True)
 _WIDTH_OF_9B = 4096  # That of its encoder.
 _SHARED = flow_features("FLUX.2 klein", without_fp16=Message("it was trained in bf16, which has more range"))
 

@@ -37,7 +37,7 @@ TEXT_LENGTHS = (160, 800, 1920, 4160)
 SHIFT = 6.93
 EDITING = Editing(leads=0, enlarges=False, min_side=64, max_ratio=8, lone_areas=4)
 BASE = Defaults(50, guidance=3.5, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, editing=EDITING)
-DISTILLED = replace(BASE, steps=16, guidance=1.0)
+DISTILLED = replace(BASE, steps=16, guidance=1.0, is_distilled=True)
 _SHARED = flow_features("FLUX 3 Klein", without_fp16=Message("it was trained in bf16, which has more range"))
 
 

@@ -25,8 +25,8 @@ from hydit.request.features import Defaults
 
 INDEX = "model_index.json"
 MODELS = {"krea-2-turbo": "krea/Krea-2-Turbo", "krea-2-raw": "krea/Krea-2-Raw"}
-TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
-RAW = replace(TURBO, steps=28, guidance=5.5)  # That is 4.5 in diffusers, which counts from 0.
+TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, is_distilled=True)
+RAW = replace(TURBO, steps=28, guidance=5.5, is_distilled=False)  # That is 4.5 in diffusers, which counts from 0.
 _TURBO_SHIFT = 1.15  # Its exponent, whatever the picture's size.
 
 

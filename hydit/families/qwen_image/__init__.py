@@ -94,7 +94,8 @@ class QwenImageFamily(FlowFamily):
         return "qwen-image-2.1-turbo" if self._sample_sigmas(files) else "qwen-image-2.1"
 
     def defaults_of(self, files: ModelFolder) -> Defaults:
-        return replace(self.defaults, steps=len(self._sample_sigmas(files)) or self.defaults.steps)
+        sigmas = self._sample_sigmas(files)
+        return replace(self.defaults, steps=len(sigmas), is_distilled=True) if sigmas else self.defaults
 
     def _sample_sigmas(self, files: ModelFolder) -> tuple[float, ...]:
         index = self.described_by(files).root / MODEL_INDEX

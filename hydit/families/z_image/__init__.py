@@ -12,8 +12,8 @@ from hydit.messages import Message
 from hydit.request.features import Defaults
 
 MODELS = {"z-image-turbo": "Tongyi-MAI/Z-Image-Turbo", "z-image": "Tongyi-MAI/Z-Image"}
-TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES)
-BASE = replace(TURBO, steps=50, guidance=5.0)  # That is 4 in diffusers, which counts from 0.
+TURBO = Defaults(8, guidance=1.0, sampler="euler", prompts=PROMPTS, negative="", sizes=SIZES, is_distilled=True)
+BASE = replace(TURBO, steps=50, guidance=5.0, is_distilled=False)  # That is 4 in diffusers, which counts from 0.
 TURBO_SHIFT = 3.0
 _BY_SHIFT = {TURBO_SHIFT: "z-image-turbo", 6.0: "z-image"}
 VAE_SETTINGS = {"use_quant_conv": False, "use_post_quant_conv": False, "scaling_factor": 0.3611, "shift_factor": 0.1159}
