@@ -128,7 +128,7 @@ class ModelConfig:
     def is_tuned_for_other_weights(self) -> bool:
         """A preset knows its DiT by a digest of format 2, or of format 1."""
         known_as = (model_identity(self.files, version=version)["dit"] for version in (2, 1))
-        return self.preset.dit_digest is not None and self.preset.dit_digest not in known_as
+        return self.preset.is_tuned and self.preset.dit_digest not in known_as
 
     @property
     def is_outdated(self) -> bool:

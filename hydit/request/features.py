@@ -123,7 +123,7 @@ class Defaults:
     """A side that follows from an input picture is a multiple of this."""
     editing: Editing = Editing()  # noqa: RUF009
     is_distilled: bool = False
-    """Whether it was trained for few steps, of which no preset skips any."""
+    """Whether it was trained for few steps, of which no built-in preset skips any."""
 
     def edited_size(self, height: int, width: int, count: int) -> Size:
         """Return the size in which the model sees one of `count` pictures to edit."""

@@ -246,7 +246,7 @@ class Request(table.RequestFields):
                 samplers=listed(table.SAMPLERS),
             )
         guidance = defaults.guidance if self.guidance is None else self.guidance
-        may_skip = not (self.cache_interval or defaults.is_distilled)
+        may_skip = not self.cache_interval and (preset.is_tuned or not defaults.is_distilled)
         usual = preset.short_cuts(sampler, running_steps(steps, strength), guidance, may_skip)
         resolved: dict[str, Any] = {
             "prompt": self.prompt.strip(),

@@ -71,6 +71,10 @@ class Preset:
     intervals_up_to: float | None = None
     """Past this guidance scale the intervals cost too much error, and only skipping is used."""
 
+    @property
+    def is_tuned(self) -> bool:
+        return self.dit_digest is not None
+
     def allows_intervals(self, guidance: float) -> bool:
         return self.intervals_up_to is None or guidance <= self.intervals_up_to
 

@@ -13,6 +13,7 @@ from hydit import InputError, Pipeline, Request, read_recipe
 from hydit.backends.checks import relative_error
 from hydit.families import single_stream
 from hydit.families.common import dit
+from hydit.request.settings import Preset, Skipping
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +109,11 @@ def test_skipped_steps_are_forecast_and_no_built_in_preset_skips_turbos(z_pipeli
         job = Request("", steps=50, guidance=2).resolve(z_pipeline.config.defaults, preset)
         assert (job.evaluations, job.cache_interval, job.guidance_interval) == (None, 1, (0, 1000))
         assert preset.eight_bit == (name == "turbo")
+
+
+def test_a_preset_that_was_tuned_on_turbo_skips_its_steps(z_pipeline):
+    tuned = Preset(skipping=Skipping(share=0.5, least=10), dit_digest="any")
+    assert Request("", steps=24).resolve(z_pipeline.config.defaults, tuned).evaluations == 12
 
 
 def test_a_pictures_record_draws_it_again(z_pipeline):
