@@ -70,7 +70,7 @@ def double_block(ops, *inputs):
     for (side, (x, (attention, mlp), _)), attended in zip(streams, attend_jointly(ops, projections), strict=True):
         branch = ops.linear(ops.linear_input(attended), side.out)
         x, h = ops.add_gated_norm_modulate(x, branch, attention.gate, LAYER_NORM, mlp)
-        outputs.append(ops.add_gated(x, ops.linear(ops.gelu(ops.linear(h, side.up)), side.down), mlp.gate))
+        outputs.append(ops.add_gated(x, ops.linear(ops.gelu(h, side.up), side.down), mlp.gate))
     return tuple(outputs)
 
 
@@ -80,7 +80,7 @@ def parallel_block(ops, *inputs):
     outputs = []
     for (x, h, gate, _), attended in zip(streams, attend_jointly(ops, projections), strict=True):
         x = ops.add_gated(x, ops.linear(ops.linear_input(attended), OUT), gate)
-        outputs.append(ops.add_gated(x, ops.linear(ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP)), DOWN), gate))
+        outputs.append(ops.add_gated(x, ops.linear(ops.swiglu(h, GATE, UP), DOWN), gate))
     return tuple(outputs)
 
 

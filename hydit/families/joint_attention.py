@@ -26,6 +26,7 @@ from hydit.stages.block import (
     Modulation,
     Norm,
     Ops,
+    Projection,
     QkvLinear,
     mask_port,
     sets_port,
@@ -78,10 +79,10 @@ def double_block_of(
         attn_mask, *sets = inputs[8:]
         modulations = [Modulation.unpack(streams[0].modulation, *sets), Modulation.unpack(streams[1].modulation)]
         projections = [
-            ops.project_qkv(ops.norm_modulate(x, LAYER_NORM, attention), side.qkv, cos, sin)
+            Projection(ops.norm_modulate(x, LAYER_NORM, attention), side.qkv, cos, sin)
             for side, (x, _, cos, sin), (attention, _) in zip(sides, streams, modulations, strict=True)
         ]
-        joined = [torch.cat(parts, dim=1) for parts in zip(*projections, strict=True)]
+        joined = ops.project_joined_qkv(projections)
         del projections
         attended = ops.attend(*joined, attn_mask).split([stream.x.shape[1] for stream in streams], dim=1)
         del joined
@@ -90,7 +91,7 @@ def double_block_of(
         for side, stream, (attention, feed_forward), h in zip(sides, streams, modulations, attended, strict=True):
             branch = ops.linear(ops.linear_input(h), side.out)
             x, normed = ops.add_gated_norm_modulate(stream.x, branch, attention.gate, LAYER_NORM, feed_forward)
-            activated = activation(ops)(*(ops.linear(normed, layer) for layer in side.up))
+            activated = activation(ops)(normed, *side.up)
             outputs.append(ops.add_gated(x, ops.linear(activated, side.down), feed_forward.gate))
         return tuple(outputs)
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydit.stages.chunks import ChunkedOps
+from hydit.stages.chunks import ChunkedOps, joined_streams
 from hydit.stages.layers import MASKED, Weights, apply_rope, attend, rms_norm
 from hydit.stages.quantization import INT8, group_size, matmul, quantize_tokens
 from hydit.stages.stage import MATMUL, WEIGHT, Attention, Outputs, Port, Runner, Stage
@@ -134,6 +134,15 @@ class LinearOutput(NamedTuple):
     bias: Tensor | None = None
 
 
+class Projection(NamedTuple):
+    """The arguments of `project_qkv`."""
+
+    x: LinearInput
+    layer: QkvLinear
+    cos: Tensor
+    sin: Tensor
+
+
 @dataclass(frozen=True)
 class Ops:
     """The operations for one call of a block."""
@@ -175,17 +184,21 @@ class Ops:
         k = apply_rope(self._norm(k, layer.k_norm), cos, sin).to(self.dtype)
         return q, k, v
 
+    def project_joined_qkv(self, streams: Sequence[Projection]) -> Outputs:
+        """Return q, k and v with the tokens of one stream after those of another."""
+        return joined_streams([self.project_qkv(*stream) for stream in streams])
+
     def sigmoid_gate(self, x: Tensor, gate: LinearOutput) -> LinearInput:
         """It may overwrite `x`."""
         return self.linear_input(x * self._value(gate).sigmoid())
 
-    def swiglu(self, gate: LinearOutput, up: LinearOutput, leading: Tensor | None = None) -> LinearInput:
+    def swiglu(self, x: LinearInput, gate: Linear, up: Linear, leading: Tensor | None = None) -> LinearInput:
         """The channels of `leading` go before the result's, for a layer that takes both."""
-        activated = F.silu(self._value(gate)) * self._value(up)
+        activated = F.silu(self._value(self.linear(x, gate))) * self._value(self.linear(x, up))
         return self.linear_input(activated if leading is None else torch.cat([leading, activated], dim=-1))
 
-    def gelu(self, up: LinearOutput) -> LinearInput:
-        return self.linear_input(F.gelu(self._value(up), approximate="tanh"))
+    def gelu(self, x: LinearInput, up: Linear) -> LinearInput:
+        return self.linear_input(F.gelu(self._value(self.linear(x, up)), approximate="tanh"))
 
     def add_gated(self, x: Tensor, branch: LinearOutput, gate: Vector, branch_norm: Norm | None = None) -> Tensor:
         """Return `x + branch_norm(branch) * gate`."""

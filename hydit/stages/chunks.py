@@ -1,9 +1,10 @@
 """A block's operations, a few tokens at a time. All but attention treats each token alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -38,6 +39,11 @@ def _evaluate_in_chunks(chunk: int, operation: Callable[..., Any], *arguments: A
     return wholes[0] if isinstance(result, Tensor) else tuple(wholes)
 
 
+def joined_streams(streams: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    """Each stream has the same kinds of tensors. Return one of each kind, with the tokens of all streams."""
+    return tuple(torch.cat(parts, dim=1) for parts in zip(*streams, strict=True))
+
+
 class ChunkedOps:
     """It puts the work of `ops` off until a tensor is asked for, and then does it for one chunk after another."""
 
@@ -46,6 +52,9 @@ class ChunkedOps:
         self.attend = ops.attend
         self.project_qkv = partial(_evaluate_in_chunks, chunk, ops.project_qkv)
         self.add_gated = partial(_evaluate_in_chunks, chunk, ops.add_gated)
+
+    def project_joined_qkv(self, streams: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:
+        return joined_streams([self.project_qkv(*stream) for stream in streams])
 
     def add_gated_norm_modulate(
         self, x: Tensor, branch: Any, gate: Any, norm: Any, modulation: Any, branch_norm: Any = None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from adapter_files import photo
-from stream_models import KREA, QWEN
+from stream_models import FLUX_3, KLEIN, KREA, QWEN, QWEN_1
 from support import on_a_card
 from z_models import save_z_lora
 
@@ -55,14 +55,25 @@ def test_krea_2_on_12_gib_has_the_whole_cards_latents(model):
 
 
 @each_mode
-@pytest.mark.parametrize("name", ["HunyuanDiT", "Z-Image", KREA, QWEN])
+@pytest.mark.parametrize("name", ["HunyuanDiT", "Z-Image", KREA, QWEN, KLEIN, FLUX_3, QWEN_1])
 def test_every_family_on_8_gib(name, model):
     photo(1024, 1024).save("photo.png")
+    edit = {"edit": ["photo.png"]}
     runs = {
         "HunyuanDiT": [("fp16", [USUAL, LARGEST | {"images": 2}])],
         "Z-Image": [("bf16", [USUAL, {"image": "photo.png", "strength": 1}])],
         KREA: [("bf16", [USUAL]), ("int8", [USUAL, LARGEST])],
-        QWEN: [("bf16", [USUAL]), ("int8", [USUAL, {"edit": ["photo.png"]}])],
+        QWEN: [("bf16", [USUAL]), ("int8", [USUAL, edit])],
+        KLEIN: [("bf16", [USUAL, edit]), ("int8", [USUAL, edit])],
+        FLUX_3: [("bf16", [USUAL]), ("int8", [USUAL, edit])],
+        QWEN_1: [("int8", [USUAL])],
     }[name]
     found = on_a_card(8, 48, *((model(name, precision), requests) for precision, requests in runs))
     assert len(found) == sum(len(requests) for _, requests in runs)
+
+
+@each_mode
+def test_qwen_image_1_edits_a_photo_on_12_gib_in_a_host_of_32(model):
+    photo(1024, 1024).save("photo.png")
+    (found,) = on_a_card(12, 32, (model(QWEN_1, "int8"), [{"edit": ["photo.png"]}]))
+    assert found["host"] < 24  # That leaves 8 GB to the desktop.

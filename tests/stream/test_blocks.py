@@ -154,7 +154,7 @@ def test_the_full_size_kernels_compile_and_fit_without_spills(capability):
     reply = run(sys.executable, script, *capability, *families, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert reply.returncode == 0, reply.stderr
     kernels = re.findall(r"(\w+) shared (\d+) stack (\d+)", reply.stdout)
-    own = {"residual_norm_kernel", "activation_kernel", "qk_norm_rope_kernel", "_attend_to_prompt"}
+    own = {"residual_norm_kernel", "activation_kernel", "qk_norm_rope_kernel", "_attend_to_prompt", "_swiglu_matmul"}
     assert {name for name, *_ in kernels} > {"_layer_norm_kernel", "_matmul", *own}
     assert not [kernel for kernel in kernels if int(kernel[1]) > SHARED_MEMORY * (2 if capability == (9, 0) else 1)]
     assert not [kernel for kernel in kernels if int(kernel[2])]

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hydit.host.devices import is_hopper
-from hydit.stages.quantization import FORMATS, OutputQuantization
+from hydit.stages.quantization import FORMATS, INT8, OutputQuantization
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LARGE_WEIGHT = 2**24  # Bytes. A larger one does not stay in the cache, so tiles that run together share its columns.
@@ -20,8 +20,9 @@ def _tiling(block_m: int, block_n: int, block_k: int, num_warps: int, num_stages
     return triton.Config({"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}, num_warps, num_stages)
 
 
+HOPPER_TILE = 128
 # It takes 96 KB, so that one tile's epilogue overlaps another's matmul, which beat every larger and persistent tiling.
-HOPPER_TILING = _tiling(128, 128, 128, num_warps=4, num_stages=3)
+HOPPER_TILING = _tiling(HOPPER_TILE, HOPPER_TILE, HOPPER_TILE, num_warps=4, num_stages=3)
 HOPPER_GROUP_M = 33  # Tiles. That is all the tokens of a usual image.
 OTHER_TILINGS = (
     _tiling(128, 128, 128, num_warps=8, num_stages=3),
@@ -46,14 +47,24 @@ def convert(
 
 
 @triton.jit
-def gelu(x: tl.tensor) -> tl.tensor:
-    inner = x * (0.7978845608 + 0.0356774081 * x * x)
+def _tanh(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        tanh = 2 * tl.sigmoid(2 * inner) - 1
+        tanh = 2 * tl.sigmoid(2 * x) - 1
     else:
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [inner], tl.float32, True, 1)
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return tanh
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
     half = 0.5 * x
-    return half + half * tanh
+    return half + half * _tanh(x * (0.7978845608 + 0.0356774081 * x * x))
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    half = 0.5 * x
+    return half + half * _tanh(half)
 
 
 @triton.jit
@@ -76,6 +87,18 @@ def _operand(
         pointers = matrix + rows.to(tl.int64) * K + columns
         tile = tl.load(pointers) if K % BLOCK_K == 0 else tl.load(pointers, columns < K, 0.0)
     return tile
+
+
+@triton.jit
+def _corner(
+    M: tl.tensor, N: tl.constexpr, GROUP_M: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's first row and column. Programs go down a band of GROUP_M tiles, and then across it."""
+    band_tiles = GROUP_M * tl.cdiv(N, BLOCK_N)
+    top = tl.program_id(0) // band_tiles * GROUP_M
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
+    row = (top + tl.program_id(0) % band_tiles % height) * BLOCK_M
+    return row, tl.program_id(0) % band_tiles // height * BLOCK_N
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -101,12 +124,7 @@ def _matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Programs go down a band of rows, which is GROUP_M tiles high, and then across it."""
-    band_tiles = GROUP_M * tl.cdiv(N, BLOCK_N)
-    top = tl.program_id(0) // band_tiles * GROUP_M
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
-    row = (top + tl.program_id(0) % band_tiles % height) * BLOCK_M
-    column = tl.program_id(0) % band_tiles // height * BLOCK_N
+    row, column = _corner(M, N, GROUP_M, BLOCK_M, BLOCK_N)
     accumulator = tl.zeros([BLOCK_M, BLOCK_N], ACC_DTYPE)
     for start in range(0, K, BLOCK_K):
         left = _operand(x, row, start, M, K, BLOCK_M, BLOCK_K, TMA)
@@ -134,6 +152,47 @@ def _matmul(
         tl.store(out + offsets, convert(values, next_scale, columns, mask, STEP, out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["M"])
+def _swiglu_matmul(
+    x: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    token_scale: tl.tensor,
+    gate_scale: tl.tensor,
+    up_scale: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    UNIT: tl.constexpr,
+    TMA: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each weight has half of a tile's columns. The tile is transposed, so that Hopper's instructions stay as wide."""
+    HALF: tl.constexpr = BLOCK_N // 2
+    row, column = _corner(M, N, GROUP_M, BLOCK_M, HALF)
+    gates = tl.zeros([HALF, BLOCK_M], tl.int32)
+    ups = tl.zeros([HALF, BLOCK_M], tl.int32)
+    for start in range(0, K, BLOCK_K):
+        inputs = _operand(x, row, start, M, K, BLOCK_M, BLOCK_K, TMA).T
+        gate_tile = _operand(gate, column, start, N, K, HALF, BLOCK_K, TMA)
+        up_tile = _operand(up, column, start, N, K, HALF, BLOCK_K, TMA)
+        gates = tl.dot(gate_tile, inputs, gates, out_dtype=tl.int32)
+        ups = tl.dot(up_tile, inputs, ups, out_dtype=tl.int32)
+    tokens = row + tl.arange(0, BLOCK_M)[None, :]
+    columns = column + tl.arange(0, HALF)[:, None]
+    scale = tl.load(token_scale + tokens, tokens < M) * UNIT
+    gated = gates.to(tl.float32) * scale * tl.load(gate_scale + columns, columns < N)
+    values = ups.to(tl.float32) * scale * tl.load(up_scale + columns, columns < N) * silu(gated)
+    if TMA:
+        out.store([row, column], values.to(out.dtype).T)
+    else:
+        tl.store(out + tokens.to(tl.int64) * N + columns, values, (tokens < M) & (columns < N))
+
+
 def tilings(device: torch.device, has_residual: bool) -> tuple[triton.Config, ...]:
     """Beside a tile of the residual, all but the first of the others would spill."""
     if is_hopper(device):
@@ -142,9 +201,22 @@ def tilings(device: torch.device, has_residual: bool) -> tuple[triton.Config, ..
 
 
 @cache
-def _tuned_matmul(choices: tuple[triton.Config, ...]) -> Any:
+def _tuned(kernel: Any, choices: tuple[triton.Config, ...]) -> Any:
     """Triton times the first matmul of each kind, and keeps the winner beside its compiled kernels."""
-    return triton.autotune(list(choices), key=[], cache_results=True)(_matmul)
+    return triton.autotune(list(choices), key=[], cache_results=True)(kernel)
+
+
+def _tiled(tensor: Tensor | None, rows: int = HOPPER_TILE, columns: int = HOPPER_TILE) -> Any:
+    """Return it as a kernel takes it: on Hopper as a descriptor for the copy engine, and elsewhere as it is."""
+    if tensor is None or not is_hopper(tensor.device):
+        return tensor
+    return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, columns])
+
+
+def _group_m(device: torch.device, weight_bytes: int) -> int:
+    if not is_hopper(device):
+        return OTHER_GROUP_M
+    return HOPPER_GROUP_M if weight_bytes > LARGE_WEIGHT else 1
 
 
 def quantized_matmul(
@@ -162,29 +234,22 @@ def quantized_matmul(
 
     x is [..., K] and `weight` is [N, K], in one 8-bit format.
     """
-    tma = is_hopper(x.device)
     tokens = x.numel() // x.shape[-1]
     form = FORMATS[weight.dtype]
     out = torch.empty(*x.shape[:-1], len(weight), dtype=output.dtype, device=x.device)
 
-    def tiled(tensor: Tensor | None) -> Tensor | TensorDescriptor | None:
-        if not tma or tensor is None:
-            return tensor
-        return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [HOPPER_TILING.kwargs["BLOCK_M"]] * 2)
-
     def grid(tiling: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(tokens, tiling["BLOCK_M"]) * triton.cdiv(len(weight), tiling["BLOCK_N"]),)
 
-    hopper_group_m = HOPPER_GROUP_M if weight.nbytes > LARGE_WEIGHT else 1
-    _tuned_matmul(tilings(x.device, residual is not None))[grid](
-        x=tiled(x),
-        weight=tiled(weight),
+    _tuned(_matmul, tilings(x.device, residual is not None))[grid](
+        x=_tiled(x),
+        weight=_tiled(weight),
         bias=bias,
         channel_scale=channel_scale,
         token_scale=token_scale,
-        residual=tiled(residual),
+        residual=_tiled(residual),
         next_scale=output.scale,
-        out=tiled(out),
+        out=_tiled(out),
         M=tokens,
         N=weight.shape[0],
         K=weight.shape[1],
@@ -192,7 +257,35 @@ def quantized_matmul(
         UNIT=form.input_step * form.weight_step,
         GELU=with_gelu,
         STEP=output.step,
-        TMA=tma,
-        GROUP_M=hopper_group_m if tma else OTHER_GROUP_M,
+        TMA=is_hopper(x.device),
+        GROUP_M=_group_m(x.device, weight.nbytes),
+    )
+    return out
+
+
+def swiglu_matmul(
+    x: Tensor, token_scale: Tensor, gate: Tensor, gate_scale: Tensor, up: Tensor, up_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return the SiLU of x's product with `gate`, times that with `up`, in INT8. Neither product reaches memory."""
+    tokens = x.numel() // x.shape[-1]
+    out = torch.empty(*x.shape[:-1], len(up), dtype=dtype, device=x.device)
+
+    def grid(tiling: dict[str, int]) -> tuple[int]:
+        return (triton.cdiv(tokens, tiling["BLOCK_M"]) * triton.cdiv(len(up), tiling["BLOCK_N"] // 2),)
+
+    _tuned(_swiglu_matmul, tilings(x.device, has_residual=False))[grid](
+        x=_tiled(x),
+        gate=_tiled(gate, rows=HOPPER_TILE // 2),
+        up=_tiled(up, rows=HOPPER_TILE // 2),
+        token_scale=token_scale,
+        gate_scale=gate_scale,
+        up_scale=up_scale,
+        out=_tiled(out, columns=HOPPER_TILE // 2),
+        M=tokens,
+        N=up.shape[0],
+        K=up.shape[1],
+        UNIT=INT8.input_step * INT8.weight_step,
+        TMA=is_hopper(x.device),
+        GROUP_M=_group_m(x.device, gate.nbytes + up.nbytes),
     )
     return out

@@ -1,12 +1,13 @@
 """A block's operations in Triton kernels. In 16 bits its own matmuls are cuBLAS's."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 from torch import Tensor
 
-from hydit.backends.fused.matmul import quantized_matmul
+from hydit.backends.fused.matmul import quantized_matmul, swiglu_matmul
 from hydit.backends.fused.token_kernels import activation_kernel, qk_norm_rope_kernel, residual_norm_kernel
 from hydit.stages.block import (
     BySet,
@@ -16,6 +17,7 @@ from hydit.stages.block import (
     Modulation,
     Norm,
     Ops,
+    Projection,
     QkvLinear,
     Vector,
     qkv_dims,
@@ -53,26 +55,37 @@ class FusedOps(Ops):
         return self.add_gated_norm_modulate(x, norm=norm, modulation=modulation)[1]
 
     def project_qkv(self, x: LinearInput, layer: QkvLinear, cos: Tensor, sin: Tensor) -> Outputs:
-        projected = self.linear(x, layer)
-        dims = qkv_dims(layer.tensor(self.weights).shape)
-        parts = projected.slices if self.run else projected.slices[0].split(dims, dim=-1)
-        norms = (layer.q_norm, layer.k_norm, None)
-        starts = (0, dims[0], dims[0] + dims[1])
-        return tuple(self._heads(projected, *own, cos, sin) for own in zip(parts, starts, norms, strict=True))
+        return self._project(Projection(x, layer, cos, sin))
+
+    def project_joined_qkv(self, streams: Sequence[Projection]) -> Outputs:
+        """Each stream's heads are written straight to their place."""
+        lengths = [stream.cos.shape[1] for stream in streams]
+        batch, _, half = streams[0].cos.shape
+        dims = qkv_dims(streams[0].layer.tensor(self.weights).shape)
+        joined = [streams[0].cos.new_empty(batch, sum(lengths), dim, dtype=self.dtype) for dim in dims]
+        for stream, *places in zip(streams, *(whole.split(lengths, dim=1) for whole in joined), strict=True):
+            self._project(stream, places)
+        return tuple(whole.unflatten(-1, (-1, 2 * half)) for whole in joined)
 
     def sigmoid_gate(self, x: Tensor, gate: LinearOutput) -> LinearInput:
         return self._activate(LinearOutput((x.contiguous(),)), "sigmoid", gate)
 
-    def swiglu(self, gate: LinearOutput, up: LinearOutput, leading: Tensor | None = None) -> LinearInput:
-        if leading is None:
-            return self._activate(up, "silu", gate)
-        dims = [part.shape[-1] for part in (leading, *up.slices)]
-        if self.is_quantized and math.gcd(*dims) % group_size(sum(dims)):  # The kernel rotates each part by itself.
-            return super().swiglu(gate, up, leading)
-        return self._activate(up, "silu", gate, leading.contiguous())
+    def swiglu(self, x: LinearInput, gate: Linear, up: Linear, leading: Tensor | None = None) -> LinearInput:
+        if leading is not None:
+            leading = leading.contiguous()
+            dims = (leading.shape[-1], len(up.tensor(self.weights)))
+            if self.is_quantized and math.gcd(*dims) % group_size(sum(dims)):  # The kernel rotates each by itself.
+                return super().swiglu(x, gate, up, leading)
+        if self.run or x.token_scale is None or gate.has_bias or up.has_bias:
+            gated = self.linear(x, gate)
+            return self._activate(self.linear(x, up), "silu", gated, leading)
+        gate_scale, up_scale = (layer.tensor(self.weights, "channel_scale") for layer in (gate, up))
+        gate_weight, up_weight = (layer.tensor(self.weights) for layer in (gate, up))
+        activated = swiglu_matmul(x.values, x.token_scale, gate_weight, gate_scale, up_weight, up_scale, self.dtype)
+        return self._activate(LinearOutput((activated,)), None, leading=leading)
 
-    def gelu(self, up: LinearOutput) -> LinearInput:
-        return self._activate(up, "gelu")
+    def gelu(self, x: LinearInput, up: Linear) -> LinearInput:
+        return self._activate(self.linear(x, up), "gelu")
 
     def add_gated(self, x: Tensor, branch: LinearOutput, gate: Vector, branch_norm: Norm | None = None) -> Tensor:
         return self.add_gated_norm_modulate(x, branch, gate, branch_norm=branch_norm)[0]
@@ -163,28 +176,35 @@ class FusedOps(Ops):
         )
         return out
 
-    def _heads(
-        self, projected: LinearOutput, part: Tensor, start: int, norm: Norm | None, cos: Tensor, sin: Tensor
-    ) -> Tensor:
-        """Finish, in place, the `part` of a projection that begins at the channel `start`."""
-        half = cos.shape[-1]
-        out = part.view(self.dtype).unflatten(-1, (-1, 2 * half))
-        batch, seq_len, heads, _ = out.shape
-        if norm or projected.token_scale is not None or projected.bias is not None:
-            qk_norm_rope_kernel[batch * seq_len, triton.cdiv(heads, HEADS_AT_ONCE)](
-                x=part,
-                token_scale=projected.token_scale,
-                channel_scale=projected.channel_scale,
-                bias=projected.bias,
-                weight=self._rms_weight(norm),
-                cos=cos,
-                sin=sin,
-                out=out,
-                start=start,
-                TOKEN_STRIDE=out.stride(1),
-                HEADS=heads,
-                BLOCK=HEADS_AT_ONCE,
-                HALF=half,
-                EPS=norm and norm.eps,
-            )
-        return out
+    def _project(self, stream: Projection, places: Sequence[Tensor] | None = None) -> Outputs:
+        """Write q, k and v to their `places`, each [batch, seq_len, dim], or else finish them where they are."""
+        x, layer, cos, sin = stream
+        projected = self.linear(x, layer)
+        dims = qkv_dims(layer.tensor(self.weights).shape)
+        parts = projected.slices if self.run else projected.slices[0].split(dims, dim=-1)
+        outs = places or [part.view(self.dtype) for part in parts]
+        norms = (layer.q_norm, layer.k_norm, None)
+        starts = (0, dims[0], dims[0] + dims[1])
+        batch, seq_len, half = cos.shape
+        for part, out, norm, start in zip(parts, outs, norms, starts, strict=True):
+            heads = part.shape[-1] // (2 * half)
+            if places or norm or projected.token_scale is not None or projected.bias is not None:
+                qk_norm_rope_kernel[seq_len, triton.cdiv(heads, HEADS_AT_ONCE), batch](
+                    x=part,
+                    token_scale=projected.token_scale,
+                    channel_scale=projected.channel_scale,
+                    bias=projected.bias,
+                    weight=self._rms_weight(norm),
+                    cos=cos,
+                    sin=sin,
+                    out=out,
+                    start=start,
+                    out_seq_len=out.stride(0) // out.stride(1),
+                    TOKEN_STRIDE=part.stride(1),
+                    OUT_STRIDE=out.stride(1),
+                    HEADS=heads,
+                    BLOCK=HEADS_AT_ONCE,
+                    HALF=half,
+                    EPS=norm and norm.eps,
+                )
+        return tuple(out.unflatten(-1, (-1, 2 * half)) for out in outs)

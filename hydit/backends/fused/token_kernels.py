@@ -6,7 +6,7 @@ They take the fields of a `LinearOutput` one by one, since Triton 3.6 fails on t
 import triton
 import triton.language as tl
 
-from hydit.backends.fused.matmul import gelu
+from hydit.backends.fused.matmul import gelu, silu
 from hydit.stages.quantization import INT8, MIN_AMAX
 
 LIMIT = tl.constexpr(INT8.limit)
@@ -155,7 +155,7 @@ def activation_kernel(
             if gate_slices is not None:
                 pointers = gate_slices[index] + offsets
                 gate = _load_output(pointers, gate_token_scale, gate_channel_scale, gate_bias, token, channels, mask)
-                values *= gate * tl.sigmoid(gate) if ACTIVATION == "silu" else tl.sigmoid(gate)
+                values *= silu(gate) if ACTIVATION == "silu" else tl.sigmoid(gate)
             if ACTIVATION == "gelu":
                 values = gelu(values)
             if out_scale is not None:
@@ -187,7 +187,7 @@ def activation_kernel(
             tl.store(out + token * DIM + LEADING + index * SLICE + within, chunk, within < SLICE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["out_seq_len"])
 def qk_norm_rope_kernel(
     x: tl.tensor,
     token_scale: tl.tensor,
@@ -198,14 +198,17 @@ def qk_norm_rope_kernel(
     sin: tl.tensor,
     out: tl.tensor,
     start: tl.tensor,
+    out_seq_len: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     HALF: tl.constexpr,
     EPS: tl.constexpr,
 ) -> None:
     """With a `weight`, each head gets its RMS norm and RoPE. Values have none, and get their scales and bias alone."""
-    token = tl.program_id(0).to(tl.int64)
+    sample = tl.program_id(2).to(tl.int64)
+    token = sample * tl.num_programs(0) + tl.program_id(0)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     within = tl.arange(0, HALF)[None, :]
     channels = start + head * (2 * HALF) + within
@@ -220,5 +223,6 @@ def qk_norm_rope_kernel(
         cosines = tl.load(cos + token * HALF + within)
         sines = tl.load(sin + token * HALF + within)
         first, second = first * cosines - second * sines, second * cosines + first * sines
-    tl.store(out + offsets, first, mask)
-    tl.store(out + offsets + HALF, second, mask)
+    out += (sample * out_seq_len + tl.program_id(0)) * OUT_STRIDE + head * (2 * HALF) + within
+    tl.store(out, first, mask)
+    tl.store(out + HALF, second, mask)

@@ -76,7 +76,7 @@ def single_block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tens
     (own,) = Modulation.unpack(modulation)
     h = ops.norm_modulate(x, LAYER_NORM, own)
     attended = ops.attend(*ops.project_qkv(h, QKV, cos, sin), attn_mask)
-    h = ops.swiglu(ops.linear(h, GATE), ops.linear(h, UP), attended)
+    h = ops.swiglu(h, GATE, UP, attended)
     return (ops.add_gated(x, ops.linear(h, OUT), own.gate),)
 
 

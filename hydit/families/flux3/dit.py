@@ -73,7 +73,7 @@ def _parallel_block(name: str, stream: str, mask: str, sets: int = 1) -> Block:
         attended = ops.linear_input(ops.attend(*ops.project_qkv(h, qkv, cos, sin), attn_mask))
         x = ops.add_gated(x, ops.linear(attended, out), own.gate)
         del attended
-        return (ops.add_gated(x, ops.linear(ops.swiglu(ops.linear(h, gate), ops.linear(h, up)), down), own.gate),)
+        return (ops.add_gated(x, ops.linear(ops.swiglu(h, gate, up), down), own.gate),)
 
     ports = (*stream_ports(stream, branches=1, sets=sets), mask_port(mask), *[sets_port(stream, sets)] * (sets > 1))
     return Block(name, parallel_block, ports, ports[:1], linears=(qkv, out, gate, up, down))

@@ -54,7 +54,7 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *pr
     h = ops.norm_modulate(x, LAYER_NORM, attention)
     h = ops.linear_input(ops.attend(*ops.project_qkv(h, LAYERS.qkv, cos, sin), *prefix))
     x, h = ops.add_gated_norm_modulate(x, ops.linear(h, LAYERS.out), attention.gate, LAYER_NORM, feed_forward)
-    h = ops.swiglu(ops.linear(h, LAYERS.gate), ops.linear(h, LAYERS.up))
+    h = ops.swiglu(h, LAYERS.gate, LAYERS.up)
     return (ops.add_gated(x, ops.linear(h, LAYERS.down), feed_forward.gate),)
 
 

@@ -1,14 +1,18 @@
 """A Qwen-Image-Edit-2511 of random weights, which diffusers and transformers make and save themselves."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from hydit.families.common import PROMPTS
 from hydit.families.common.qwen_configs import QWEN2_VL_ROPE, qwen2_vision_config
 from hydit.families.common.random_parts import EncoderSizes, Makers, byte_tokenizer, save_parts
 from hydit.families.qwen_image_1 import EDIT_PIPELINE
+from hydit.families.qwen_image_1.conditioner import DRAWING, EDITING
 from hydit.families.qwen_image_1.diffusers_models import Transformer
 from hydit.families.qwen_image_1.dit import Architecture
 
@@ -20,6 +24,13 @@ class ModelSizes:
     arch: Architecture = Architecture(zero_cond_t=True)  # noqa: RUF009
     encoder: EncoderSizes = EncoderSizes(28, 28, 18944, vision_layers=32, vision_dim=1280)  # noqa: RUF009
     vae_dim: int = 96
+
+
+def _tokenizer() -> Any:
+    """With a token for each byte alone, the template would make a benchmark's prompt four times too long."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(sorted(set(re.findall(" ?[A-Za-z]{3,}", f"{DRAWING}{EDITING}Picture {PROMPTS[0]}"))))
+    return tokenizer
 
 
 def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_shard_size: str = "10GB") -> None:
@@ -45,7 +56,7 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
     }
     shifts = {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
     small: Makers = {
-        "tokenizer": byte_tokenizer,
+        "tokenizer": _tokenizer,
         "scheduler": partial(FlowMatchEulerDiscreteScheduler, use_dynamic_shifting=True, **shifts),
     }
     save_parts(root, device, large, small, {"_class_name": EDIT_PIPELINE}, max_shard_size)

@@ -57,7 +57,7 @@ def block(ops: Ops, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, *at
     x, h = ops.add_gated_norm_modulate(
         x, ops.linear(h, LAYERS.out), attention.gate, MLP_NORM, feed_forward, ATTENTION_OUTPUT_NORM
     )
-    h = ops.swiglu(ops.linear(h, LAYERS.gate), ops.linear(h, LAYERS.up))
+    h = ops.swiglu(h, LAYERS.gate, LAYERS.up)
     return (ops.add_gated(x, ops.linear(h, LAYERS.down), feed_forward.gate, MLP_OUTPUT_NORM),)
 
 
