@@ -57,6 +57,25 @@ def hadamard_transform(values: tl.tensor, COUNT: tl.constexpr, GROUP_SIZE: tl.co
 
 
 @triton.jit
+def _by_quarters(COUNT: tl.constexpr, GROUP_SIZE: tl.constexpr) -> tl.tensor:
+    """Return the channels in an order that has the first quarter of every group, then the second, and so on.
+
+    A thread then holds all four quarters, which spares it half of the shuffles. It takes only 8 neighbours, since wider
+    loads of float32 vectors are what the L1 cache serves most slowly.
+    """
+    QUARTER: tl.constexpr = GROUP_SIZE // 4
+    index = tl.arange(0, COUNT)
+    group = index % (COUNT // 4) // QUARTER
+    return tl.max_contiguous(group * GROUP_SIZE + index // (COUNT // 4) * QUARTER + index % QUARTER, 8)
+
+
+@triton.jit
+def _hadamard_by_quarters(values: tl.tensor, COUNT: tl.constexpr, GROUP_SIZE: tl.constexpr) -> tl.tensor:
+    quarters = hadamard_transform(values, COUNT, GROUP_SIZE // 4).reshape(4, COUNT // 4)
+    return (tl.sum(quarters, 0, keep_dims=True) - 2 * quarters).reshape(COUNT)
+
+
+@triton.jit
 def _quantization_factor(magnitudes: tl.tensor, token_scale: tl.tensor) -> tl.tensor:
     amax = tl.maximum(tl.max(magnitudes), FLOOR)
     tl.store(token_scale, amax / (LIMIT * STEP))
@@ -96,7 +115,7 @@ def residual_norm_kernel(
     """Add the gated branch to x, norm and modulate the total, and quantise that. Each of the three may be absent."""
     sample = tl.program_id(1).to(tl.int64)
     token = sample * seq_len + tl.program_id(0)
-    channels = tl.arange(0, BLOCK)
+    channels = _by_quarters(BLOCK, GROUP_SIZE)
     mask = channels < DIM
     in_vectors = channels
     if sets is not None:
@@ -113,7 +132,7 @@ def residual_norm_kernel(
         values *= tl.load(scale + sample * SCALE_STRIDE + in_vectors, mask, 0.0)
         values += tl.load(shift + sample * SCALE_STRIDE + in_vectors, mask, 0.0)
         if out_scale is not None:
-            values = hadamard_transform(values, BLOCK, GROUP_SIZE)
+            values = _hadamard_by_quarters(values, BLOCK, GROUP_SIZE)
             values = to_int8(values * _quantization_factor(tl.abs(values), out_scale + token))
         tl.store(out + token * DIM + channels, values, mask)
 
