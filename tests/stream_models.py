@@ -63,6 +63,7 @@ SIZES = {
         qwen_1_dit.Architecture(depth=2, dim=256, text_dim=128, zero_cond_t=True),
         replace(TINY_ENCODER, layers=2, heads=1, vision_layers=2),
         vae_dim=8,
+        has_word_tokens=False,
     ),
     FLUX_3: random_flux3.ModelSizes(
         flux3_dit.Architecture(depth=2, early_depth=1, dim=256, mlp_dim=256, text_dim=16),

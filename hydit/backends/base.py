@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -69,6 +69,10 @@ class Backend:
     def decoder(self, vae: VaeDecoder, size: Size) -> Decoder:
         """Do the one-time work for this size."""
         return partial(decode_leanly, vae)
+
+    def runner_bytes(self, dit: DiT, shapes: Collection[StepShape], keeps_others: bool) -> float:
+        """Return how much more of the GPU these shapes' runners will take, beside its others or in their place."""
+        return 0
 
     def keep_free(self, size: float) -> None:
         """Leave so many bytes of the GPU's free memory to the job. Until it is told, it builds without the GPU."""

@@ -1,7 +1,7 @@
 """From `--infer-mode` to a backend. A mode that cannot run is an error, never a quiet substitute."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
@@ -56,6 +56,9 @@ class AutoBackend(Backend):
     def keep_free(self, size: float) -> None:
         for backend in self._backends:
             backend.keep_free(size)
+
+    def runner_bytes(self, dit: DiT, shapes: Collection[StepShape], keeps_others: bool) -> float:
+        return self._first.runner_bytes(dit, shapes, keeps_others)
 
     def record_use(self, batches: list[int], size: Size) -> None:
         self._first.record_use(batches, size)

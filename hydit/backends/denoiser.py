@@ -98,10 +98,14 @@ class Denoiser:
         """Whether the last step had."""
         self.graphs = graphs
         self.pieces = WHOLE
+        self.kept_runners = 0
+        """If it is not 0, only so many stay loaded, and a prompt of another length loads its own. Graphs need all."""
         self.check = check
         self.wrap_runner: RunnerWrapper | None = None
         """It adds work of its own between the stages. Such steps have no graph, and the checks go without it."""
         self._shapes: dict[_Shape, _LoadedShape] = {}
+        self._met: set[_Shape] = set()
+        """Those whose one-time work is done."""
 
     def is_ready(self, latents: tuple[int, ...], conditioning: Conditioning, cached: bool) -> bool:
         """Return whether latents of this shape have no one-time work left."""
@@ -128,7 +132,7 @@ class Denoiser:
     def prefetch(self, latents: tuple[int, ...], reference: int = 0) -> None:
         """Start any slow work that `admit` will wait for."""
         for shape in self._shapes_of(latents, reference):
-            if shape not in self._shapes:
+            if shape not in (self._met if self.kept_runners else self._shapes):
                 self.backend.prefetch(self.dit, shape.step)
 
     def admit(self, latents: tuple[int, ...], reference: int = 0) -> None:
@@ -136,9 +140,14 @@ class Denoiser:
         if not self.backend.graphs:
             return
         wanted = self._shapes_of(latents, reference)
+        if self.kept_runners:
+            for shape in reversed(wanted):  # The shortest is the likeliest.
+                if shape in self._shapes or shape not in self._met:
+                    self._admit(shape)
+            return
         used = list(dict.fromkeys(shape.size for shape in self._shapes))
-        if wanted[0].size not in used and len(used) == KEPT_SHAPES:
-            for shape in [shape for shape in self._shapes if shape.size == used[0]]:
+        if wanted[0].size not in used:
+            for shape in [shape for shape in self._shapes if shape.size not in used[1 - KEPT_SHAPES :]]:
                 self._drop(shape)
         for shape in wanted:
             self._admit(shape)
@@ -165,6 +174,7 @@ class Denoiser:
         # Buffers made in inference mode could not be refilled outside it.
         with device_guard(self.dit.device), torch.inference_mode(False), torch.no_grad():
             self.admit(latents.shape, shape.step.reference)
+            self._admit(shape)
             while True:
                 try:
                     return self._step(self._shapes[shape], arguments)
@@ -194,8 +204,11 @@ class Denoiser:
         if shape in self._shapes:
             self._shapes[shape] = self._shapes.pop(shape)
             return
+        while 0 < self.kept_runners <= len(self._shapes):
+            self._drop(next(iter(self._shapes)))
         with device_guard(self.dit.device), side_stream(), backend_failures(self.backend.name):
             self._load(shape, self.backend.variants(self.dit, shape.step))
+        self._met.add(shape)
 
     def _captures(self, shape: _LoadedShape) -> bool:
         return self.graphs and not self.wrap_runner and shape.variant.backend.graphs and can_capture()

@@ -25,7 +25,7 @@ from hydit.host.devices import synchronize
 from hydit.host.stamps import require_unchanged
 from hydit.request.settings import WHOLE, Pieces
 from hydit.stages.layers import Weights
-from hydit.stages.stage import DiT
+from hydit.stages.stage import DiT, StepShape
 from hydit.weights.checkpoint import Checkpoint, dit_digest, read_checkpoint
 from hydit.weights.digests import norm_digest
 from hydit.weights.lora import Updates, merged
@@ -91,6 +91,7 @@ class LoadedDiT:
         self._denoisers: WeakSet[Denoiser] = WeakSet()
         self._pieces = WHOLE
         self._graphs = True
+        self._kept_runners = 0
         self.placement = placement
         self.dit = checkpoint.dit(self._allocate(meta.weights))
         self._write(checkpoint, checkpoint.weights.keys(), {}, {})
@@ -104,17 +105,23 @@ class LoadedDiT:
         """Return `dit`, which shares these weights, on a backend that is checked anew whenever they change."""
         denoiser = Denoiser(dit, backend, check=WeightCheck(Path(engine_dir), lambda: (self.identity, self.context)))
         self._denoisers.add(denoiser)
-        self.run_in(self._pieces, self._graphs)
+        self.run_in(self._pieces, self._graphs, self._kept_runners)
         return denoiser
 
-    def run_in(self, pieces: Pieces, graphs: bool) -> None:
+    def run_in(self, pieces: Pieces, graphs: bool, kept_runners: int = 0) -> None:
         """Set how its denoisers run. A graph can copy only from pinned memory."""
         self._pieces = pieces
         self._graphs = graphs
+        self._kept_runners = kept_runners
         is_pinned = all(self._on_host.get(block, True) for block in self._blocks)
         for denoiser in self._denoisers:
             denoiser.pieces = pieces
             denoiser.graphs = graphs and is_pinned
+            denoiser.kept_runners = kept_runners
+
+    def runner_bytes(self, shapes: Collection[StepShape], keeps_others: bool) -> float:
+        """See `Backend.runner_bytes`. Only one of its denoisers runs a job."""
+        return max((one.backend.runner_bytes(one.dit, shapes, keeps_others) for one in self._denoisers), default=0)
 
     def drop_graphs(self) -> None:
         for denoiser in self._denoisers:
@@ -141,7 +148,7 @@ class LoadedDiT:
                 self._copy_into(self._empty(leaving, self.dit.weights, on_host=True))
             if coming:
                 self._copy_into(self._empty(coming, self.dit.weights, on_host=False))
-        self.run_in(self._pieces, self._graphs)
+        self.run_in(self._pieces, self._graphs, self._kept_runners)
         return True
 
     @contextmanager

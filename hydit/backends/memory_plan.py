@@ -5,7 +5,7 @@ memory instead, and the run only becomes very slow. docs/memory.md has the rules
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from hydit.weights.checkpoint import Checkpoint
 MARGIN = 0.35e9
 """Of the GPU, for the errors of the estimates, and for a desktop whose needs vary."""
 LIBRARIES = 0.5e9
-"""Of the GPU, for the kernels and engines that a model's first job loads."""
+"""Of the GPU, for the kernels that a model's first job loads."""
 HOST_RESERVE = 2e9
 """Of the host, for the rest of this process."""
 SPARE_SHARE = 0.16
@@ -57,6 +57,12 @@ class Workload(NamedTuple):
     wants_graphs: bool = True
     has_phases: bool = True
     """Whether hydit knows when sampling begins and ends, as it does not in another framework's loop."""
+    runner_bytes: Callable[[Collection[StepShape], bool], float] = lambda shapes, keeps_others: 0
+    """See `Backend.runner_bytes`."""
+
+    def kept_runners(self, graphs: bool) -> int:
+        """Return `Denoiser.kept_runners`. In another framework's loop, lengths of text may alternate at each step."""
+        return len(self.steps) if self.has_phases and not graphs else 0
 
     @classmethod
     def of_size(cls, size: Size, batch: int, vae: float = 0) -> "Workload":
@@ -102,6 +108,7 @@ class MemoryPlan(NamedTuple):
     encoder_on_device: float = math.inf
     encoder_on_host: float = 0
     """These two are the most bytes of the text encoders in each place. The rest stays in their files."""
+    kept_runners: int = 0
 
 
 class Held(NamedTuple):
@@ -228,13 +235,13 @@ class MemoryPlanner:
             found.append(found[-1]._replace(chunk=CHUNK))
         return found
 
-    def _steps(self, workload: Workload, pieces: Pieces) -> set[StepShape]:
-        """Return the longest shape of each kind that runs."""
-        shapes = (
-            self.dit.step_shapes(min(step.batch, pieces.batch or step.batch), step.image, step.reference)[-1]
+    def _steps(self, workload: Workload, pieces: Pieces, every_length: bool = False) -> set[StepShape]:
+        """Return the longest shape of each kind that runs, or those with every length of text."""
+        kinds = (
+            self.dit.step_shapes(min(step.batch, pieces.batch or step.batch), step.image, step.reference)
             for step in workload.steps
         )
-        return {shape._replace(chunk=pieces.chunk) for shape in shapes}
+        return {shape._replace(chunk=pieces.chunk) for kind in kinds for shape in (kind if every_length else kind[-1:])}
 
     def _bytes_of(self, placement: Placement) -> int:
         return sum(self.blocks[index] for index in placement.host_blocks(len(self.blocks)))
@@ -245,13 +252,18 @@ class MemoryPlanner:
         Graphs hold the blocks' addresses, so beside them no block can visit.
         """
         total = len(self.blocks)
+        kept = workload.kept_runners(graphs)
+        runners = workload.runner_bytes(self._steps(workload, pieces, every_length=not kept), not kept)
+        workload = workload._replace(unloaded=workload.unloaded + runners)
         works = [self._work(workload, pieces, graphs, count * max(self.blocks)) for count in range(BUFFERS + 1)]
 
         def plan_of(placement: Placement) -> MemoryPlan:
             work = works[min(placement.streamed + placement.visiting, BUFFERS)].peak
             on_host = self._bytes_of(placement) + placement.prompt_on_host * self._prompt
             spare = room - work - (self._total - on_host)
-            return MemoryPlan(placement, pieces, graphs=graphs, work=work, spare=spare, on_host=on_host)
+            return MemoryPlan(
+                placement, pieces, graphs=graphs, work=work, spare=spare, on_host=on_host, kept_runners=kept
+            )
 
         def can_sample(streamed: int) -> bool:
             on_device = self._total - self._prompt - self._bytes_of(Placement(streamed))

@@ -14,6 +14,7 @@ from hydit.components import memory
 from hydit.components.encoder_weights import DEVICE, HOST, EncoderWeights, encoder_moves
 from hydit.host.devices import describe
 from hydit.host.private_torch import empty_pinned_cache
+from hydit.host.system import trim_heap
 from hydit.messages import warn
 from hydit.request.settings import Settings
 from hydit.weights.checkpoint import Checkpoint
@@ -75,7 +76,7 @@ class Residency:
 
     def plan_for(self, whole: Workload, tiled: Workload) -> MemoryPlan:
         """Return the plan that a job would get now. Nothing moves."""
-        return self.planner.plan(whole, tiled, held_by(self._loaded, self._encoders))
+        return self._plan_by(self.planner, whole, tiled)
 
     @contextmanager
     def job(self, whole: Workload, tiled: Workload, adapters: Hashable = None) -> Iterator[MemoryPlan]:
@@ -110,6 +111,7 @@ class Residency:
             torch.cuda.empty_cache()
         if self.is_short and self.planner.device.type == "cuda":
             empty_pinned_cache()
+            trim_heap()
 
     def release(self, needed: float) -> float:
         """Move blocks to the host, until the next job. Returns how many bytes of the GPU that has freed."""
@@ -119,6 +121,10 @@ class Residency:
         self._loaded.place(self.planner.all_streamed._replace(streamed=streamed))
         self._job = None
         return before - self._loaded.held().on_device
+
+    def _plan_by(self, planner: MemoryPlanner, *workloads: Workload) -> MemoryPlan:
+        whole, tiled = (workload._replace(runner_bytes=self._loaded.runner_bytes) for workload in workloads)
+        return planner.plan(whole, tiled, held_by(self._loaded, self._encoders))
 
     def _is_roomy(self) -> bool:
         return memory.has_free(self.plan.work + MARGIN, self.planner.device, self.planner.settings.max_vram)
@@ -130,14 +136,13 @@ class Residency:
             torch.cuda.empty_cache()
             self.plan = self.plan_for(whole, tiled)
         place_weights(self.plan, self._loaded, self._encoders)
-        self._loaded.run_in(self.plan.pieces, self.plan.graphs)
+        self._loaded.run_in(self.plan.pieces, self.plan.graphs, self.plan.kept_runners)
         self._report(whole, tiled)
 
     def _report(self, whole: Workload, tiled: Workload) -> None:
         plan = self.plan
         planner = self.planner
-        held = held_by(self._loaded, self._encoders)
-        room = planner.room(held)
+        room = planner.room(held_by(self._loaded, self._encoders))
         if plan.spare < 0:
             warn(
                 "This job may take {needed:.1f} GB of the GPU, and {room:.1f} are free, so it may fail or be very "
@@ -152,7 +157,7 @@ class Residency:
         self._said = clauses
         advice = ""
         if plan.placement.streamed and planner.in_int8:
-            is_spared = not planner.in_int8.plan(whole, tiled, held).placement.streamed
+            is_spared = not self._plan_by(planner.in_int8, whole, tiled).placement.streamed
             advice = " With --precision int8 no block would be streamed." if is_spared else ""
         log.info("%s has %.1f GB for this job: %s.%s", describe(planner.device), room / 1e9, clauses, advice)
 

@@ -1,5 +1,6 @@
 """What differs between Linux and Windows in processes, folders and the terminal. It needs no package."""
 
+import ctypes
 import errno
 import logging
 import os
@@ -75,6 +76,12 @@ def end_with(process: int) -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def trim_heap() -> None:
+    """Give the system what has been freed. glibc would keep 0.2 GB from each size that TensorRT-RTX compiles for."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def write_utf_8() -> None:

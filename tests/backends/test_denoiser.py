@@ -3,15 +3,18 @@
 import gc
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from hard_model import random_conditioning
+from stream_models import KREA, SIZES, hard_checkpoint, step_arguments
 from support import CPU, TINY
 
 from hydit.backends import denoiser as denoiser_module
 from hydit.backends.base import Backend, Variant
 from hydit.backends.denoiser import Denoiser
+from hydit.backends.loaded_dit import LoadedDiT
 from hydit.families.hunyuandit.random_model import random_dit
 from hydit.stages.stage import run_eagerly
 
@@ -23,13 +26,18 @@ class CountingBackend(Backend):
         super().__init__()
         self.loads = []
         self.captures = []
+        self.runners = weakref.WeakSet()
+        self.most_runners = 0
 
     def variants(self, dit, shape):
         yield Variant(self, self.name, "", lambda: self.load(shape.batch, shape.seq_len))
 
     def load(self, batch, tokens):
         self.loads.append((batch, tokens))
-        return run_eagerly
+        runner = partial(run_eagerly)
+        self.runners.add(runner)
+        self.most_runners = max(self.most_runners, len(self.runners))
+        return runner
 
 
 @pytest.fixture
@@ -92,3 +100,15 @@ def test_without_graphs_nothing_is_captured(denoiser):
     step(Denoiser(denoiser.dit, denoiser.backend, graphs=False))
     assert denoiser.backend.loads == [(1, 16)]
     assert denoiser.backend.captures == []
+
+
+def test_short_of_memory_every_length_of_text_is_prepared_once_and_one_stays_loaded(denoiser):
+    dit = LoadedDiT(hard_checkpoint(KREA, SIZES[KREA].arch, CPU), CPU, torch.float32).dit
+    backend = denoiser.backend
+    lean = Denoiser(dit, backend, graphs=False)
+    lean.kept_runners = 1
+    for side, length in ((64, 9), (64, 12), (64, 200), (128, 9), (64, 9)):
+        arguments = step_arguments(KREA, dit, side, [length])
+        assert torch.equal(lean(*arguments).output, dit.step(run_eagerly, *arguments).output)
+    assert [tokens for _, tokens in backend.loads] == [16 + 512, 16 + 128, 16 + 512, 64 + 512, 64 + 128, 16 + 128]
+    assert backend.most_runners == 1

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from stream_models import KREA, QWEN
+from stream_models import FLUX_3, KREA, QWEN
 from support import CPU, QUICK, hydit
 from torch.multiprocessing.reductions import StorageWeakRef
 from z_models import save_z_lora
@@ -42,11 +42,12 @@ def planner_for(name, precision, **settings):
     return MemoryPlanner(checkpoint, torch.bfloat16, GPU, Settings(**settings))
 
 
-def plan_for(name, precision, card, host=32, settings=(), **request):
+def plan_for(name, precision, card, host=32, settings=(), workload=(), **request):
     """A desktop takes 1 GiB of the card, and 4 of the host."""
     family = family_named(name)
     job = Request("", **request).resolve(family.defaults)
     workloads = (workload_of(job, family, family.defaults, torch.bfloat16, tiled) for tiled in (False, True))
+    workloads = (one._replace(**dict(workload)) for one in workloads)
     room = (card - 1) * GIB - memory.CONTEXT - memory_plan.MARGIN - memory_plan.LIBRARIES
     planner = planner_for(name, precision, **dict(settings))
     return planner.plan_within(*workloads, room, HostMemory(host * GIB, (host - 4) * GIB))
@@ -75,6 +76,23 @@ class TestReleasedSizes:
     def test_a_usual_picture_on_8_gib_changes_no_bit(self, name):
         plan = plan_for(name, "int8", 8)
         assert (plan.pieces, plan.tiled) == (WHOLE, False)
+
+    def test_a_backends_runners_take_room_and_only_graphs_keep_those_of_every_length(self):
+        asked = []
+
+        def runner_bytes(shapes, keeps_others):
+            asked.append((len(shapes), keeps_others))
+            return len(shapes) * 0.6e9
+
+        counted = {"runner_bytes": runner_bytes}
+        plain, lean = (plan_for(FLUX_3, "int8", 8, workload=workload) for workload in ({}, counted))
+        assert (lean.graphs, lean.kept_runners) == (False, 1)
+        assert lean.work - plain.work == pytest.approx(0.6e9)
+        assert set(asked) == {(1, False), (5, True)}
+        plain, roomy = (plan_for(FLUX_3, "int8", 80, workload=workload) for workload in ({}, counted))
+        assert (roomy.graphs, roomy.kept_runners) == (True, 0)
+        assert roomy.work - plain.work == pytest.approx(3e9)
+        assert plan_for(FLUX_3, "int8", 8, workload=counted | {"has_phases": False}).kept_runners == 0
 
     def test_a_larger_card_never_streams_more(self):
         counts = [plan_for(KREA, "int8", card, 64).placement.streamed for card in (8, 10, 12, 14, 24)]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -50,6 +50,11 @@ class TensorRTBackend(Backend):
 
     def code(self, dit: DiT) -> str:
         return "".join(graph_code(stage.function.__module__) for stage, _ in dit.block_calls()) + fused_code(dit)
+
+    def runner_bytes(self, dit: DiT, shapes: Collection[StepShape], keeps_others: bool) -> float:
+        calls = engine_calls(dit, "split", calls=dit.block_calls())
+        bindings = (binding for shape in shapes for binding in StepProfile.fixed(shape).bindings(calls))
+        return self._loader.context_bytes({(signature, shape) for (signature, _), shape in bindings}, keeps_others)
 
     def keep_free(self, size: float) -> None:
         self._builder.kept_free = math.inf if self.settings.low_vram else size

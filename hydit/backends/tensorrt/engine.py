@@ -4,9 +4,10 @@ The VAE's decoder is one too, where that beats PyTorch. Each size has its own, s
 large, and takes twice as long to build.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache, partial
-from weakref import WeakValueDictionary
+from typing import ClassVar
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from hydit.backends.tensorrt.build import Builder
 from hydit.backends.tensorrt.choices import StepProfile, timing_key
 from hydit.backends.tensorrt.library import Library, Refused, checked, reporting
 from hydit.backends.tensorrt.plans import LoadedPlan
-from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, named_sizes
+from hydit.backends.tensorrt.profiles import ONE_SHAPE, Profiles, Ranges, Shape, named_sizes
 from hydit.backends.tensorrt.signature import EngineCall, Signature, decoder_signature
 from hydit.backends.tensorrt.store import Store, mark_used
 from hydit.components.graphs import side_stream, time_ms
@@ -34,6 +35,8 @@ from hydit.stages.stage import Attention, Outputs, Sizes, Stage, StepShape, weig
 from hydit.weights.digests import tensor_digest
 
 ALIGNMENT = 256  # Bytes, as TensorRT documents for the address of a tensor.
+CONTEXT_BYTES = 75e6
+"""What TensorRT-RTX takes of an H200 for a context, past any allocator. It reuses that later, and never frees it."""
 
 
 class Engine(LoadedPlan):
@@ -53,6 +56,9 @@ def _aligned(tensor: Tensor) -> Tensor:
 class Context:
     """An engine bound to one shape for good, as a CUDA graph requires."""
 
+    alive: ClassVar[WeakSet["Context"]] = WeakSet()
+    most_alive = 0
+
     def __init__(self, engine: Engine, sizes: Sizes) -> None:
         self.engine = engine
         self.sizes = sizes
@@ -63,6 +69,8 @@ class Context:
             for port in engine.signature.inputs:
                 checked(self._context.set_input_shape(port.name, port.at(sizes)), f"set_input_shape({port.name})")
             self.scratch_size: int = self._context.update_device_memory_size_for_shapes()
+        Context.alive.add(self)
+        Context.most_alive = max(Context.most_alive, len(Context.alive))
 
     def __call__(self, weights: Weights, inputs: Sequence[Tensor], scratch: Tensor) -> Outputs:
         """`scratch` has at least `scratch_size` bytes. Contexts that run in turn on one stream may share it."""
@@ -118,7 +126,7 @@ class EngineRunner:
 
 
 class EngineLoader:
-    """An engine stays loaded for as long as a runner or a decoder holds it."""
+    """An engine or a context stays loaded for as long as a runner or a decoder holds it."""
 
     def __init__(self, builder: Builder, device: torch.device) -> None:
         self.builder = builder
@@ -126,6 +134,7 @@ class EngineLoader:
         self._gpu = torch.cuda.get_device_name(device)
         self.verdicts = Verdicts(self._store.folder)
         self._engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()
+        self._contexts: WeakValueDictionary[tuple[Signature, Ranges, Shape], Context] = WeakValueDictionary()
 
     def load(self, signature: Signature, ranges: Ranges) -> Engine:
         name = self.builder.spec(signature, ranges).name
@@ -140,11 +149,21 @@ class EngineLoader:
     def bind(self, sizes: Sizes, calls: Sequence[EngineCall], profile: StepProfile) -> EngineRunner:
         contexts = {}
         for (signature, ranges), shape in profile.bindings(calls):
-            contexts[signature, shape[1]] = Context(self.load(signature, ranges), named_sizes(shape))
+            key = (signature, ranges, shape)
+            context = self._contexts.get(key) or Context(self.load(signature, ranges), named_sizes(shape))
+            contexts[signature, shape[1]] = self._contexts[key] = context
         runner = EngineRunner(sizes, contexts, profile.shape.chunk)
         for (_, seq_len), context in contexts.items():
             self._check_stage(runner, context.engine, StepShape(profile.shape.batch, seq_len))
         return runner
+
+    def context_bytes(self, wanted: Set[tuple[Signature, Shape]], keeps_others: bool) -> float:
+        """Return how much more of the GPU these contexts will take, beside its others or in their place."""
+        if not self.builder.library.is_rtx:
+            return 0
+        own = {(signature, shape) for signature, _, shape in self._contexts}
+        alive = len(Context.alive) + (len(wanted - own) if keeps_others else len(wanted) - len(own))
+        return CONTEXT_BYTES * max(alive - Context.most_alive, 0)
 
     def check_once(self, engine: Engine, case: Sequence[object], check: Callable[[], None]) -> None:
         """`check` raises if the engine is wrong. A pass stands for this plan, GPU and `case`."""

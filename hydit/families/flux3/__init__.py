@@ -32,7 +32,7 @@ HIDDEN_LAYERS = tuple(range(4, 33, 4))
 """The DiT takes these of the encoder's hidden states, side by side."""
 TEXT_MULTIPLE = 80
 """A prompt is padded to a multiple of this, and that padding is attended to."""
-TEXT_LENGTHS = (160, 800, 1920, 4160)
+TEXT_LENGTHS = (80, 160, 800, 1920, 4160)
 """Its rewriter writes at most 3584 tokens."""
 SHIFT = 6.93
 EDITING = Editing(leads=0, enlarges=False, min_side=64, max_ratio=8, lone_areas=4)
@@ -98,7 +98,7 @@ class Flux3Family(FlowFamily):
     def prefix_tokens(self, job: Job) -> int:
         """A token is seldom shorter than three bytes."""
         tokens = max(len(prompt.encode()) for prompt in job.prompts) // 3
-        return next((length for length in TEXT_LENGTHS[1:] if tokens <= length), TEXT_LENGTHS[-1])
+        return next((length for length in TEXT_LENGTHS[2:] if tokens <= length), TEXT_LENGTHS[-1])
 
 
 FAMILY = Flux3Family()

@@ -24,9 +24,10 @@ class ModelSizes:
     arch: Architecture = Architecture(zero_cond_t=True)  # noqa: RUF009
     encoder: EncoderSizes = EncoderSizes(28, 28, 18944, vision_layers=32, vision_dim=1280)  # noqa: RUF009
     vae_dim: int = 96
+    has_word_tokens: bool = True
 
 
-def _tokenizer() -> Any:
+def _word_tokenizer() -> Any:
     """With a token for each byte alone, the template would make a benchmark's prompt four times too long."""
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(sorted(set(re.findall(" ?[A-Za-z]{3,}", f"{DRAWING}{EDITING}Picture {PROMPTS[0]}"))))
@@ -56,7 +57,7 @@ def save_random_model(root: Path, sizes: ModelSizes, device: torch.device, max_s
     }
     shifts = {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
     small: Makers = {
-        "tokenizer": _tokenizer,
+        "tokenizer": _word_tokenizer if sizes.has_word_tokens else byte_tokenizer,
         "scheduler": partial(FlowMatchEulerDiscreteScheduler, use_dynamic_shifting=True, **shifts),
     }
     save_parts(root, device, large, small, {"_class_name": EDIT_PIPELINE}, max_shard_size)
