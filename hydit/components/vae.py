@@ -153,6 +153,8 @@ class FullVae:
         self._device = device
         self.tiled = False
         """Whether the job at hand takes every large picture in tiles."""
+        self.is_short = False
+        """Whether the GPU is short of memory, so that the encoder must leave nothing there."""
 
     @cached_property
     def _model(self) -> Any:
@@ -164,6 +166,15 @@ class FullVae:
     @torch.no_grad()
     def encode(self, image: Image.Image, noise: Tensor | None = None, tiled: bool = False) -> Tensor:
         """Return scaled latents: the mean, or a sample for each row of `noise`."""
+        if not self.is_short:
+            return self._encode(image, noise, tiled)
+        # Among the encoder's freed activations, the latents would keep half a gigabyte from the DiT's stream.
+        latents = self._encode(image, noise, tiled).cpu()
+        self._model.encoder.cpu()
+        torch.cuda.empty_cache()
+        return latents.to(self._device)
+
+    def _encode(self, image: Image.Image, noise: Tensor | None, tiled: bool) -> Tensor:
         self._model.use_tiling = tiled or (self.tiled and exceeds_tile((image.height, image.width)))
         if self._vae.config.get("in_channels") == 4:
             image = image.convert("RGBA")

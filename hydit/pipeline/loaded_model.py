@@ -309,6 +309,7 @@ class LoadedModel:
         workloads = self.config.workloads(job, self.vae.dtype, self.adapters.unloaded_bytes(wanted), graphs)
         with self.residency.job(*workloads, wanted) as plan:
             self.full_vae.tiled = plan.tiled
+            self.full_vae.is_short = self.residency.is_short
             self.backend.keep_free(plan.work)
             yield plan
 
