@@ -37,6 +37,8 @@ from hydit.stages.stage import REFERENCE_STEP, Outputs, Port, StepMemory, StepSh
 
 EPSILON = 1e-6
 LAYER_NORM = Norm(EPSILON)
+FRAGMENTED_COPIES = 5
+"""Of the hidden states, in 16 bits: the memory that one kind of block frees in pieces too small for the next."""
 
 Grid = tuple[int, int]
 """The rows and the columns of a picture's tokens."""
@@ -226,7 +228,10 @@ class JointDiT(BlockDiT):
 
     def step_memory(self, shape: StepShape) -> StepMemory:
         """A step also holds its references, and so does its graph. Joining streams takes one more hidden state."""
-        more = shape.batch * (2 * shape.reference + shape.seq_len) * self.sizes["dim"] * self.dtype.itemsize
+        tokens = 2 * shape.reference + shape.seq_len
+        if all(weight.is_floating_point() for weight in self.weights.values()):
+            tokens += FRAGMENTED_COPIES * (shape.chunk or shape.seq_len)
+        more = shape.batch * tokens * self.sizes["dim"] * self.dtype.itemsize
         return StepMemory(*(estimate + more for estimate in super().step_memory(shape)))
 
     def linear(self, x: Tensor, name: str) -> Tensor:
