@@ -287,5 +287,6 @@ def swiglu_matmul(
         UNIT=INT8.input_step * INT8.weight_step,
         TMA=is_hopper(x.device),
         GROUP_M=_group_m(x.device, gate.nbytes + up.nbytes),
+        maxnreg=None if is_hopper(x.device) else 255,  # For 12.0, ptxas would otherwise stop at 128, and spill.
     )
     return out
