@@ -104,7 +104,7 @@ class Denoiser:
         self.wrap_runner: RunnerWrapper | None = None
         """It adds work of its own between the stages. Such steps have no graph, and the checks go without it."""
         self._shapes: dict[_Shape, _LoadedShape] = {}
-        self._met: set[_Shape] = set()
+        self._prepared: set[_Shape] = set()
         """Those whose one-time work is done."""
 
     def is_ready(self, latents: tuple[int, ...], conditioning: Conditioning, cached: bool) -> bool:
@@ -132,7 +132,7 @@ class Denoiser:
     def prefetch(self, latents: tuple[int, ...], reference: int = 0) -> None:
         """Start any slow work that `admit` will wait for."""
         for shape in self._shapes_of(latents, reference):
-            if shape not in (self._met if self.kept_runners else self._shapes):
+            if shape not in (self._prepared if self.kept_runners else self._shapes):
                 self.backend.prefetch(self.dit, shape.step)
 
     def admit(self, latents: tuple[int, ...], reference: int = 0) -> None:
@@ -142,7 +142,7 @@ class Denoiser:
         wanted = self._shapes_of(latents, reference)
         if self.kept_runners:
             for shape in reversed(wanted):  # The shortest is the likeliest.
-                if shape in self._shapes or shape not in self._met:
+                if shape in self._shapes or shape not in self._prepared:
                     self._admit(shape)
             return
         used = list(dict.fromkeys(shape.size for shape in self._shapes))
@@ -208,7 +208,7 @@ class Denoiser:
             self._drop(next(iter(self._shapes)))
         with device_guard(self.dit.device), side_stream(), backend_failures(self.backend.name):
             self._load(shape, self.backend.variants(self.dit, shape.step))
-        self._met.add(shape)
+        self._prepared.add(shape)
 
     def _captures(self, shape: _LoadedShape) -> bool:
         return self.graphs and not self.wrap_runner and shape.variant.backend.graphs and can_capture()

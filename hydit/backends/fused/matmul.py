@@ -266,7 +266,7 @@ def quantized_matmul(
 def swiglu_matmul(
     x: Tensor, token_scale: Tensor, gate: Tensor, gate_scale: Tensor, up: Tensor, up_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Return the SiLU of x's product with `gate`, times that with `up`, in INT8. Neither product reaches memory."""
+    """Return `silu(x @ gate.T) * (x @ up.T)` for operands in INT8. Neither product reaches memory."""
     tokens = x.numel() // x.shape[-1]
     out = torch.empty(*x.shape[:-1], len(up), dtype=dtype, device=x.device)
 

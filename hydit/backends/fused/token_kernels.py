@@ -60,8 +60,8 @@ def hadamard_transform(values: tl.tensor, COUNT: tl.constexpr, GROUP_SIZE: tl.co
 def _by_quarters(COUNT: tl.constexpr, GROUP_SIZE: tl.constexpr) -> tl.tensor:
     """Return the channels in an order that has the first quarter of every group, then the second, and so on.
 
-    A thread then holds all four quarters, which spares it half of the shuffles. It takes only 8 neighbours, since wider
-    loads of float32 vectors are what the L1 cache serves most slowly.
+    A thread then holds all four quarters, which spares it a third of its shuffles. It takes only 8 neighbours, since
+    wider loads of float32 vectors are what the L1 cache serves most slowly.
     """
     QUARTER: tl.constexpr = GROUP_SIZE // 4
     index = tl.arange(0, COUNT)
