@@ -65,9 +65,9 @@ def RandomStates(seed, tokens, width):
 
 @node(("LATENT",), seed="INT", channels="INT", height="INT")
 def RandomLatent(seed, channels, height):
-    """Those of 16 channels are Qwen-Image's, which have an axis of frames."""
+    """Those of 16 channels are Qwen-Image's, which have an axis of frames. Without a mean, attention to them cancels."""
     shape = (1, channels, *[1] * (channels == 16), height, 12)
-    return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
+    return ({"samples": 1 + torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
 
 @node(("MODEL",), model="MODEL")

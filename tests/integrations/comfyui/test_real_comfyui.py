@@ -159,10 +159,11 @@ def test_z_images_controlnet_and_other_patches_between_its_blocks(comfyui, patch
 def test_edits(comfyui, name, method, mode):
     flow = Workflow()
     model = flow.load(name)
-    options = {"references": (42, 9), "batch": 2, "method": method}
+    options = {"references": (150, 9), "batch": 2, "method": method}
     edits = (sample_stream(flow, name, one, **options) for one in (model, flow.hydit(model, mode)))
     plain, stock, ours = comfyui.run(flow, sample_stream(flow, name, model, batch=2), *edits)
-    assert relative_error(ours, stock) < (2 * LIMIT if HAS_GPU else LIMIT) < relative_error(plain, stock) / 2
+    assert relative_error(plain, stock) > 0.1
+    assert relative_error(ours, stock) < (2 * LIMIT if HAS_GPU else LIMIT)
 
 
 @pytest.mark.parametrize("name", ["Z-Image", "FLUX.2 klein"])
