@@ -65,7 +65,7 @@ def RandomStates(seed, tokens, width):
 
 @node(("LATENT",), seed="INT", channels="INT", height="INT")
 def RandomLatent(seed, channels, height):
-    """Those of 16 channels are Qwen-Image's, which have an axis of frames. Without a mean, attention to them cancels."""
+    """Those of 16 channels are Qwen-Image's, which have an axis of frames. Their mean survives attention."""
     shape = (1, channels, *[1] * (channels == 16), height, 12)
     return ({"samples": 1 + torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
